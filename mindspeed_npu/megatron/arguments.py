@@ -1,0 +1,32 @@
+"""The options as command-line flags."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from mindspeed_npu.megatron.options import Options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds our flags to `parser` and returns it, as Megatron's `extra_args_provider` does.
+
+    A flag that the parser has already, such as Megatron's own `--moe-grouped-gemm`, keeps its definition.
+    """
+    group = parser.add_argument_group("mindspeed_npu")
+    for option in fields(Options):
+        flag = f"--{'no-' if option.default is True else ''}{option.name.replace('_', '-')}"
+        if flag in parser._option_string_actions:
+            continue
+        if option.metadata["type"] is bool:
+            kind: dict[str, Any] = {"action": "store_false" if option.default else "store_true"}
+        else:
+            kind = {"type": option.metadata["type"], "choices": option.metadata.get("choices")}
+        group.add_argument(flag, dest=option.name, default=option.default, help=option.metadata["help"], **kind)
+    return parser
+
+
+def options_on_command_line(arguments: Sequence[str]) -> dict[str, Any]:
+    """Picks our flags out of a whole command line, as keywords for `enable()`. The rest belongs to the script."""
+    parser = add_arguments(argparse.ArgumentParser(add_help=False, allow_abbrev=False))
+    return vars(parser.parse_known_args(arguments)[0])

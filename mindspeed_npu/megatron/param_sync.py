@@ -1,0 +1,82 @@
+"""Each chained optimizer gathers only its own buckets.
+
+Stock Megatron chains a dense and an expert optimizer over the same model chunks, and each one's step gathers the
+buckets of both. That doubles the traffic, and sends the experts' buckets before they have been updated.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+# For each group, the attribute of Megatron's DistributedDataParallel that lists the other group's buckets.
+_OTHER_BUCKETS = {"dense": "expert_parallel_bucket_groups", "moe": "bucket_groups"}
+
+
+def with_selector(start_param_sync: Callable[..., None]) -> Callable[..., None]:
+    """Gives `start_param_sync` the keyword `dense_or_moe_group`: "dense", "moe", or None for both."""
+
+    def start(chunk: Any, *args: Any, dense_or_moe_group: str | None = None, **kwargs: Any) -> None:
+        if dense_or_moe_group not in (None, "dense", "moe"):
+            raise ValueError(f"dense_or_moe_group must be None, 'dense' or 'moe', not {dense_or_moe_group!r}")
+        with _only(dense_or_moe_group, [chunk]):
+            start_param_sync(chunk, *args, **kwargs)
+
+    return start
+
+
+def split_param_sync(chain: Any) -> None:
+    """Labels each member of a ChainedOptimizer, in `is_moe_param`, and confines its step to that group."""
+    for optimizer in chain.chained_optimizers:
+        if not hasattr(optimizer, "is_moe_param"):
+            optimizer.is_moe_param = _group_of(optimizer)
+            optimizer.step_with_ready_grads = partial(_step, optimizer, optimizer.step_with_ready_grads)
+    if chain.chained_optimizers and getattr(chain.config, "overlap_param_gather_with_optimizer_step", False):
+        chain.step_with_ready_grads = partial(_step_and_dispatch, chain.chained_optimizers)
+
+
+def _group_of(optimizer: Any) -> str | None:
+    """None, which gathers everything, is for an optimizer that holds parameters of both groups."""
+    # Buffers list the same parameters on every rank, whereas a rank's own shards may be none.
+    buffers = getattr(optimizer, "buffers", None)
+    params = [param for buffer in buffers for param in buffer.params] if buffers else _model_params(optimizer)
+    # An FSDP shard does not carry the marks of the parameter that it was cut from.
+    is_dense = {getattr(getattr(param, "orig_param", param), "allreduce", True) for param in params}
+    return None if len(is_dense) == 2 else "dense" if all(is_dense) else "moe"
+
+
+def _model_params(optimizer: Any) -> list[Any]:
+    if hasattr(optimizer, "float16_groups"):
+        return [param for group in optimizer.float16_groups + optimizer.fp32_from_fp32_groups for param in group]
+    return [] if getattr(optimizer, "is_stub_optimizer", False) else list(optimizer.get_parameters())
+
+
+def _step(optimizer: Any, step_with_ready_grads: Callable[[], bool]) -> bool:
+    with _only(optimizer.is_moe_param, getattr(optimizer, "model_chunks", ())):
+        return step_with_ready_grads()
+
+
+def _step_and_dispatch(optimizers: list[Any]) -> bool:
+    """Starts each group's gather of the first chunk right after that group's update. Stock starts both at once."""
+    (first_chunk,) = optimizers[0].model_chunks
+    success = True
+    for optimizer in optimizers:
+        success &= optimizer.step_with_ready_grads()
+        if first_chunk in optimizer.model_chunks:
+            with _only(optimizer.is_moe_param, [first_chunk]):
+                first_chunk.start_param_sync(force_dispatch=True)
+    return success
+
+
+@contextmanager
+def _only(group: str | None, chunks: Iterable[Any]) -> Iterator[None]:
+    """Hides the other group's buckets. Chunks without such buckets, FSDP's for one, stay as they are."""
+    name = _OTHER_BUCKETS[group] if group else None
+    hidden = [(chunk, name, getattr(chunk, name)) for chunk in chunks if name and hasattr(chunk, name)]
+    try:
+        for chunk, attribute, _ in hidden:
+            setattr(chunk, attribute, [])
+        yield
+    finally:
+        for chunk, attribute, buckets in hidden:
+            setattr(chunk, attribute, buckets)

@@ -1,0 +1,182 @@
+"""Every change that `enable()` makes to Megatron and to torch, each with its reason. `disable()` undoes them all."""
+
+from functools import partial
+
+import torch
+from torch.utils._device import _device_constructors
+
+from mindspeed_npu.megatron import device as stand_in
+from mindspeed_npu.megatron import param_sync, repairs, seams
+from mindspeed_npu.megatron.patching import Patch, assign, wrap
+
+_OPTIMIZERS = "megatron.core.optimizer.optimizer"
+_DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+
+_SEAMS = [
+    wrap(
+        "megatron.core.transformer.transformer_layer:TransformerLayer",
+        "__init__",
+        seams.building_layer,
+        "puts norm + linear into whatever spec the script passed, and attaches recompute and compression",
+    ),
+    wrap(
+        "megatron.core.transformer.moe.moe_layer:MoELayer",
+        "__init__",
+        seams.building_moe_layer,
+        "puts in our experts, whatever the spec, with their dispatcher and process groups",
+    ),
+    *(
+        wrap(optimizer, "__init__", seams.building_optimizer, "aliases masters and compresses moments")
+        for optimizer in (
+            _DISTRIBUTED_OPTIMIZER,
+            f"{_OPTIMIZERS}:Float16OptimizerWithFloat16Params",
+            f"{_OPTIMIZERS}:FP32Optimizer",
+        )
+    ),
+    wrap(f"{_OPTIMIZERS}:ChainedOptimizer", "__init__", seams.chaining_optimizers, "splits the parameter sync"),
+    wrap(
+        "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel",
+        "start_param_sync",
+        param_sync.with_selector,
+        "adds the keyword dense_or_moe_group",
+    ),
+    wrap(
+        "megatron.core.transformer.transformer_config:TransformerConfig",
+        "__post_init__",
+        seams.building_config,
+        "reads alltoall_seq as alltoall",
+    ),
+    wrap(
+        "megatron.core.parallel_state",
+        "initialize_model_parallel",
+        seams.building_groups,
+        "creates no gloo group under --disable-gloo-group",
+    ),
+    wrap(
+        "megatron.core.process_groups_config:ProcessGroupCollection",
+        "setup_process_groups_for_optimizer",
+        seams.choosing_optimizer_groups,
+        "asks for no gloo group under --disable-gloo-group",
+    ),
+]
+
+_REPAIRS = [
+    wrap(
+        "megatron.core.transformer.torch_norm:WrappedTorchNorm",
+        "__new__",
+        repairs.building_norm,
+        "the torch norm refuses sequence parallelism and zero-centred gamma",
+    ),
+    wrap(_DISTRIBUTED_OPTIMIZER, "state_dict", repairs.saving_optimizer, "saving fails until torch's Adam has stepped"),
+    wrap(
+        _DISTRIBUTED_OPTIMIZER,
+        "load_state_dict",
+        repairs.loading_optimizer,
+        "all parameters get one step tensor, which then advances once per parameter: resume is silently wrong",
+    ),
+    wrap(
+        _DISTRIBUTED_OPTIMIZER,
+        "_get_main_param_and_optimizer_states",
+        repairs.reading_param_state,
+        "checkpoints take Adam's step count for one more per-element tensor",
+    ),
+    wrap(
+        _DISTRIBUTED_OPTIMIZER,
+        "_set_main_param_and_optimizer_states",
+        repairs.writing_param_state,
+        "loading looks for a step count among the per-element tensors",
+    ),
+]
+
+
+def patches_for(device: str) -> list[Patch]:
+    """The table for one device, in order. Megatron's rows come first, so that it is imported on an unchanged torch."""
+    from megatron.core.transformer.moe import moe_utils
+
+    router = assign(
+        moe_utils.__name__,
+        {"te_general_gemm": getattr(moe_utils, "te_general_gemm", None)},
+        "the MoE router reads this name, which only TransformerEngine defines",
+    )
+    if device == "cuda":
+        return [*_SEAMS, *_REPAIRS, router]
+    return [*_SEAMS, *_REPAIRS, router, *(_for_cpu() if device == "cpu" else _for_npu()), *_without_cuda(device)]
+
+
+def _for_cpu() -> list[Patch]:
+    return [
+        wrap(
+            "megatron.core.tensor_parallel.mappings",
+            "_gather_along_first_dim",
+            stand_in.gathering_unevenly,
+            "gloo cannot all-gather unequal sizes, which expert TP needs",
+        ),
+        Patch(
+            "the logger of megatron.core.tensor_parallel.random",
+            "it warns whenever the host's generator is used, and here that is the device's generator",
+            stand_in.no_host_generator_warning,
+        ),
+    ]
+
+
+def _for_npu() -> list[Patch]:
+    npu = torch.get_device_module("npu")
+    return [
+        assign(
+            "megatron.core.transformer.module",
+            {
+                "_FLOAT_TYPES": (torch.FloatTensor, npu.FloatTensor),
+                "_HALF_TYPES": (torch.HalfTensor, npu.HalfTensor),
+                "_BF16_TYPES": (torch.BFloat16Tensor, npu.BFloat16Tensor),
+            },
+            "Float16Module would pass over NPU tensors when it converts inputs and outputs",
+        )
+    ]
+
+
+def _without_cuda(device: str) -> list[Patch]:
+    # `with torch.device(...)` remembers the factories when first used, and has to remember the real ones.
+    _device_constructors()
+    cuda = stand_in.cuda_namespace(device)
+    return [
+        assign(
+            "megatron.core.transformer.moe.token_dispatcher",
+            {"maybe_move_tensor_to_cpu": stand_in.move_to_host},
+            "the dispatcher brings its token counts to the host only from CUDA",
+        ),
+        assign(
+            "megatron.core.tensor_parallel.random",
+            {"_lazy_call": lambda callback: callback()},
+            "setting the random state would wait for CUDA to start",
+        ),
+        assign("torch.cuda", cuda, "Megatron asks torch.cuda for the device, streams and random state"),
+        assign("torch.cuda.random", {"get_rng_state": cuda["get_rng_state"]}, "and reads the random state here too"),
+        wrap(
+            "torch",
+            " ".join(stand_in.FACTORIES),
+            partial(stand_in.translating_keyword, device=device),
+            "Megatron and its scripts write device='cuda'",
+        ),
+        wrap("torch:Tensor", "to", partial(stand_in.translating_arguments, device=device), "and .to('cuda')"),
+        assign("torch:Tensor", {"cuda": stand_in.moving_to(device)}, "and .cuda(), on tensors and on modules"),
+        wrap(
+            "torch:Tensor",
+            "type",
+            partial(stand_in.naming_type, device=device),
+            "the optimizers recognize dtypes by names such as torch.cuda.BFloat16Tensor",
+        ),
+        *(
+            wrap(
+                "torch.distributed",
+                name,
+                partial(stand_in.choosing_backend, device=device, position=position),
+                "nccl becomes hccl on the NPU and gloo on the CPU",
+            )
+            for name, position in (("init_process_group", 0), ("new_group", 2))
+        ),
+        Patch(
+            "the stance of torch.compile",
+            "Megatron compiles its small fusions, which needs a compiler for the device and changes their rounding",
+            partial(torch.compiler.set_stance, "force_eager"),
+        ),
+    ]

@@ -1,0 +1,116 @@
+"""Repairs of what Megatron gets wrong without TransformerEngine and apex, on any device."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+
+class ZeroCenteredLayerNorm(torch.nn.LayerNorm):
+    """Scales by one plus the weight, in fp32: in 16 bits that sum would lose the weight's small values."""
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.zeros_(self.weight)
+        torch.nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        gamma, beta = 1 + self.weight.float(), self.bias.float()
+        return F.layer_norm(input.float(), self.normalized_shape, gamma, beta, self.eps).to(input.dtype)
+
+
+class ZeroCenteredRMSNorm(torch.nn.RMSNorm):
+    """Scales by one plus the weight, in fp32."""
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.zeros_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.normalized_shape, 1 + self.weight.float(), self.eps).to(x.dtype)
+
+
+def building_norm(new: Function) -> Function:
+    def build(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = copy.copy(config)
+        plain.sequence_parallel = plain.layernorm_zero_centered_gamma = False
+        # These two only choose among apex's kernels.
+        plain.persist_layer_norm = plain.memory_efficient_layer_norm = False
+        norm = new(cls, plain, *args, **kwargs)
+        if config.layernorm_zero_centered_gamma:
+            centered = ZeroCenteredRMSNorm if isinstance(norm, torch.nn.RMSNorm) else ZeroCenteredLayerNorm
+            norm = centered(norm.normalized_shape, eps=norm.eps)
+        for param in norm.parameters():
+            # The mark by which Megatron finds the gradients to sum over TP.
+            param.sequence_parallel = config.sequence_parallel
+        return norm
+
+    return build
+
+
+def _uses_torch_adam(optimizer: Any) -> bool:
+    return isinstance(optimizer.optimizer, torch.optim.Adam) and not optimizer.ddp_config.use_megatron_fsdp
+
+
+def _start_state(adam: torch.optim.Optimizer, param: Tensor) -> None:
+    if not adam.state[param]:
+        zeros = {moment: torch.zeros_like(param) for moment in ("exp_avg", "exp_avg_sq")}
+        adam.state[param].update(step=torch.tensor(0.0, device="cpu"), **zeros)
+
+
+def _main_param(optimizer: Any, model_param: Tensor) -> Any:
+    group, position = optimizer.model_param_group_index_map[model_param]
+    return optimizer.optimizer.param_groups[group]["params"][position]
+
+
+def saving_optimizer(state_dict: Function) -> Function:
+    def save(optimizer: Any) -> Any:
+        if not _uses_torch_adam(optimizer):
+            return state_dict(optimizer)
+        adam = optimizer.optimizer
+        for param in optimizer.get_parameters():
+            _start_state(adam, param)
+        if adam.state:
+            return state_dict(optimizer)
+        # This rank's shards are all padding. Megatron still wants a step count, and keeps only rank 0's.
+        adam.state["no parameter"] = {"step": torch.tensor(0.0, device="cpu")}
+        try:
+            return state_dict(optimizer)
+        finally:
+            adam.state.clear()
+
+    return save
+
+
+def loading_optimizer(load_state_dict: Function) -> Function:
+    def load(optimizer: Any, state_dict: Any) -> None:
+        load_state_dict(optimizer, state_dict)
+        if _uses_torch_adam(optimizer):
+            for state in optimizer.optimizer.state.values():
+                state["step"] = state["step"].clone()
+
+    return load
+
+
+def reading_param_state(get_state: Function) -> Function:
+    def read(optimizer: Any, model_param: Tensor) -> Any:
+        if not _uses_torch_adam(optimizer):
+            return get_state(optimizer, model_param)
+        _start_state(optimizer.optimizer, _main_param(optimizer, model_param))
+        return {key: value for key, value in get_state(optimizer, model_param).items() if key != "step"}
+
+    return read
+
+
+def writing_param_state(set_state: Function) -> Function:
+    def write(optimizer: Any, model_param: Tensor, tensors: dict[str, Any]) -> None:
+        if _uses_torch_adam(optimizer):
+            main_param = _main_param(optimizer, model_param)
+            _start_state(optimizer.optimizer, main_param)
+            tensors = {**tensors, "step": optimizer.optimizer.state[main_param]["step"]}
+        set_state(optimizer, model_param, tensors)
+
+    return write

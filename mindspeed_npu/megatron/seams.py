@@ -1,0 +1,108 @@
+"""Where features enter Megatron. Each seam wraps a constructor, so the order of imports does not matter.
+
+A seam reads the options while an object is built and never afterwards, so built objects keep theirs.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from mindspeed_npu.megatron.options import Options, spell
+from mindspeed_npu.megatron.param_sync import split_param_sync
+
+Function = Callable[..., Any]
+
+options = Options()
+
+# A feature's module is loaded and called only when one of these flags is on.
+_FLAGS_OF = {
+    "experts": ("moe_grouped_gemm", "moe_permutation_async_comm", "prof_file"),
+    "layernorm_linear": ("fused_norm_linear", "use_fused_rmsnorm"),
+    "recompute": ("recompute_activation_function", "recompute_norm"),
+    "compression": ("compress_activation",),
+    "optimizer": ("reuse_fp32_param", "compress_optimizer", "disable_gloo_group"),
+    "fp8": ("fp8_format",),
+}
+
+
+def check_present(wanted: Options) -> None:
+    """Refuses a flag that would have no effect because its module is missing."""
+    for feature, flags in _FLAGS_OF.items():
+        for flag in flags:
+            if getattr(wanted, flag) and not find_spec(f"{__package__}.{feature}"):
+                raise ImportError(f"{spell(flag)} needs {__package__}.{feature}, which is not installed")
+
+
+def _active(*features: str) -> Iterator[ModuleType]:
+    for feature in features:
+        if any(getattr(options, flag) for flag in _FLAGS_OF[feature]):
+            yield import_module(f"{__package__}.{feature}")
+
+
+def building_layer(init: Function) -> Function:
+    def build(layer: Any, config: Any, submodules: Any, *args: Any, **kwargs: Any) -> None:
+        options.check_layer_count(config.num_layers)
+        for feature in _active("layernorm_linear"):
+            submodules = feature.adapt_submodules(submodules, config, options)
+        init(layer, config, submodules, *args, **kwargs)
+        for feature in _active("recompute", "compression"):
+            feature.adapt_layer(layer, options)
+
+    return build
+
+
+def building_moe_layer(init: Function) -> Function:
+    def build(layer: Any, *args: Any, **kwargs: Any) -> None:
+        if experts := next(_active("experts"), None):
+            experts.build_moe_layer(init, options, layer, *args, **kwargs)
+        else:
+            init(layer, *args, **kwargs)
+
+    return build
+
+
+def building_optimizer(init: Function) -> Function:
+    def build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        init(optimizer, *args, **kwargs)
+        for feature in _active("optimizer"):
+            feature.adapt_optimizer(optimizer, options)
+
+    return build
+
+
+def chaining_optimizers(init: Function) -> Function:
+    def build(chain: Any, *args: Any, **kwargs: Any) -> None:
+        init(chain, *args, **kwargs)
+        if options.split_param_sync:
+            split_param_sync(chain)
+
+    return build
+
+
+def building_config(post_init: Function) -> Function:
+    def build(config: Any) -> None:
+        if config.moe_token_dispatcher_type == "alltoall_seq":
+            config.moe_token_dispatcher_type = "alltoall"
+        post_init(config)
+
+    return build
+
+
+def building_groups(initialize_model_parallel: Function) -> Function:
+    def build(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(initialize_model_parallel).bind(*args, **kwargs)
+        if options.disable_gloo_group:
+            call.arguments["create_gloo_process_groups"] = False
+        initialize_model_parallel(*call.args, **call.kwargs)
+
+    return build
+
+
+def choosing_optimizer_groups(setup: Function) -> Function:
+    def choose(pg_collection: Any, model_chunks: Any, use_gloo_process_groups: bool = True) -> Any:
+        return setup(pg_collection, model_chunks, use_gloo_process_groups and not options.disable_gloo_group)
+
+    return choose

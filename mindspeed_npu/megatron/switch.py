@@ -1,0 +1,62 @@
+"""Turns the adaptor on and off."""
+
+import logging
+import os
+import sys
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from mindspeed_npu.megatron import seams
+from mindspeed_npu.megatron.device import choose_device
+from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.patches import patches_for
+
+_logger = logging.getLogger("mindspeed_npu")
+_applied = ExitStack()
+_device: str | None = None
+
+
+def enable(*, device: str = "auto", **options: Any) -> None:
+    """Adapts Megatron to the device, and switches features on for what is built from now on.
+
+    Call it before or after importing Megatron. The options are MindSpeed's flag names with underscores, and all
+    are off by default. Each call replaces the earlier options; models and optimizers already built keep theirs.
+    `device` is "npu", "cuda" or "cpu"; "auto" takes the first of these that torch can use.
+    Bad options raise ValueError and change nothing.
+    """
+    global _applied, _device
+    chosen = Options.from_names(options)
+    device = choose_device(device)
+    seams.check_present(chosen)
+    if device != _device:
+        disable()
+        with ExitStack() as applied, warnings.catch_warnings():
+            # Doing without these two is the point of the adaptor.
+            warnings.filterwarnings("ignore", message=".*(Transformer Engine|Apex).* not installed")
+            for patch in patches_for(device):
+                applied.enter_context(patch.change())
+            _applied, _device = applied.pop_all(), device
+    seams.options = chosen
+    _announce(device, chosen)
+
+
+def disable() -> None:
+    """Undoes every patch. Without CUDA, Megatron then no longer runs, not even a model that is already built."""
+    global _device
+    _applied.close()
+    _device, seams.options = None, Options()
+
+
+def _announce(device: str, options: Options) -> None:
+    rank = str(torch.distributed.get_rank()) if torch.distributed.is_initialized() else os.environ.get("RANK", "0")
+    if rank != "0":
+        return
+    active = ", ".join(name if value is True else f"{name}={value}" for name, value in options.given().items())
+    message = f"mindspeed_npu adapts Megatron to {device}; active: {active or 'no feature'}"
+    if _logger.hasHandlers():
+        _logger.info(message)
+    else:
+        print(message, file=sys.stderr)
