@@ -1,0 +1,49 @@
+"""What `grouped_mlp` refuses."""
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_PROJECTIONS = {"swiglu": 2, "geglu": 2, "gelu": 1, "squared_relu": 1}
+
+
+def check_arguments(
+    tokens: Tensor, w1: Tensor, w2: Tensor, tokens_per_expert: Tensor, probs: Tensor | None, activation: str
+) -> None:
+    """Raises an error that starts with the name of the first bad argument."""
+    if not isinstance(activation, str) or activation not in _PROJECTIONS:
+        raise ValueError(f"activation must be one of {list(_PROJECTIONS)}, not {activation!r}")
+    _require("tokens", tokens, (None, None), _FLOATS, None)
+    rows, hidden = tokens.shape
+    _require("w1", w1, (None, hidden, None), (tokens.dtype,), {tokens.device})
+    experts, _, projected = w1.shape
+    if experts == 0:
+        raise ValueError("w1 must hold at least one expert")
+    if projected % _PROJECTIONS[activation]:
+        raise ValueError(f"w1 must have an even last axis for {activation}, not {projected}")
+    _require("w2", w2, (experts, projected // _PROJECTIONS[activation], hidden), (tokens.dtype,), {tokens.device})
+    _require("tokens_per_expert", tokens_per_expert, (experts,), (torch.int64,), {tokens.device, torch.device("cpu")})
+    if tokens_per_expert.is_cpu:
+        counts = tokens_per_expert.tolist()
+        if min(counts) < 0 or sum(counts) != rows:
+            raise ValueError(f"tokens_per_expert must be counts that add up to the {rows} rows of tokens, not {counts}")
+    if probs is not None:
+        _require("probs", probs, (rows,), _FLOATS, {tokens.device})
+
+
+def _require(
+    name: str,
+    value: object,
+    shape: tuple[int | None, ...],
+    dtypes: tuple[torch.dtype, ...],
+    devices: set[torch.device] | None,
+) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, value.shape, strict=True)):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(value.shape)}")
+    if value.dtype not in dtypes:
+        raise ValueError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {value.dtype}")
+    if devices is not None and value.device not in devices:
+        raise ValueError(f"{name} must be on {' or '.join(sorted(map(str, devices)))}, not {value.device}")
