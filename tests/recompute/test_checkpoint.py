@@ -1,0 +1,187 @@
+"""What `CheckpointWithoutOutput` does at the edges: memory that is not its own, nesting, leaks and misuse."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint as torch_checkpoint
+
+from mindspeed_npu import recompute
+from mindspeed_npu.recompute import CheckpointWithoutOutput, may_be_discarded, register_state
+
+
+@pytest.fixture
+def x():
+    return torch.randn(4, 6, generator=torch.Generator().manual_seed(0)).requires_grad_()
+
+
+@pytest.fixture
+def weight():
+    return torch.randn(6, 6, generator=torch.Generator().manual_seed(1)).requires_grad_()
+
+
+def through(function, x, weight):
+    """Returns the function's output, discarded if it may be, and its consumer's result."""
+    checkpoint = CheckpointWithoutOutput()
+    hidden = checkpoint.checkpoint(function, x)
+    y = hidden @ weight
+    checkpoint.discard_output_and_register_recompute(y)
+    return hidden, y
+
+
+def is_freed(tensor):
+    return tensor.untyped_storage().nbytes() == 0
+
+
+def assert_same_gradients(y, plain, *inputs):
+    for ours, theirs in zip(
+        torch.autograd.grad(y.sum(), inputs), torch.autograd.grad(plain.sum(), inputs), strict=True
+    ):
+        assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["argument", "view", "parameter", "closure"])
+def test_memory_that_the_function_did_not_make_is_kept(kind, x, weight):
+    earlier = x * 2
+    function = {
+        "argument": lambda x: x,
+        "view": lambda x: x[1:],
+        "parameter": lambda _: weight.t(),
+        "closure": lambda _: earlier[:2],
+    }[kind]
+    hidden, _ = through(function, x + 1, weight)
+    assert not is_freed(hidden)
+    assert not may_be_discarded(hidden)
+
+
+def test_an_output_changed_in_place_is_kept(x, weight):
+    checkpoint = CheckpointWithoutOutput()
+    hidden = checkpoint.checkpoint(F.gelu, x).mul_(3)
+    y = hidden @ weight
+    checkpoint.discard_output_and_register_recompute(y)
+    assert_same_gradients(y, F.gelu(x).mul_(3) @ weight, x, weight)
+
+
+def test_an_output_shared_with_numpy_is_kept(x, weight):
+    def shared(x):
+        hidden = F.gelu(x)
+        hidden.detach().numpy()
+        return hidden
+
+    hidden, _ = through(shared, x, weight)
+    assert not is_freed(hidden)
+
+
+def test_nothing_is_freed_if_no_gradient_will_come(x, weight):
+    checkpoint = CheckpointWithoutOutput()
+    hidden = checkpoint.checkpoint(F.gelu, x)
+    checkpoint.discard_output_and_register_recompute((hidden @ weight).detach())
+    assert not is_freed(hidden)
+
+
+def test_a_hooked_view_may_change_in_place(x, weight):
+    checkpoint = CheckpointWithoutOutput()
+    hidden = checkpoint.checkpoint(F.gelu, x)
+    y = (hidden @ weight).view(-1)
+    checkpoint.discard_output_and_register_recompute(y)
+    assert is_freed(hidden)
+    assert_same_gradients(y.mul_(2), F.gelu(x) @ weight * 2, x, weight)
+
+
+@pytest.mark.parametrize("outer", ["ours", "ours by hand", "torch"])
+def test_it_nests_in_another_checkpoint(outer, x, weight):
+    def inner(x):
+        return through(F.gelu, x, weight)[1].tanh()
+
+    if outer == "torch":
+        y = torch_checkpoint(inner, x, use_reentrant=False) @ weight
+    elif outer == "ours":
+        _, y = through(inner, x, weight)
+    else:
+        checkpoint = CheckpointWithoutOutput()
+        y = checkpoint.checkpoint(inner, x) @ weight
+        checkpoint.discard_output()
+        checkpoint.recompute()
+    assert_same_gradients(y, (F.gelu(x) @ weight).tanh() @ weight, x, weight)
+
+
+def test_a_discarded_output_may_be_the_next_checkpoints_argument(x, weight):
+    first, second = CheckpointWithoutOutput(), CheckpointWithoutOutput()
+    a = first.checkpoint(F.gelu, x)
+    b = second.checkpoint(torch.sin, a)
+    first.discard_output_and_register_recompute(b)
+    y = b @ weight
+    second.discard_output_and_register_recompute(y)
+    assert is_freed(a)
+    assert is_freed(b)
+    assert_same_gradients(y, F.gelu(x).sin() @ weight, x, weight)
+
+
+@pytest.mark.parametrize("changed", ["argument", "closure"])
+def test_a_change_before_backward_raises(changed, x, weight):
+    argument, scale = x + 1, torch.ones(6)
+    _, y = through(lambda x: x * scale, argument, weight)
+    (argument if changed == "argument" else scale).add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
+
+
+def test_a_function_that_takes_another_course_raises(x, weight):
+    courses = iter([torch.sin, lambda x: x[:2].sin()])
+    _, y = through(lambda x: next(courses)(x), x, weight)
+    with pytest.raises(RuntimeError, match="another course"):
+        y.sum().backward()
+
+
+def test_autocast_is_restored(x, weight):
+    with torch.autocast("cpu", torch.bfloat16):
+        hidden, y = through(lambda x: x @ weight, x, weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        plain = x @ weight @ weight
+    assert is_freed(hidden)
+    assert_same_gradients(y, plain, x, weight)
+
+
+def test_registered_state_is_rewound_and_put_back(monkeypatch, x, weight):
+    monkeypatch.setattr(recompute, "_registered_states", [])
+    generator = torch.Generator().manual_seed(2)
+    register_state(generator.get_state, generator.set_state)
+    checkpoint = CheckpointWithoutOutput()
+    hidden = checkpoint.checkpoint(lambda x: x * torch.rand(x.shape, generator=generator), x)
+    first = hidden.clone()
+    checkpoint.discard_output()
+    before = generator.manual_seed(3).get_state()
+    checkpoint.recompute()
+    assert torch.equal(hidden, first)
+    assert torch.equal(generator.get_state(), before)
+
+
+def test_the_callers_hooks_see_the_argument_and_can_tell_the_output(x, weight):
+    seen = []
+
+    def pack(tensor):
+        seen.append((tensor.data_ptr() == x.data_ptr(), may_be_discarded(tensor)))
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        through(lambda x: x.exp().sin(), x, weight)
+    assert sorted(seen) == [(False, False), (False, True), (True, False)]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_nothing_outlives_its_use_even_without_the_collector(backward, x, weight):
+    gc.disable()
+    try:
+        argument = x + 1
+        hidden, y = through(torch.sigmoid, argument, weight)
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in (argument, hidden)]
+        del argument, hidden
+        if backward:
+            y.sum().backward()
+        else:
+            del y
+        assert [storage() for storage in storages] == [None, None]
+    finally:
+        gc.enable()
