@@ -1,0 +1,169 @@
+"""One segment, compiled. No inner loop branches on the data, and bits move eight codes at a time.
+
+`scratch` is two rows of bytes, each a multiple of 64 long and longer than the segment's count.
+Indices that the compiler cannot prove non-negative are unsigned, which spares numba's wrap-around test.
+"""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from mindspeed_npu.backends.codec.payloads import MAX_LEVELS, MAX_WIDTH
+
+Bytes = NDArray[np.uint8]
+
+_LOW_BITS = np.uint64(0x0101010101010101)
+# Multiplying by this gathers the low bit of each byte of a word in its top byte.
+_GATHER = np.uint64(0x0102040810204080)
+# The reverse: entry b has bit i of b as the low bit of byte i.
+_SPREAD = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").view(np.uint64)
+
+
+@njit(cache=True, nogil=True)
+def encode_segment(symbols: Bytes, levels: Bytes, scratch: Bytes, out: Bytes) -> int:
+    """Writes the segment to the start of `out`, which is as long as `symbols`, and returns its size."""
+    if _is_constant(symbols):
+        out[0] = symbols[0]
+        return 1
+    codes, passed_on = scratch[0], scratch[1]
+    waiting, written = symbols, 0
+    while levels[0] and len(waiting):
+        width = np.int64(levels[0])
+        header = 1 << width
+        end = written + header + _code_bytes(len(waiting), width)
+        if end >= len(out):
+            return _copy(symbols, out)
+        _copy(levels[:header], out[written:])
+        escapes = _name_symbols(waiting, levels[1:header], codes, passed_on)
+        _pack(codes, width, out[written + header : end])
+        waiting, written, levels = passed_on[:escapes], end, levels[header:]
+    if written + 1 + len(waiting) >= len(out):
+        return _copy(symbols, out)
+    out[written] = 0
+    return written + 1 + _copy(waiting, out[written + 1 :])
+
+
+@njit(cache=True, nogil=True)
+def decode_segment(segment: Bytes, scratch: Bytes, out: Bytes) -> bool:
+    """Fills `out`. Returns False for a corrupt segment, having read nothing outside it."""
+    if len(segment) == len(out):
+        _copy(segment, out)
+        return True
+    if len(segment) < 2:
+        out[:] = segment[0]
+        return True
+    # Each level's place and count follow from the escapes of the one before.
+    starts, counts = np.empty(MAX_LEVELS, np.int64), np.empty(MAX_LEVELS, np.int64)
+    depth, read, count = 0, 0, len(out)
+    while segment[read]:
+        width = np.int64(segment[read])
+        if width > MAX_WIDTH or depth == MAX_LEVELS:
+            return False
+        end = read + (1 << width) + _code_bytes(count, width)
+        if end >= len(segment):
+            return False
+        starts[depth], counts[depth] = read, count
+        count = _count_escapes(segment[read + (1 << width) : end], width, count)
+        depth, read = depth + 1, end
+    if len(segment) - read - 1 != count or depth == 0:
+        return False
+
+    known, codes = scratch[0], scratch[1]
+    _copy(segment[read + 1 :], known)
+    for level in range(depth - 1, -1, -1):
+        start, count = starts[level], counts[level]
+        width = np.int64(segment[start])
+        first = start + (1 << width)
+        _unpack(segment[first : first + _code_bytes(count, width)], width, codes)
+        _look_up(codes[:count], segment[start + 1 : first + 1], known, codes if level else out)
+        known, codes = codes, known
+    return True
+
+
+@njit(cache=True, nogil=True)
+def _name_symbols(symbols: Bytes, alphabet: Bytes, codes: Bytes, passed_on: Bytes) -> int:
+    """Fills `codes` to a whole group, and returns how many symbols escape. `passed_on` may be `symbols`."""
+    escape = np.uint8(len(alphabet))
+    code_of = np.full(256, escape, np.uint8)
+    for code in range(len(alphabet)):
+        code_of[alphabet[code]] = code
+    escapes = np.uint64(0)
+    for i in range(len(symbols)):
+        symbol = symbols[i]
+        named = code_of[symbol]
+        codes[i], passed_on[escapes] = named, symbol
+        escapes += np.uint64(named == escape)
+    codes[len(symbols) : len(symbols) + -len(symbols) % 64] = 0
+    return int(np.int64(escapes))
+
+
+@njit(cache=True, nogil=True)
+def _look_up(codes: Bytes, alphabet: Bytes, escaped: Bytes, out: Bytes) -> None:
+    """`alphabet` and `escaped` each have a spare last entry, which is read and not used. `out` may be `codes`."""
+    escape = np.uint8(len(alphabet) - 1)
+    taken = np.uint64(0)
+    for i in range(len(codes)):
+        code = codes[i]
+        named, is_escape = alphabet[code], np.uint8(code == escape)
+        out[i] = named ^ (named ^ escaped[taken]) * is_escape
+        taken += np.uint64(is_escape)
+
+
+@njit(cache=True, nogil=True)
+def _pack(codes: Bytes, width: int, out: Bytes) -> None:
+    words = codes.view(np.uint64)
+    for group in range(len(out) // (8 * width)):
+        for bit in range(width):
+            source, target = np.uint64(8 * group), np.uint64(8 * (group * width + bit))
+            for i in range(np.uint64(8)):
+                out[target + i] = (words[source + i] >> np.uint64(bit) & _LOW_BITS) * _GATHER >> np.uint64(56)
+
+
+@njit(cache=True, nogil=True)
+def _unpack(packed: Bytes, width: int, codes: Bytes) -> None:
+    words = codes.view(np.uint64)
+    words[: len(packed) // width] = 0
+    for group in range(len(packed) // (8 * width)):
+        for bit in range(width):
+            source, target = np.uint64(8 * (group * width + bit)), np.uint64(8 * group)
+            for i in range(np.uint64(8)):
+                words[target + i] |= _SPREAD[packed[source + i]] << np.uint64(bit)
+
+
+@njit(cache=True, nogil=True)
+def _count_escapes(packed: Bytes, width: int, count: int) -> int:
+    escapes = 0
+    for group in range(len(packed) // (8 * width)):
+        all_ones = ~np.uint64(0) >> np.uint64(max(0, 64 * (group + 1) - count))
+        for bit in range(width):
+            word, source = np.uint64(0), np.uint64(8 * (group * width + bit))
+            for i in range(np.uint64(8)):
+                word |= np.uint64(packed[source + i]) << np.uint64(8) * np.uint64(i)
+            all_ones &= word
+        while all_ones:  # LLVM turns this loop into a population count
+            all_ones &= all_ones - np.uint64(1)
+            escapes += 1
+    return escapes
+
+
+@njit(cache=True, nogil=True)
+def _is_constant(symbols: Bytes) -> bool:
+    if symbols[0] != symbols[-1]:
+        return False
+    differences = 0
+    for i in range(len(symbols)):
+        differences |= symbols[i] ^ symbols[0]
+    return differences == 0
+
+
+@njit(cache=True, nogil=True)
+def _code_bytes(count: int, width: int) -> int:
+    return (count + 63) // 64 * 8 * width
+
+
+@njit(cache=True, nogil=True)
+def _copy(source: Bytes, target: Bytes) -> int:
+    # Slice assignment would guard against overlap, and takes seconds to compile.
+    for i in range(len(source)):
+        target[i] = source[i]
+    return len(source)

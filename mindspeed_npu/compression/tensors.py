@@ -1,0 +1,109 @@
+"""Compressing and restoring one tensor."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from mindspeed_npu.backends import codec
+from mindspeed_npu.backends.codec.payloads import Segments, VendorPayload
+from mindspeed_npu.backends.codec.tables import SymbolTable
+from mindspeed_npu.compression import container
+
+
+@dataclass(frozen=True, eq=False)
+class Compressed:
+    """Every bit of one tensor. It never changes, and can be decompressed any number of times."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    _payload: Segments | VendorPayload = field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        """Every byte held. In our own format, this is also the length of `to_bytes()`."""
+        if isinstance(self._payload, VendorPayload):
+            return self._payload.device_nbytes + self._payload.host_nbytes
+        return container.framing_nbytes(self.shape, self._payload) + self._payload.data.nbytes
+
+    @property
+    def device_nbytes(self) -> int:
+        """The bytes on the tensor's own device: all of them, if that is the CPU."""
+        if isinstance(self._payload, VendorPayload):
+            return self._payload.device_nbytes
+        return self.nbytes if self.device.type == "cpu" else self._payload.data.nbytes
+
+    @property
+    def host_nbytes(self) -> int:
+        """The bytes that an accelerator's tensor keeps in host memory."""
+        return self.nbytes - self.device_nbytes
+
+    def to_bytes(self) -> bytes:
+        """Writes docs/compression-format.md, whichever codec holds the tensor now."""
+        if isinstance(self._payload, VendorPayload):
+            return compress(decompress(self).cpu()).to_bytes()
+        return container.write(self.shape, self.dtype, self._payload)
+
+    @classmethod
+    def from_bytes(cls, data: bytes | bytearray | memoryview) -> "Compressed":
+        """Reads what either package's `to_bytes()` wrote; it will decompress to the CPU. Damage is a ValueError."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"data must be bytes, not {type(data).__name__}")
+        shape, dtype, segments = container.read(bytes(data))
+        return cls(shape, dtype, torch.device("cpu"), segments)
+
+    def __deepcopy__(self, memo: object) -> "Compressed":
+        # Nothing here changes, and swapped memory cannot be copied.
+        return self
+
+
+def compress(tensor: Tensor) -> Compressed:
+    """Codes every bit of a bf16, fp16 or fp32 tensor of any shape and strides, and leaves the tensor as it is."""
+    return compress_with(tensor, SymbolTable())
+
+
+def compress_with(tensor: Tensor, table: SymbolTable) -> Compressed:
+    """`compress`, but reusing the statistics in `table`, which spares a pass and, on Ascend, a wait for the device."""
+    _check_tensor(tensor)
+    payload = codec.encode(_flatten(tensor), table) if tensor.numel() else container.no_segments(tensor.dtype)
+    return Compressed(tensor.shape, tensor.dtype, tensor.device, payload)
+
+
+def decompress(compressed: Compressed) -> Tensor:
+    """Returns a new contiguous tensor with the same bits, shape, dtype and device."""
+    if not isinstance(compressed, Compressed):
+        raise TypeError(f"compressed must be this package's Compressed, not {type(compressed).__name__}")
+    return decompress_into(compressed, torch.empty(compressed.shape, dtype=compressed.dtype, device=compressed.device))
+
+
+def decompress_into(compressed: Compressed, out: Tensor) -> Tensor:
+    """`decompress`, but into `out`, which is returned. It must be contiguous and agree in size, dtype and device."""
+    expected = compressed.shape.numel(), compressed.dtype, compressed.device
+    if (out.numel(), out.dtype, out.device) != expected or not out.is_contiguous():
+        raise ValueError("out must be contiguous, with {} values of {} on {}".format(*expected))
+    if isinstance(compressed._payload, VendorPayload):
+        compressed._payload.decode(_flatten(out))
+    elif out.numel():
+        codec.decode(_flatten(out), compressed._payload)
+    return out
+
+
+def _flatten(tensor: Tensor) -> Tensor:
+    """A view if the tensor is contiguous. A copy moves integers, so that no device can touch up a NaN."""
+    tensor = tensor.detach().resolve_neg()
+    if not tensor.is_contiguous():
+        tensor = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int32).contiguous().view(tensor.dtype)
+    # Unlike view(-1), this gives a lone value the stride 1 that views of another dtype need.
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _check_tensor(tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor must be a Tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in container.DTYPES:
+        raise ValueError(f"tensor must be bf16, fp16 or fp32, not {tensor.dtype}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise ValueError("tensor must be dense and hold data")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError("tensor's storage has been emptied")
