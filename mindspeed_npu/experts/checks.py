@@ -1,0 +1,69 @@
+"""Argument checks. The compiled and vendor kernels trust their shapes, so nothing reaches them unchecked."""
+
+import torch
+from torch import Tensor
+
+from mindspeed_npu.backends.experts import ACTIVATIONS, GATED
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def check_arguments(
+    tokens: Tensor, w1: Tensor, w2: Tensor, tokens_per_expert: Tensor, probs: Tensor | None, activation: str
+) -> None:
+    """Raises an error that starts with the name of the first bad argument. Never waits for a device."""
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
+    _check_axes("tokens", tokens, "T", "H")
+    if tokens.dtype not in _FLOATS:
+        raise ValueError(f"tokens must be bf16, fp16, fp32 or fp64; got {tokens.dtype}")
+    _check_weights(tokens, w1, w2, activation)
+    _check_counts(tokens_per_expert, tokens, experts=w1.shape[0])
+    if probs is not None:
+        _check_axes("probs", probs, "T")
+        if len(probs) != len(tokens) or probs.dtype not in _FLOATS or probs.device != tokens.device:
+            raise ValueError(f"probs must be {len(tokens)} floats on {tokens.device}; got {_describe(probs)}")
+
+
+def _check_weights(tokens: Tensor, w1: Tensor, w2: Tensor, activation: str) -> None:
+    def check(name: str, weight: Tensor, *shape: int) -> None:
+        if (weight.shape, weight.dtype, weight.device) != (shape, tokens.dtype, tokens.device):
+            raise ValueError(f"{name} must be {list(shape)} {tokens.dtype} on {tokens.device}; got {_describe(weight)}")
+
+    _check_axes("w1", w1, "E", "H", "2F" if activation in GATED else "F")
+    experts, hidden, inner = w1.shape[0], tokens.shape[1], w1.shape[2]
+    check("w1", w1, experts, hidden, inner)
+    if not experts:
+        raise ValueError("w1 holds no expert")
+    if activation in GATED:
+        if inner % 2:
+            raise ValueError(f"w1 holds a gate and an up projection for {activation}, but its width {inner} is odd")
+        inner //= 2
+    _check_axes("w2", w2, "E", "F", "H")
+    check("w2", w2, experts, inner, hidden)
+
+
+def _check_counts(counts: Tensor, tokens: Tensor, experts: int) -> None:
+    _check_axes("tokens_per_expert", counts, "E")
+    if len(counts) != experts or counts.dtype != torch.int64 or not (counts.is_cpu or counts.device == tokens.device):
+        raise ValueError(
+            f"tokens_per_expert must be [{experts}] torch.int64 on the host or with tokens; got {_describe(counts)}"
+        )
+    if counts.is_cpu:
+        # Python's integers: an int64 sum could wrap around to the right total.
+        values = counts.tolist()
+        if min(values) < 0:
+            raise ValueError(f"tokens_per_expert holds a negative count, {min(values)}")
+        if sum(values) != len(tokens):
+            raise ValueError(f"tokens_per_expert adds up to {sum(values)}, but tokens has {len(tokens)} rows")
+
+
+def _check_axes(name: str, value: object, *axes: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    if value.ndim != len(axes):
+        raise ValueError(f"{name} must be [{', '.join(axes)}]; got {list(value.shape)}")
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{list(tensor.shape)} {tensor.dtype} on {tensor.device}"

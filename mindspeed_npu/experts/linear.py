@@ -1,0 +1,129 @@
+"""A grouped linear map under autograd, and where its weight gradient goes.
+
+Shapes: M rows, K input features, N output features, E experts.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mindspeed_npu.backends import experts as kernels
+from mindspeed_npu.matmuls import GroupedMatmuls
+
+
+class PlainMatmuls:
+    """`GroupedMatmuls` in the operands' own dtype.
+
+    Empty operands stop here: given one, the vendor's operator reports success and leaves its result unwritten.
+    """
+
+    quantized = False
+
+    def __init__(self, tokens_per_expert: Tensor) -> None:
+        self._groups = kernels.Groups(tokens_per_expert)
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        if not (x.numel() and weight.numel()):
+            return x.new_zeros(x.shape[0], weight.shape[2])
+        return kernels.matmul(x, weight, self._groups)
+
+    def dgrad(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return self.forward(grad, weight.transpose(1, 2))
+
+    def wgrad(self, x: Tensor, grad: Tensor) -> Tensor:
+        if not (x.numel() and grad.numel()):
+            return x.new_zeros(self._groups.experts, x.shape[1], grad.shape[1])
+        return kernels.wgrad(x, grad, self._groups)
+
+    def accumulate_wgrad(self, x: Tensor, grad: Tensor, main_grad: Tensor) -> None:
+        if x.numel() and grad.numel():
+            kernels.accumulate_wgrad(x, grad, self._groups, main_grad)
+
+
+class PostponedGrad:
+    """Where backward leaves the operands of a weight gradient, for a later node of the graph to compute it.
+
+    That node must have the weight among its inputs and return the gradient, so that the weight's hooks fire after it.
+    """
+
+    def __init__(self, *, keeps_input: bool = True) -> None:
+        self.keeps_input = keeps_input
+        self._left: tuple[Projection, Tensor | None, Tensor] | None = None
+
+    def leave(self, projection: "Projection", x: Tensor | None, grad: Tensor) -> None:
+        self._left = projection, x, grad
+
+    def compute(self, restore_input: Callable[[], Tensor] | None = None) -> Tensor | None:
+        """Returns what autograd is to get for the weight. `restore_input` supplies an input that was not kept."""
+        if self._left is None:
+            return None
+        (projection, x, grad), self._left = self._left, None
+        if x is None:
+            assert restore_input is not None
+            x = restore_input()
+        return projection.weight_grad(x, grad)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One call of a grouped linear map.
+
+    `weight` is [E, K, N], or a contiguous parameter that is read as `shape`. With `into_main_grad`, a weight that has
+    a `main_grad` gets its gradient added there.
+    """
+
+    weight: Tensor
+    matmuls: GroupedMatmuls
+    shape: tuple[int, int, int] | None = None
+    into_main_grad: bool = False
+    postponed: PostponedGrad | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        output: Tensor = _GroupedLinear.apply(x, self.weight, self)
+        return output
+
+    def stacked(self, weight: Tensor) -> Tensor:
+        """Views the weight, or anything of its shape, as [E, K, N]."""
+        return weight if self.shape is None else weight.view(self.shape)
+
+    def weight_grad(self, x: Tensor, grad: Tensor) -> Tensor | None:
+        """Computes the weight's gradient, and returns what autograd is to get."""
+        weight: Any = self.weight
+        if not self.into_main_grad or getattr(weight, "main_grad", None) is None:
+            return self.matmuls.wgrad(x, grad).view(weight.shape)
+        self.matmuls.accumulate_wgrad(x, grad, self.stacked(weight.main_grad))
+        if not hasattr(weight, "grad_added_to_main_grad"):
+            return None
+        # Megatron's reduction hook insists on a gradient, but with this mark reads it only under `zero_out_wgrad`.
+        weight.grad_added_to_main_grad = True
+        return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, projection: Projection) -> Tensor:
+        needs_dgrad, needs_wgrad, _ = ctx.needs_input_grad
+        keeps_input = needs_wgrad and (projection.postponed is None or projection.postponed.keeps_input)
+        ctx.save_for_backward(x if keeps_input else None, weight if needs_dgrad else None)
+        ctx.projection = projection
+        return projection.matmuls.forward(x, projection.stacked(weight))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        x, weight = ctx.saved_tensors
+        projection: Projection = ctx.projection
+        needs_dgrad, needs_wgrad, _ = ctx.needs_input_grad
+        # The gradient of a sum arrives expanded, and both matmuls would copy it.
+        grad = grad.contiguous()
+        grad_x = projection.matmuls.dgrad(grad, projection.stacked(weight)) if needs_dgrad else None
+        if not needs_wgrad:
+            return grad_x, None, None
+        if projection.postponed is not None:
+            projection.postponed.leave(projection, x, grad)
+            return grad_x, None, None
+        return grad_x, projection.weight_grad(x, grad), None
