@@ -26,14 +26,20 @@ class _State(NamedTuple):
     set: Callable[[Any], object]
 
 
-_registered_states: list[_State] = []
+_further_states: list[_State] = []
 _maker_of: "weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_Call]]" = weakref.WeakKeyDictionary()
 _rerunning: ContextVar[bool] = ContextVar("rerunning", default=False)
 
 
-def register_state(get_state: Callable[[], Any], set_state: Callable[[Any], object]) -> None:
-    """Has every rerun see this state as the first run saw it, and leave it as it was. Torch's own is built in."""
-    _registered_states.append(_State(get_state, set_state))
+@contextmanager
+def rewinding(get_state: Callable[[], Any], set_state: Callable[[Any], object]) -> Iterator[None]:
+    """Has functions checkpointed inside rerun under this state as they first saw it, and leave it as it was."""
+    state = _State(get_state, set_state)
+    _further_states.append(state)
+    try:
+        yield
+    finally:
+        _further_states.remove(state)
 
 
 def may_be_discarded(tensor: Tensor) -> bool:
@@ -139,7 +145,7 @@ class _Call:
         self._constants = {position: arg for position, arg in enumerate(args) if not isinstance(arg, Tensor)}
         self._saver: Any = _SaveArguments.apply(torch.empty(0, device="cpu", requires_grad=True), *tensors)
         devices = {torch.device("cpu"), *(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, Tensor))}
-        self._states = [(state, state.get()) for state in (*map(_generator, devices), *_registered_states)]
+        self._states = [(state, state.get()) for state in (*map(_generator, devices), *_further_states)]
         self._autocasts = [_current_autocast(device.type) for device in devices]
         self._dropped: list[weakref.ref[_Dropped]] = []
         self._outputs: list[_Output] = []

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
-from mindspeed_npu import recompute
-from mindspeed_npu.recompute import CheckpointWithoutOutput, may_be_discarded, register_state
+from mindspeed_npu.recompute import CheckpointWithoutOutput, may_be_discarded, rewinding
 
 
 @pytest.fixture
@@ -144,12 +143,11 @@ def test_autocast_is_restored(x, weight):
     assert_same_gradients(y, plain, x, weight)
 
 
-def test_registered_state_is_rewound_and_put_back(monkeypatch, x, weight):
-    monkeypatch.setattr(recompute, "_registered_states", [])
+def test_further_state_is_rewound_and_put_back(x):
     generator = torch.Generator().manual_seed(2)
-    register_state(generator.get_state, generator.set_state)
     checkpoint = CheckpointWithoutOutput()
-    hidden = checkpoint.checkpoint(lambda x: x * torch.rand(x.shape, generator=generator), x)
+    with rewinding(generator.get_state, generator.set_state):
+        hidden = checkpoint.checkpoint(lambda x: x * torch.rand(x.shape, generator=generator), x)
     first = hidden.clone()
     checkpoint.discard_output()
     before = generator.manual_seed(3).get_state()

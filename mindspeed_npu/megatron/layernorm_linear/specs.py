@@ -1,0 +1,95 @@
+"""Rewrites a layer's spec so that each norm moves into the linear layer after it."""
+
+import logging
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core.fusions.fused_layer_norm import FusedLayerNorm
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+from mindspeed_npu.megatron.layernorm_linear.column import LayerNormColumnParallelLinear
+from mindspeed_npu.megatron.layernorm_linear.rms_norm import FusedRMSNorm
+from mindspeed_npu.megatron.layernorm_linear.row import OverlappedRowParallelLinear
+from mindspeed_npu.megatron.options import Options, spell
+
+
+class _Site(NamedTuple):
+    """The names of a norm, of the block that alone reads its output, and of that block's first and last linears."""
+
+    norm: str
+    block: str
+    block_class: type
+    column: str
+    row: str
+
+
+# An MoE block keeps its norm, since the router reads the output too; so does multi-latent attention.
+_SITES = (
+    _Site("input_layernorm", "self_attention", SelfAttention, "linear_qkv", "linear_proj"),
+    _Site("pre_mlp_layernorm", "mlp", MLP, "linear_fc1", "linear_fc2"),
+)
+
+
+def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
+    """Returns a copy of `TransformerLayerSubmodules` with our layers in it. Custom modules stay as they are."""
+    if not options.fused_norm_linear:
+        return submodules
+    for site in _SITES:
+        block = getattr(submodules, site.block)
+        if not (isinstance(block, ModuleSpec) and block.module is site.block_class):
+            continue
+        if not _computes_our_formula(getattr(submodules, site.norm), getattr(block.submodules, site.column)):
+            continue
+        linears: dict[str, type] = {site.column: LayerNormColumnParallelLinear}
+        if options.use_ascend_mc2 and getattr(block.submodules, site.row) is RowParallelLinear:
+            linears[site.row] = OverlappedRowParallelLinear
+        block = replace(block, submodules=replace(block.submodules, **linears))
+        submodules = replace(submodules, **{site.norm: IdentityOp, site.block: block})
+    return submodules
+
+
+def _computes_our_formula(norm: Any, linear: Any) -> bool:
+    if norm is IdentityOp:
+        # By name, since that class exists only where TransformerEngine does.
+        by_name = getattr(linear, "__name__", None) == "TELayerNormColumnParallelLinear"
+        return by_name or linear is LayerNormColumnParallelLinear
+    return norm in (WrappedTorchNorm, FusedLayerNorm, FusedRMSNorm) and linear is ColumnParallelLinear
+
+
+def adapt_layer(layer: torch.nn.Module, options: Options) -> None:
+    """Lets a built layer load a `state_dict()` that was saved with its norms apart."""
+    if _fused_sites(layer):
+        layer.register_load_state_dict_pre_hook(_rename_stock_keys)
+    elif options.fused_norm_linear:
+        _warn_unfused(*(type(getattr(layer, site.block)).__name__ for site in _SITES))
+
+
+def _fused_sites(layer: torch.nn.Module) -> list[_Site]:
+    return [
+        site
+        for site in _SITES
+        if isinstance(getattr(getattr(layer, site.block), site.column, None), LayerNormColumnParallelLinear)
+        and isinstance(getattr(layer, site.norm), IdentityOp)
+    ]
+
+
+def _rename_stock_keys(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    for site in _fused_sites(layer):
+        for name in ("weight", "bias"):
+            stock, ours = f"{prefix}{site.norm}.{name}", f"{prefix}{site.block}.{site.column}.layer_norm_{name}"
+            if stock in state_dict and ours not in state_dict:
+                state_dict[ours] = state_dict.pop(stock)
+
+
+@cache
+def _warn_unfused(attention: str, mlp: str) -> None:
+    logging.getLogger("mindspeed_npu").warning(
+        "%s finds no stock norm and linear to fuse in a layer of %s and %s", spell("fused_norm_linear"), attention, mlp
+    )
