@@ -109,7 +109,7 @@ class _RecomputingMLP(MLP):  # type: ignore[misc]
         output, bias = self.linear_fc2(activated)
         if per_token_scale is not None and bias is not None:
             # An expert's bias is weighted too, so it cannot be left to the layer.
-            output, bias = output.add_(bias * per_token_scale.unsqueeze(-1)), None
+            output, bias = (output + bias * per_token_scale.unsqueeze(-1)).to(output.dtype), None
         checkpoint.discard_output_and_register_recompute(output)
         return output, bias
 
