@@ -53,6 +53,7 @@ class Options:
     fused_adamw: bool = _switch("update weights and masters in one pass; implies --reuse-fp32-param")
     disable_gloo_group: bool = _switch("create no gloo groups; checkpoints travel through the device group")
     hccl_slice_size: int = _count("elements of a checkpoint that cross the device group at once", 10 * 2**20, 1)
+    import_mindspeed_checkpoint: bool = _switch("the checkpoint is MindSpeed's, with reused masters at DP 1")
     split_param_sync: bool = _switch("let each chained optimizer gather only its own parameters")
 
     moe_grouped_gemm: bool = _switch("compute all local experts in two grouped matmuls")

@@ -1,5 +1,6 @@
 """Every change that `enable()` makes to Megatron and to torch, each with its reason. `disable()` undoes them all."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from mindspeed_npu.megatron import device as stand_in
 from mindspeed_npu.megatron import param_sync, repairs, seams
 from mindspeed_npu.megatron.patching import Patch, assign, wrap
 
+_TORCH_NORM = "megatron.core.transformer.torch_norm:WrappedTorchNorm"
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 
@@ -25,6 +27,7 @@ _SEAMS = [
         seams.building_moe_layer,
         "puts in our experts, whatever the spec, with their dispatcher and process groups",
     ),
+    wrap(_TORCH_NORM, "__new__", seams.building_norm, "selects the fused RMSNorm"),
     *(
         wrap(optimizer, "__init__", seams.building_optimizer, "aliases masters and compresses moments")
         for optimizer in (
@@ -62,7 +65,7 @@ _SEAMS = [
 
 _REPAIRS = [
     wrap(
-        "megatron.core.transformer.torch_norm:WrappedTorchNorm",
+        _TORCH_NORM,
         "__new__",
         repairs.building_norm,
         "the torch norm refuses sequence parallelism and zero-centred gamma",
@@ -86,21 +89,53 @@ _REPAIRS = [
         repairs.writing_param_state,
         "loading looks for a step count among the per-element tensors",
     ),
+    wrap(
+        _DISTRIBUTED_OPTIMIZER,
+        "sharded_param_state_fully_reshardable",
+        repairs.sharding_unpadded,
+        "it cuts the gathered state, which has no padding, at padded offsets: checkpoints are silently wrong",
+    ),
+    wrap(
+        "megatron.core.tensor_parallel.layers:RowParallelLinear",
+        "forward",
+        repairs.returning_own_output,
+        "an expert adds its bias in place to a view, which autograd refuses",
+    ),
 ]
 
 
 def patches_for(device: str) -> list[Patch]:
-    """The table for one device, in order. Megatron's rows come first, so that it is imported on an unchanged torch."""
+    """The table for one device. A later row wraps an earlier one, and torch changes after Megatron is imported."""
+    patches = [*_REPAIRS, *_SEAMS, *_after_import()]
+    if device != "cuda":
+        patches += [*(_for_cpu() if device == "cpu" else _for_npu()), *_without_cuda(device)]
+    return patches
+
+
+def _after_import() -> Iterator[Patch]:
+    from megatron.core.tensor_parallel import layers
     from megatron.core.transformer.moe import moe_utils
 
-    router = assign(
-        moe_utils.__name__,
-        {"te_general_gemm": getattr(moe_utils, "te_general_gemm", None)},
-        "the MoE router reads this name, which only TransformerEngine defines",
+    from mindspeed_npu.megatron import recompute
+    from mindspeed_npu.megatron.layernorm_linear import wgrad_accumulation
+
+    yield Patch(
+        "mindspeed_npu.recompute",
+        "a rerun must draw the same numbers from the model-parallel generators",
+        recompute.rewinding_rng_tracker,
     )
-    if device == "cuda":
-        return [*_SEAMS, *_REPAIRS, router]
-    return [*_SEAMS, *_REPAIRS, router, *(_for_cpu() if device == "cpu" else _for_npu()), *_without_cuda(device)]
+    if not hasattr(moe_utils, "te_general_gemm"):
+        yield assign(
+            moe_utils.__name__,
+            {"te_general_gemm": None},
+            "the MoE router reads this name, which only TransformerEngine defines",
+        )
+    if not layers._grad_accum_fusion_available:
+        yield assign(
+            layers.__name__,
+            {"_grad_accum_fusion_available": True, "fused_weight_gradient_mlp_cuda": wgrad_accumulation},
+            "gradient accumulation fusion needs an extension of apex",
+        )
 
 
 def _for_cpu() -> list[Patch]:

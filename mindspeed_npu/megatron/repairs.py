@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -114,3 +115,31 @@ def writing_param_state(set_state: Function) -> Function:
         set_state(optimizer, model_param, tensors)
 
     return write
+
+
+def sharding_unpadded(shard_state: Function) -> Function:
+    def shard(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        padded = [(buffer, buffer.param_index_map) for buffer in optimizer.buffers]
+        try:
+            for buffer, places in padded:
+                starts = accumulate((bucket.numel_unpadded for bucket in buffer.buckets), initial=0)
+                padding = [bucket.offset - start for bucket, start in zip(buffer.buckets, starts, strict=False)]
+                buffer.param_index_map = {
+                    param: (start - padding[bucket], end - padding[bucket], bucket)
+                    for param, (start, end, bucket) in places.items()
+                }
+            return shard_state(optimizer, *args, **kwargs)
+        finally:
+            for buffer, places in padded:
+                buffer.param_index_map = places
+
+    return shard
+
+
+def returning_own_output(forward: Function) -> Function:
+    def call(linear: Any, *args: Any, **kwargs: Any) -> Any:
+        output, bias = forward(linear, *args, **kwargs)
+        is_view = linear.is_expert and bias is not None and not linear.explicit_expert_comm
+        return output.clone() if is_view else output, bias
+
+    return call

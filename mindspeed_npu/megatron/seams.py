@@ -23,7 +23,7 @@ _FLAGS_OF = {
     "layernorm_linear": ("fused_norm_linear", "use_fused_rmsnorm"),
     "recompute": ("recompute_activation_function", "recompute_norm"),
     "compression": ("compress_activation",),
-    "optimizer": ("reuse_fp32_param", "compress_optimizer", "disable_gloo_group"),
+    "optimizer": ("reuse_fp32_param", "compress_optimizer", "disable_gloo_group", "import_mindspeed_checkpoint"),
     "fp8": ("fp8_format",),
 }
 
@@ -48,8 +48,17 @@ def building_layer(init: Function) -> Function:
         for feature in _active("layernorm_linear"):
             submodules = feature.adapt_submodules(submodules, config, options)
         init(layer, config, submodules, *args, **kwargs)
-        for feature in _active("recompute", "compression"):
+        for feature in _active("layernorm_linear", "recompute", "compression"):
             feature.adapt_layer(layer, options)
+
+    return build
+
+
+def building_norm(new: Function) -> Function:
+    def build(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+        if options.use_fused_rmsnorm and config.normalization == "RMSNorm":
+            return next(_active("layernorm_linear")).FusedRMSNorm(config, *args, **kwargs)
+        return new(cls, config, *args, **kwargs)
 
     return build
 
@@ -76,6 +85,8 @@ def building_optimizer(init: Function) -> Function:
 def chaining_optimizers(init: Function) -> Function:
     def build(chain: Any, *args: Any, **kwargs: Any) -> None:
         init(chain, *args, **kwargs)
+        for feature in _active("optimizer"):
+            feature.adapt_optimizer(chain, options)
         if options.split_param_sync:
             split_param_sync(chain)
 
