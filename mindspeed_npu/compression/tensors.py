@@ -66,7 +66,7 @@ def compress(tensor: Tensor) -> Compressed:
 def compress_with(tensor: Tensor, table: SymbolTable) -> Compressed:
     """`compress`, but reusing the statistics in `table`, which spares a pass and, on Ascend, a wait for the device."""
     _check_tensor(tensor)
-    payload = codec.encode(_flatten(tensor), table) if tensor.numel() else container.no_segments(tensor.dtype)
+    payload = _encode(_flatten(tensor), table) if tensor.numel() else container.no_segments(tensor.dtype)
     return Compressed(tensor.shape, tensor.dtype, tensor.device, payload)
 
 
@@ -87,6 +87,15 @@ def decompress_into(compressed: Compressed, out: Tensor) -> Tensor:
     elif out.numel():
         codec.decode(_flatten(out), compressed._payload)
     return out
+
+
+def _encode(values: Tensor, table: SymbolTable) -> Segments | VendorPayload:
+    payload = codec.encode(values, table)
+    # Our format tells its size for nothing, so a table that has stopped fitting need not wait for its refresh.
+    if isinstance(payload, Segments) and table.has_worsened(payload.data.nbytes / values.nbytes):
+        table.refresh()
+        return _encode(values, table)
+    return payload
 
 
 def _flatten(tensor: Tensor) -> Tensor:

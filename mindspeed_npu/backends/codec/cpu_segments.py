@@ -12,6 +12,8 @@ from mindspeed_npu.backends.codec.payloads import MAX_LEVELS, MAX_WIDTH
 
 Bytes = NDArray[np.uint8]
 
+# A block is judged by this many symbols. In noise, few would occur _NO_CHANCE times among them.
+_GLANCE, _NO_CHANCE = 256, 4
 _LOW_BITS = np.uint64(0x0101010101010101)
 # Multiplying by this gathers the low bit of each byte of a word in its top byte.
 _GATHER = np.uint64(0x0102040810204080)
@@ -25,6 +27,7 @@ def encode_segment(symbols: Bytes, levels: Bytes, scratch: Bytes, out: Bytes) ->
     if _is_constant(symbols):
         out[0] = symbols[0]
         return 1
+    levels = _levels_for_block(symbols, levels)
     codes, passed_on = scratch[0], scratch[1]
     waiting, written = symbols, 0
     while levels[0] and len(waiting):
@@ -78,6 +81,46 @@ def decode_segment(segment: Bytes, scratch: Bytes, out: Bytes) -> bool:
         _look_up(codes[:count], segment[start + 1 : first + 1], known, codes if level else out)
         known, codes = codes, known
     return True
+
+
+@njit(cache=True, nogil=True)
+def _levels_for_block(symbols: Bytes, levels: Bytes) -> Bytes:
+    """The tensor's levels, unless a glance at the block finds one level of its own that is a bit a symbol shorter.
+
+    The low bytes of a log-softmax are such: each row has a few values, and every row has others.
+    """
+    if len(symbols) < 8 * _GLANCE:
+        return levels
+    counts = np.zeros(256, np.int64)
+    step = (len(symbols) // _GLANCE - 1) | 1
+    for i in range(_GLANCE):
+        counts[symbols[i * step]] += 1
+
+    own = np.zeros(1 + (1 << MAX_WIDTH), np.uint8)
+    missed, to_beat = _GLANCE, min(_bits_for(counts, levels), 8 * _GLANCE) - _GLANCE
+    for width in range(1, MAX_WIDTH):
+        if width * _GLANCE >= to_beat:
+            break
+        for code in range(1 << (width - 1), 1 << width):
+            symbol = counts.argmax()
+            if counts[symbol] < _NO_CHANCE:
+                break
+            own[code], missed, counts[symbol] = symbol, missed - counts[symbol], 0
+        if width * _GLANCE + 8 * missed < to_beat:
+            own[0], to_beat = width, width * _GLANCE + 8 * missed
+    own[1 << own[0] :] = 0
+    return own if own[0] else levels
+
+
+@njit(cache=True, nogil=True)
+def _bits_for(counts: NDArray[np.int64], levels: Bytes) -> int:
+    bits, reaching = 0, _GLANCE
+    while levels[0]:
+        bits += levels[0] * reaching
+        for symbol in levels[1 : 1 << levels[0]]:
+            reaching -= counts[symbol]
+        levels = levels[1 << levels[0] :]
+    return bits + 8 * reaching
 
 
 @njit(cache=True, nogil=True)

@@ -19,6 +19,7 @@ _SAMPLE_SIZE = 16384
 # Levels take time. A code is charged this many bits for each that it passes, and a plane this many for having any.
 _LEVEL_TOLL = 0.06
 _CODING_TOLL = 0.4
+_TOLERATED_LOSS = 0.02
 
 
 class SymbolTable:
@@ -29,10 +30,17 @@ class SymbolTable:
 
     def __init__(self) -> None:
         self._fitted: dict[object, Any] = {}
+        self._first_share: float | None = None
 
     def refresh(self) -> None:
         """Has the next tensor that is compressed fit the table anew."""
-        self._fitted = {}
+        self._fitted, self._first_share = {}, None
+
+    def has_worsened(self, share: float) -> bool:
+        """Whether a tensor kept a clearly larger share of its bytes than the first one since the last refresh."""
+        if self._first_share is None:
+            self._first_share = share
+        return share > self._first_share + _TOLERATED_LOSS
 
     def fitted(self, fit: Callable[[Tensor], T], values: Tensor) -> T:
         """For backends: `fit(values)`, or what it gave for this dtype and device since the last refresh."""

@@ -1,0 +1,108 @@
+"""Compresses what autograd saves, through its saved-tensor hooks."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from mindspeed_npu.backends.codec import has_plain_format
+from mindspeed_npu.compression.call_sites import Region
+from mindspeed_npu.compression.container import DTYPES
+from mindspeed_npu.compression.saved import SavedTensor, SavedView, Tally, is_weight
+from mindspeed_npu.compression.store import store
+
+# Below this, the bookkeeping outweighs the saving.
+_MIN_BYTES = 1024
+# Statistics such as a norm's are not worth a codec call beside a real model's activations; a toy model has only such.
+_SMALL_VALUES, _NEGLIGIBLE_SHARE = 32768, 1 / 16
+
+_regions: defaultdict[tuple[str, int], Region] = defaultdict(Region)
+
+
+class ActivationStats:
+    """Counts each saved storage once, weights apart. The figures stay as they are when backward frees the storages."""
+
+    def __init__(self, tallies: Iterable[Tally]) -> None:
+        self._tallies = list(tallies)
+
+    @property
+    def raw_bytes(self) -> int:
+        """What autograd would have kept."""
+        return sum(tally.raw_bytes for tally in self._tallies)
+
+    @property
+    def stored_bytes(self) -> int:
+        """What is kept on the tensors' device. A storage that is left alone counts in full."""
+        store.finish()
+        return self.raw_bytes - sum(tally.freed_bytes for tally in self._tallies)
+
+    def __repr__(self) -> str:
+        return f"ActivationStats(raw_bytes={self.raw_bytes}, stored_bytes={self.stored_bytes})"
+
+
+def compress_activations() -> AbstractContextManager[ActivationStats]:
+    """Compresses what autograd saves inside the block. Backward may run inside it or later, and changes by no bit.
+
+    Weights, and tensors that anything else still holds, are left alone. Symbol statistics and the order of backward
+    are remembered for the line of code that calls this, and each call is one step of their schedule.
+    """
+    caller = sys._getframe(1)
+    return _one_step(_regions[caller.f_code.co_filename, caller.f_lineno])
+
+
+@contextmanager
+def _one_step(region: Region) -> Iterator[ActivationStats]:
+    region.begin_step()
+    tally = Tally()
+    with compressing(region, tally):
+        yield ActivationStats([tally])
+    store.finish()
+
+
+@contextmanager
+def compressing(region: Region, tally: Tally, wanted: Callable[[Tensor], bool] = lambda _: True) -> Iterator[None]:
+    """Runs the block under the hooks. Encoding may still be under way when it ends."""
+    positions = count()
+
+    def pack(tensor: Tensor) -> SavedTensor:
+        position = next(positions)
+        if not (wanted(tensor) and _is_activation(tensor)):
+            return SavedTensor(tensor)
+        nbytes = tensor.untyped_storage().nbytes()
+        region.largest_storage = max(region.largest_storage, nbytes)
+        negligible = nbytes < min(_SMALL_VALUES * tensor.itemsize, _NEGLIGIBLE_SHARE * region.largest_storage)
+        worthwhile = nbytes >= _MIN_BYTES and not negligible and _can_rebuild(tensor)
+        return store.save(tensor, region.sites[position], tally, worthwhile) or SavedTensor(tensor)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
+        yield
+    store.encode_all_released()
+
+
+def _unpack(saved: SavedTensor) -> Tensor:
+    saved.check_unchanged()
+    return store.read(saved) if isinstance(saved, SavedView) else saved.alias
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    """A plain view of plain memory that is no weight."""
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or not torch._C._has_storage(tensor):
+        return False
+    if tensor.is_nested or tensor.is_meta or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
+        return False
+    return not is_weight(tensor) and (tensor._base is None or not is_weight(tensor._base))
+
+
+def _can_rebuild(tensor: Tensor) -> bool:
+    """Whether the storage is a row of floats, and freed with its last tensor: that of a NumPy array, say, is not."""
+    storage = tensor.untyped_storage()
+    return (
+        tensor.dtype in DTYPES
+        and storage.nbytes() % tensor.itemsize == 0
+        and storage.resizable()
+        and has_plain_format(tensor)
+    )

@@ -1,0 +1,97 @@
+"""Decides when saved storages are encoded and decoded.
+
+There is one store a process, because a tensor that one layer saves is often let go only while a later one runs.
+"""
+
+import threading
+import weakref
+from itertools import count, islice
+
+import torch
+from torch import Tensor
+
+from mindspeed_npu.compression import side_work
+from mindspeed_npu.compression.call_sites import CallSite
+from mindspeed_npu.compression.saved import SavedStorage, SavedView, Tally
+
+# Most tensors are let go within a few saves. The rest wait for the end of a region, so that a save takes constant time.
+_RECENT = 16
+# Backward has this many storages decoded ahead, if it finds them within so many reads.
+_PREFETCHED, _LOOKAHEAD = 2, 8
+
+
+class Store:
+    """Holds everything weakly: what autograd drops is gone."""
+
+    def __init__(self) -> None:
+        # Backward runs on threads of its own.
+        self._lock = threading.RLock()
+        self._uncompressed: weakref.WeakValueDictionary[int, SavedStorage] = weakref.WeakValueDictionary()
+        self._waiting: dict[int, weakref.ref[SavedStorage]] = {}
+        self._serials = count()
+        self._views: weakref.WeakValueDictionary[int, SavedView] = weakref.WeakValueDictionary()
+        self._last_read: tuple[int, CallSite, int] | None = None
+
+    def save(self, tensor: Tensor, site: CallSite, tally: Tally, worthwhile: bool) -> SavedView | None:
+        """Takes a plain tensor in, unless its storage is known under another dtype."""
+        with self._lock:
+            storage = self._uncompressed.get(tensor.untyped_storage()._cdata)
+            if storage is None:
+                storage = SavedStorage(tensor, site)
+                self._uncompressed[storage.address] = storage
+                if worthwhile:
+                    self._waiting.pop(storage.address, None)
+                    self._waiting[storage.address] = weakref.ref(storage)
+            elif storage.dtype != tensor.dtype:
+                return None
+            view = SavedView(tensor, storage, site, next(self._serials), tally)
+            self._views[view.serial] = view
+            self._encode_released(list(islice(reversed(self._waiting), _RECENT)))
+            return view
+
+    def encode_all_released(self) -> None:
+        with self._lock:
+            self._encode_released(list(self._waiting))
+
+    def finish(self) -> None:
+        with self._lock:
+            side_work.finish()
+
+    def read(self, view: SavedView) -> Tensor:
+        with self._lock:
+            tensor = view.storage.read(view)
+            if (backward := torch._C._current_graph_task_id()) != -1:
+                self._learn_order(view, backward)
+                self._prefetch_after(view)
+            return tensor
+
+    def _encode_released(self, addresses: list[int]) -> None:
+        for address in addresses:
+            storage = self._waiting[address]()
+            if storage is None:
+                del self._waiting[address]
+            elif storage.encode_if_released():
+                del self._waiting[address]
+                self._uncompressed.pop(address, None)
+
+    def _learn_order(self, view: SavedView, backward: int) -> None:
+        if self._last_read is not None:
+            last_backward, last_site, last_serial = self._last_read
+            if last_backward == backward and last_serial != view.serial:
+                last_site.distance_to_next_read = view.serial - last_serial
+        self._last_read = backward, view.site, view.serial
+
+    def _prefetch_after(self, view: SavedView) -> None:
+        ahead = set()
+        for _ in range(_LOOKAHEAD):
+            distance = view.site.distance_to_next_read
+            if distance is None or (following := self._views.get(view.serial + distance)) is None:
+                return
+            view = following
+            if view.storage.prefetch():
+                ahead.add(view.storage)
+            if len(ahead) == _PREFETCHED:
+                return
+
+
+store = Store()

@@ -1,0 +1,82 @@
+"""`--compress-activation` on Megatron's transformer layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_npu.compression.activations import ActivationStats, compressing
+from mindspeed_npu.compression.call_sites import Region
+from mindspeed_npu.compression.saved import Tally, in_backward
+from mindspeed_npu.megatron.options import Options
+
+
+def adapt_layer(layer: Any, options: Options) -> None:
+    if options.compresses_layer(layer.layer_number):
+        layer.forward = layer.activation_compressor = _LayerCompressor(layer)
+
+
+def activation_stats(model: torch.nn.Module) -> ActivationStats:
+    """What the model's compressed layers saved, and kept, for the last microbatch that they trained on."""
+    compressors = (getattr(module, "activation_compressor", None) for module in model.modules())
+    return ActivationStats(compressor.tally for compressor in compressors if compressor)
+
+
+def compressing_checkpoints(checkpointed_forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Full recompute saves only a layer's input, and does so outside the layer. This brings it under the hooks."""
+
+    def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+        compressors = [layer.activation_compressor for layer in block.layers if hasattr(layer, "activation_compressor")]
+        if not compressors or not torch.is_grad_enabled() or _under_torch_checkpoint():
+            return checkpointed_forward(block, *args, **kwargs)
+
+        def is_layer_input(tensor: Tensor) -> bool:
+            return any(id(tensor) == compressor.last_input_id for compressor in compressors)
+
+        # Recomputed layers come first in a block and save nothing of their own, so the first one keeps the accounts.
+        first = compressors[0]
+        with compressing(first.checkpoints, first.begin_microbatch(first.checkpoints), is_layer_input):
+            return checkpointed_forward(block, *args, **kwargs)
+
+    return forward
+
+
+class _LayerCompressor:
+    """Stands in for one layer's `forward`."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._forward = layer, layer.forward
+        self._region, self.checkpoints = Region(), Region()
+        self.tally = Tally()
+        self.last_input_id: int | None = None
+
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or _under_torch_checkpoint():
+            self.last_input_id = id(hidden_states)
+            return self._forward(hidden_states, *args, **kwargs)
+        if in_backward():
+            # What a recompute saves is read at once. The hooks go on all the same, so that any outer hooks see as
+            # few tensors as they saw in the first run.
+            hooks = compressing(self._region, Tally(), lambda _: False)
+        else:
+            hooks = compressing(self._region, self.begin_microbatch(self._region))
+        with hooks:
+            return self._forward(hidden_states, *args, **kwargs)
+
+    def begin_microbatch(self, region: Region) -> Tally:
+        # Megatron's schedules number the microbatches. Without one, every forward is a step.
+        if getattr(self._layer, "current_microbatch", 0) == 0:
+            region.begin_step()
+        self.tally = Tally()
+        return self.tally
+
+
+def _under_torch_checkpoint() -> bool:
+    """Only the innermost hooks apply, and those of torch.utils.checkpoint keep less than ours would: nothing.
+
+    torch 2.7 cannot tell which hooks are on. There ours win, which is as exact but saves less.
+    """
+    innermost_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    hooks = innermost_hooks(True) if innermost_hooks else None
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
