@@ -64,6 +64,18 @@ StartDense = Callable[[], DenseMatmuls]
 # Takes the rows of each expert: int64 [E], on the host or the device. An MLP has one starter for each projection.
 StartGrouped = Callable[[Tensor], GroupedMatmuls]
 
+
+def saved_state(starter: object) -> object:
+    """What a layer keeps in its `_extra_state` for this starter: None, or plain numbers that all ranks share."""
+    return starter.scaling_state() if hasattr(starter, "scaling_state") else None
+
+
+def restore_state(starter: object, state: object) -> None:
+    """Hands a starter whatever a checkpoint had in that place. It ignores what is not its own."""
+    if hasattr(starter, "load_scaling_state"):
+        starter.load_scaling_state(state)
+
+
 _recall: ContextVar[Callable[[Callable[[], Any]], Any] | None] = ContextVar("recall", default=None)
 
 

@@ -1,0 +1,126 @@
+"""Turns the 8-bit flags, ours or the config's, into starters for the two layers, without TransformerEngine."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+from mindspeed_npu.matmuls import StartDense, StartGrouped, replayable
+from mindspeed_npu.megatron.options import Options, spell
+
+_ONLY_IN_TRANSFORMER_ENGINE = ("fp8_param", "fp8_dot_product_attention", "fp8_multi_head_attention", "fp4")
+
+
+class _ClaimedFormat(str):
+    """A `config.fp8` that still names its format, through any copy of the config, but is false.
+
+    In some twenty places, which differ by version, Megatron takes `if config.fp8` to mean "call TransformerEngine".
+    """
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def recipe_of(config: Any, options: Options) -> Recipe | None:
+    """The recipe that is asked for, if any. An option outranks the config's field of the same name.
+
+    This also claims `config.fp8`, unless TransformerEngine is installed and our own flag is not given.
+    """
+    if config.fp8 and (options.fp8_format or not find_spec("transformer_engine")):
+        config.fp8 = _ClaimedFormat(config.fp8)
+    claimed = str(config.fp8) if isinstance(config.fp8, _ClaimedFormat) else None
+    if not (format := options.fp8_format or claimed):
+        return None
+    for name in _ONLY_IN_TRANSFORMER_ENGINE:
+        if getattr(config, name, None):
+            raise ValueError(
+                f"{spell('fp8_format')} cannot be combined with {spell(name)}, which needs TransformerEngine"
+            )
+    settings = {field.name: _setting(f"fp8_{field.name}", config, options) for field in fields(Recipe)[1:]}
+    # A config that is silent about 8 bits still says "delayed", by default.
+    if format == "hif8" and not claimed and options.fp8_recipe is None and settings["recipe"] == "delayed":
+        settings["recipe"] = "tensorwise"
+    return Recipe(format, **settings)
+
+
+def with_implied(options: Options, config: Any) -> Options:
+    """The options that a layer is built with: 8-bit floats need our norm + linear."""
+    return options if recipe_of(config, options) is None else replace(options, fused_norm_linear=True)
+
+
+def dense_starter(config: Any, options: Options, plain: StartDense) -> StartDense:
+    """The starter for a norm + linear layer: `plain`, unless 8-bit floats are asked for."""
+    if (recipe := recipe_of(config, options)) is None:
+        return plain
+    return DenseStarter(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
+
+
+def grouped_starter(config: Any, options: Options, plain: StartGrouped) -> StartGrouped:
+    """The starter for one projection of the grouped experts: `plain`, unless 8-bit floats are asked for."""
+    if (recipe := recipe_of(config, options)) is None or not options.use_gmm_fp8 or options.moe_bmm_mc2:
+        return plain
+    return GroupedStarter(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
+
+
+def adapt_layer(layer: Any, options: Options) -> None:
+    """Returns the first and last layers to 16 bits where the config asks, and says what else stays there."""
+    config = layer.config
+    if recipe_of(config, options) is None:
+        return
+    if config.first_last_layers_bf16 and not (
+        config.num_layers_at_start_in_bf16 < layer.layer_number <= config.num_layers - config.num_layers_at_end_in_bf16
+    ):
+        _make_plain(layer)
+        return
+    experts = getattr(layer.mlp, "experts", None)
+    if experts is not None and options.use_gmm_fp8 and not _is_quantized(experts):
+        cause = f"under {spell('moe_bmm_mc2')}" if options.moe_bmm_mc2 else f"without {spell('moe_grouped_gemm')}"
+        _warn_once(f"{spell('fp8_format')} leaves the experts unquantized {cause}")
+    for block in (layer.self_attention, layer.mlp) if experts is None else (layer.self_attention,):
+        if next(block.parameters(), None) is not None and not _is_quantized(block):
+            _warn_once(f"{spell('fp8_format')} finds no norm + linear to quantize in {type(block).__name__}")
+
+
+def replaying_scales(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the forward of Megatron's checkpoint function, whose first argument is what it will rerun."""
+    return lambda ctx, run_function, *args: forward(ctx, replayable(run_function), *args)
+
+
+def _setting(name: str, config: Any, options: Options) -> Any:
+    value = getattr(config if getattr(options, name) is None else options, name)
+    # Megatron's recipe may be a member of an enum.
+    return getattr(value, "value", value)
+
+
+def _amax_group(config: Any) -> Any:
+    """All ranks that run this layer: TP x CP x DP, which also spans its experts. Or TP x CP, if the config says so."""
+    from megatron.core import parallel_state
+
+    if not parallel_state.model_parallel_is_initialized():
+        return None
+    return parallel_state.get_amax_reduction_group(with_context_parallel=True, tp_only_amax_red=config.tp_only_amax_red)
+
+
+def _is_quantized(block: torch.nn.Module) -> bool:
+    return any(isinstance(module, DenseStarter | GroupedStarter) for module in block.modules())
+
+
+def _make_plain(layer: torch.nn.Module) -> None:
+    from mindspeed_npu.experts.linear import PlainMatmuls as PlainGrouped
+    from mindspeed_npu.layernorm_linear.plan import PlainMatmuls as PlainDense
+
+    for module in list(layer.modules()):
+        for name, child in list(module.named_children()):
+            if isinstance(child, DenseStarter | GroupedStarter):
+                delattr(module, name)
+                setattr(module, name, PlainDense if isinstance(child, DenseStarter) else PlainGrouped)  # type: ignore[arg-type]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("mindspeed_npu").warning(message)
