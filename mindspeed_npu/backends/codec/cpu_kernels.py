@@ -1,8 +1,11 @@
-"""One segment, compiled. No inner loop branches on the data, and bits move eight codes at a time.
+"""The compiled loops. None branches on the data, and bits move eight codes at a time.
 
-`scratch` is two rows of bytes, each a multiple of 64 long and longer than the segment's count.
+They share one file because numba's cache would not notice a change to a callee in another.
+`scratch` is two rows of bytes, each a multiple of 64 long and longer than a block.
 Indices that the compiler cannot prove non-negative are unsigned, which spares numba's wrap-around test.
 """
+
+from typing import TypeVar, cast
 
 import numpy as np
 from numba import njit
@@ -11,6 +14,8 @@ from numpy.typing import NDArray
 from mindspeed_npu.backends.codec.payloads import MAX_LEVELS, MAX_WIDTH
 
 Bytes = NDArray[np.uint8]
+Halves = NDArray[np.uint16]
+F = TypeVar("F")
 
 # A block is judged by this many symbols. In noise, few would occur _NO_CHANCE times among them.
 _GLANCE, _NO_CHANCE = 256, 4
@@ -21,8 +26,75 @@ _GATHER = np.uint64(0x0102040810204080)
 _SPREAD = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").view(np.uint64)
 
 
-@njit(cache=True, nogil=True)
-def encode_segment(symbols: Bytes, levels: Bytes, scratch: Bytes, out: Bytes) -> int:
+def _compiled(function: F) -> F:
+    return cast(F, njit(cache=True, nogil=True)(function))
+
+
+@_compiled
+def encode_blocks(halves: Halves, levels: Bytes, block: int, sizes: NDArray[np.uint32], out: Bytes) -> int:
+    blocks, planes = sizes.shape
+    stride = block * planes // 2
+    longest = min(block, len(halves))
+    symbols = np.empty((planes, longest), np.uint8)
+    scratch = np.empty((2, (longest // 64 + 1) * 64), np.uint8)
+    written = 0
+    for index in range(blocks):
+        count = _split(halves[index * stride : (index + 1) * stride], symbols)
+        for plane in range(planes):
+            size = _encode_segment(symbols[plane][:count], levels[plane], scratch, out[written : written + count])
+            sizes[index, plane] = size
+            written += size
+    return written
+
+
+@_compiled
+def decode_blocks(data: Bytes, sizes: NDArray[np.uint32], block: int, halves: Halves) -> bool:
+    blocks, planes = sizes.shape
+    stride = block * planes // 2
+    longest = min(block, len(halves))
+    symbols = np.empty((planes, longest), np.uint8)
+    scratch = np.empty((2, (longest // 64 + 1) * 64), np.uint8)
+    read = 0
+    for index in range(blocks):
+        values = halves[index * stride : (index + 1) * stride]
+        for plane in range(planes):
+            segment = data[read : read + sizes[index, plane]]
+            read += len(segment)
+            if not _decode_segment(segment, scratch, symbols[plane][: 2 * len(values) // planes]):
+                return False
+        _join(symbols, values)
+    return True
+
+
+@_compiled
+def _split(halves: Halves, planes: Bytes) -> int:
+    exponent, leading = planes[0], planes[1]
+    if len(planes) == 2:
+        for i in range(len(halves)):
+            exponent[i], leading[i] = halves[i] >> 7, halves[i] >> 8 & 0x80 | halves[i] & 0x7F
+        return len(halves)
+    middle, last = planes[2], planes[3]
+    for i in range(len(halves) // 2):
+        lower, upper = halves[2 * i], halves[2 * i + 1]
+        exponent[i], leading[i], middle[i], last[i] = upper >> 7, upper >> 8 & 0x80 | upper & 0x7F, lower >> 8, lower
+    return len(halves) // 2
+
+
+@_compiled
+def _join(planes: Bytes, halves: Halves) -> None:
+    exponent, leading = planes[0], planes[1]
+    if len(planes) == 2:
+        for i in range(len(halves)):
+            halves[i] = (leading[i] & 0x80) << 8 | exponent[i] << 7 | leading[i] & 0x7F
+        return
+    middle, last = planes[2], planes[3]
+    for i in range(len(halves) // 2):
+        halves[2 * i] = middle[i] << 8 | last[i]
+        halves[2 * i + 1] = (leading[i] & 0x80) << 8 | exponent[i] << 7 | leading[i] & 0x7F
+
+
+@_compiled
+def _encode_segment(symbols: Bytes, levels: Bytes, scratch: Bytes, out: Bytes) -> int:
     """Writes the segment to the start of `out`, which is as long as `symbols`, and returns its size."""
     if _is_constant(symbols):
         out[0] = symbols[0]
@@ -46,8 +118,8 @@ def encode_segment(symbols: Bytes, levels: Bytes, scratch: Bytes, out: Bytes) ->
     return written + 1 + _copy(waiting, out[written + 1 :])
 
 
-@njit(cache=True, nogil=True)
-def decode_segment(segment: Bytes, scratch: Bytes, out: Bytes) -> bool:
+@_compiled
+def _decode_segment(segment: Bytes, scratch: Bytes, out: Bytes) -> bool:
     """Fills `out`. Returns False for a corrupt segment, having read nothing outside it."""
     if len(segment) == len(out):
         _copy(segment, out)
@@ -83,7 +155,7 @@ def decode_segment(segment: Bytes, scratch: Bytes, out: Bytes) -> bool:
     return True
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _levels_for_block(symbols: Bytes, levels: Bytes) -> Bytes:
     """The tensor's levels, unless a glance at the block finds one level of its own that is a bit a symbol shorter.
 
@@ -112,7 +184,7 @@ def _levels_for_block(symbols: Bytes, levels: Bytes) -> Bytes:
     return own if own[0] else levels
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _bits_for(counts: NDArray[np.int64], levels: Bytes) -> int:
     bits, reaching = 0, _GLANCE
     while levels[0]:
@@ -123,7 +195,7 @@ def _bits_for(counts: NDArray[np.int64], levels: Bytes) -> int:
     return bits + 8 * reaching
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _name_symbols(symbols: Bytes, alphabet: Bytes, codes: Bytes, passed_on: Bytes) -> int:
     """Fills `codes` to a whole group, and returns how many symbols escape. `passed_on` may be `symbols`."""
     escape = np.uint8(len(alphabet))
@@ -140,7 +212,7 @@ def _name_symbols(symbols: Bytes, alphabet: Bytes, codes: Bytes, passed_on: Byte
     return int(np.int64(escapes))
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _look_up(codes: Bytes, alphabet: Bytes, escaped: Bytes, out: Bytes) -> None:
     """`alphabet` and `escaped` each have a spare last entry, which is read and not used. `out` may be `codes`."""
     escape = np.uint8(len(alphabet) - 1)
@@ -152,7 +224,7 @@ def _look_up(codes: Bytes, alphabet: Bytes, escaped: Bytes, out: Bytes) -> None:
         taken += np.uint64(is_escape)
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _pack(codes: Bytes, width: int, out: Bytes) -> None:
     words = codes.view(np.uint64)
     for group in range(len(out) // (8 * width)):
@@ -162,7 +234,7 @@ def _pack(codes: Bytes, width: int, out: Bytes) -> None:
                 out[target + i] = (words[source + i] >> np.uint64(bit) & _LOW_BITS) * _GATHER >> np.uint64(56)
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _unpack(packed: Bytes, width: int, codes: Bytes) -> None:
     words = codes.view(np.uint64)
     words[: len(packed) // width] = 0
@@ -173,7 +245,7 @@ def _unpack(packed: Bytes, width: int, codes: Bytes) -> None:
                 words[target + i] |= _SPREAD[packed[source + i]] << np.uint64(bit)
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _count_escapes(packed: Bytes, width: int, count: int) -> int:
     escapes = 0
     for group in range(len(packed) // (8 * width)):
@@ -189,7 +261,7 @@ def _count_escapes(packed: Bytes, width: int, count: int) -> int:
     return escapes
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _is_constant(symbols: Bytes) -> bool:
     if symbols[0] != symbols[-1]:
         return False
@@ -199,12 +271,12 @@ def _is_constant(symbols: Bytes) -> bool:
     return differences == 0
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _code_bytes(count: int, width: int) -> int:
     return (count + 63) // 64 * 8 * width
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _copy(source: Bytes, target: Bytes) -> int:
     # Slice assignment would guard against overlap, and takes seconds to compile.
     for i in range(len(source)):
