@@ -1,24 +1,40 @@
-"""The column-parallel linear map under autograd: each rank holds some of the weight's rows, and needs all of x.
+"""The column-parallel linear map: each rank holds some of the weight's rows, and needs all the rows of x."""
 
-In backward, x is gathered again during the input's matmul, and the input's gradient travels during the weight's.
-"""
-
-from typing import Any
-
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import linear as kernels
-from mindspeed_npu.layernorm_linear.plan import LinearPlan, autocast, weight_gradient
-from mindspeed_npu.layernorm_linear.rows import as_rows, from_rows
+from mindspeed_npu.layernorm_linear.plan import LinearPlan, weight_gradient
 
 
-def column_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plan: LinearPlan) -> Tensor:
-    """Returns `x @ weight.T + bias`. Of a gathered x it saves only this rank's part, and none for a frozen weight."""
-    y: Tensor = _ColumnLinear.apply(autocast(x), autocast(weight), None if bias is None else autocast(bias), plan)
-    return y
+class ColumnCall:
+    """One call of `x @ weight.T + bias` on rows, forward and backward. It keeps no activation."""
+
+    def __init__(self, plan: LinearPlan, weight: Tensor) -> None:
+        self._plan, self._matmuls = plan, plan.start_matmuls()
+        # Saved-tensor hooks may give backward another object, which would not carry main_grad.
+        self._parameter = weight if plan.into_main_grad else None
+        fuses = plan.fuse_collectives and plan.sequence_parallel and not self._matmuls.quantized
+        self._fused_group = plan.group if fuses else None
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self._fused_group is None:
+            return self._matmuls.forward(_start_gather(x, self._plan).wait(), weight, bias)
+        y, _ = kernels.all_gather_matmul(x, weight.t(), self._fused_group, False)
+        return y if bias is None else y.add_(bias)
+
+    def backward(self, grad: Tensor, x: Tensor | None, weight: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the gradient of x if given the weight, and the weight's if given x.
+
+        x is gathered again during the first matmul, and that matmul's result travels during the second.
+        """
+        if x is None and weight is not None and self._fused_group is not None:
+            # There is no second matmul to hide the collective behind.
+            return kernels.matmul_reduce_scatter(grad, weight, self._fused_group), None
+        whole_x = None if x is None else _start_gather(x, self._plan)
+        grad_x = None if weight is None else _start_sum(self._matmuls.dgrad(grad, weight), self._plan)
+        grad_weight = None if whole_x is None else weight_gradient(self._matmuls, whole_x.wait(), grad, self._parameter)
+        return None if grad_x is None else grad_x.wait(), grad_weight
 
 
 class _InFlight:
@@ -52,41 +68,3 @@ def _start_sum(rows: Tensor, plan: LinearPlan) -> _InFlight:
     part = rows.new_empty(len(rows) // plan.group.size(), rows.shape[1])
     reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
     return _InFlight(part, reduce_scatter(part, rows, group=plan.group, async_op=True), rows)
-
-
-class _ColumnLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: LinearPlan) -> Tensor:
-        needs_x, needs_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        ctx.plan, ctx.shape, ctx.matmuls = plan, x.shape, plan.start_matmuls()
-        # Saved-tensor hooks may give back another object, which would not carry main_grad.
-        ctx.parameter = weight if plan.into_main_grad else None
-        ctx.fused = plan.fuse_collectives and plan.sequence_parallel and not ctx.matmuls.quantized
-
-        leading: tuple[int, ...] = x.shape[:-1]
-        if plan.group is not None and plan.sequence_parallel:
-            leading = (leading[0] * plan.group.size(), *leading[1:])
-            if ctx.fused:
-                y, _ = kernels.all_gather_matmul(as_rows(x), weight.t(), plan.group, False)
-                return from_rows(y if bias is None else y.add_(bias), leading)
-        return from_rows(ctx.matmuls.forward(_start_gather(as_rows(x), plan).wait(), weight, bias), leading)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        grad = as_rows(grad)
-        grad_x = grad_weight = None
-
-        whole_x = _start_gather(as_rows(x), ctx.plan) if needs_weight else None
-        if needs_x and ctx.fused and not needs_weight:
-            # There is no second matmul to hide the collective behind.
-            grad_x = _InFlight(kernels.matmul_reduce_scatter(grad, weight, ctx.plan.group))
-        elif needs_x:
-            grad_x = _start_sum(ctx.matmuls.dgrad(grad, weight), ctx.plan)
-        if whole_x is not None:
-            grad_weight = weight_gradient(ctx.matmuls, whole_x.wait(), grad, ctx.parameter)
-        grad_bias = grad.sum(0) if needs_bias else None
-        return None if grad_x is None else grad_x.wait().reshape(ctx.shape), grad_weight, grad_bias, None

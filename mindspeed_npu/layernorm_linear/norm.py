@@ -1,4 +1,4 @@
-"""The norm under autograd. It saves its input in the input's own dtype, and one or two statistics a row."""
+"""The norm alone, under autograd. It saves its input in the input's own dtype, and one or two statistics a row."""
 
 from typing import Any, NamedTuple
 
