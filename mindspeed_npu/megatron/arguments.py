@@ -11,12 +11,15 @@ from mindspeed_npu.megatron.options import Options
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Adds our flags to `parser` and returns it, as Megatron's `extra_args_provider` does.
 
-    A flag that the parser has already, such as Megatron's own `--moe-grouped-gemm`, keeps its definition.
+    A flag that the parser has already, such as Megatron's own `--moe-grouped-gemm`, keeps its definition, and
+    gains the choices that only we offer.
     """
     group = parser.add_argument_group("mindspeed_npu")
     for option in fields(Options):
         flag = f"--{'no-' if option.default is True else ''}{option.name.replace('_', '-')}"
-        if flag in parser._option_string_actions:
+        if existing := parser._option_string_actions.get(flag):
+            if existing.choices and option.metadata.get("choices"):
+                existing.choices = list(dict.fromkeys([*existing.choices, *option.metadata["choices"]]))
             continue
         if option.metadata["type"] is bool:
             kind: dict[str, Any] = {"action": "store_false" if option.default else "store_true"}

@@ -77,9 +77,11 @@ class Options:
 
     # Megatron has these flags too, so None leaves the choice to the TransformerConfig.
     fp8_format: str | None = _text("run matmuls on 8-bit floats", None, ("e4m3", "hybrid", "hif8"))
-    fp8_recipe: str | None = _text("how scales are chosen", None, ("delayed", "tensorwise", "blockwise", "mxfp8"))
+    fp8_recipe: str | None = _text(
+        "how scales are chosen", None, ("delayed", "tensorwise", "blockwise", "mxfp8", "mxfp8-32x32")
+    )
     fp8_margin: int | None = _count("delayed scaling: powers of two kept as headroom", None, 0)
-    fp8_interval: int | None = _count("delayed scaling: steps between updates of the scale", None, 1)
+    fp8_interval: int | None = _count("delayed scaling: calls between recorded maxima", None, 1)
     fp8_amax_history_len: int | None = _count("delayed scaling: maxima remembered", None, 1)
     fp8_amax_compute_algo: str | None = _text("delayed scaling: the maximum used", None, ("most_recent", "max"))
     use_gmm_fp8: bool = _switch("keep the experts out of --fp8-format", default=True)

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch.utils._device import _device_constructors
 
+from mindspeed_npu.megatron import compression, fp8, param_sync, repairs, seams
 from mindspeed_npu.megatron import device as stand_in
-from mindspeed_npu.megatron import param_sync, repairs, seams
 from mindspeed_npu.megatron.patching import Patch, assign, wrap
 
 _TORCH_NORM = "megatron.core.transformer.torch_norm:WrappedTorchNorm"
@@ -26,6 +26,18 @@ _SEAMS = [
         "__init__",
         seams.building_moe_layer,
         "puts in our experts, whatever the spec, with their dispatcher and process groups",
+    ),
+    wrap(
+        "megatron.core.transformer.transformer_block:TransformerBlock",
+        "_checkpointed_forward",
+        compression.compressing_checkpoints,
+        "compresses the layer inputs that full recompute saves outside the layers",
+    ),
+    wrap(
+        "megatron.core.tensor_parallel.random:CheckpointFunction",
+        "forward",
+        fp8.replaying_scales,
+        "a rerun must see the 8-bit scales of its first run",
     ),
     wrap(_TORCH_NORM, "__new__", seams.building_norm, "selects the fused RMSNorm"),
     *(
@@ -47,7 +59,7 @@ _SEAMS = [
         "megatron.core.transformer.transformer_config:TransformerConfig",
         "__post_init__",
         seams.building_config,
-        "reads alltoall_seq as alltoall",
+        "reads alltoall_seq as alltoall, and keeps config.fp8 from calling TransformerEngine",
     ),
     wrap(
         "megatron.core.parallel_state",
@@ -100,6 +112,12 @@ _REPAIRS = [
         "forward",
         repairs.returning_own_output,
         "an expert adds its bias in place to a view, which autograd refuses",
+    ),
+    wrap(
+        "megatron.core.tensor_parallel.random:CheckpointWithoutOutput",
+        "__init__",
+        repairs.building_checkpoint,
+        "selective recompute takes fp8=False for true, and calls TransformerEngine",
     ),
 ]
 

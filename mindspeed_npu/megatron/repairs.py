@@ -143,3 +143,7 @@ def returning_own_output(forward: Function) -> Function:
         return output.clone() if is_view else output, bias
 
     return call
+
+
+def building_checkpoint(init: Function) -> Function:
+    return lambda checkpoint, fp8=False: init(checkpoint, fp8 or None)

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from mindspeed_npu.megatron import fp8
 from mindspeed_npu.megatron.options import Options, spell
 from mindspeed_npu.megatron.param_sync import split_param_sync
 
@@ -24,7 +25,6 @@ _FLAGS_OF = {
     "recompute": ("recompute_activation_function", "recompute_norm"),
     "compression": ("compress_activation",),
     "optimizer": ("reuse_fp32_param", "compress_optimizer", "disable_gloo_group", "import_mindspeed_checkpoint"),
-    "fp8": ("fp8_format",),
 }
 
 
@@ -36,20 +36,21 @@ def check_present(wanted: Options) -> None:
                 raise ImportError(f"{spell(flag)} needs {__package__}.{feature}, which is not installed")
 
 
-def _active(*features: str) -> Iterator[ModuleType]:
+def _active(wanted: Options, *features: str) -> Iterator[ModuleType]:
     for feature in features:
-        if any(getattr(options, flag) for flag in _FLAGS_OF[feature]):
+        if any(getattr(wanted, flag) for flag in _FLAGS_OF[feature]):
             yield import_module(f"{__package__}.{feature}")
 
 
 def building_layer(init: Function) -> Function:
     def build(layer: Any, config: Any, submodules: Any, *args: Any, **kwargs: Any) -> None:
         options.check_layer_count(config.num_layers)
-        for feature in _active("layernorm_linear"):
-            submodules = feature.adapt_submodules(submodules, config, options)
+        wanted = fp8.with_implied(options, config)
+        for feature in _active(wanted, "layernorm_linear"):
+            submodules = feature.adapt_submodules(submodules, config, wanted)
         init(layer, config, submodules, *args, **kwargs)
-        for feature in _active("layernorm_linear", "recompute", "compression"):
-            feature.adapt_layer(layer, options)
+        for feature in (fp8, *_active(wanted, "layernorm_linear", "recompute", "compression")):
+            feature.adapt_layer(layer, wanted)
 
     return build
 
@@ -57,18 +58,19 @@ def building_layer(init: Function) -> Function:
 def building_norm(new: Function) -> Function:
     def build(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
         if options.use_fused_rmsnorm and config.normalization == "RMSNorm":
-            return next(_active("layernorm_linear")).FusedRMSNorm(config, *args, **kwargs)
+            return next(_active(options, "layernorm_linear")).FusedRMSNorm(config, *args, **kwargs)
         return new(cls, config, *args, **kwargs)
 
     return build
 
 
 def building_moe_layer(init: Function) -> Function:
-    def build(layer: Any, *args: Any, **kwargs: Any) -> None:
-        if experts := next(_active("experts"), None):
-            experts.build_moe_layer(init, options, layer, *args, **kwargs)
+    def build(layer: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        _rename_dispatcher(config)  # The config may be older than `enable()`.
+        if experts := next(_active(options, "experts"), None):
+            experts.build_moe_layer(init, options, layer, config, *args, **kwargs)
         else:
-            init(layer, *args, **kwargs)
+            init(layer, config, *args, **kwargs)
 
     return build
 
@@ -76,7 +78,7 @@ def building_moe_layer(init: Function) -> Function:
 def building_optimizer(init: Function) -> Function:
     def build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
         init(optimizer, *args, **kwargs)
-        for feature in _active("optimizer"):
+        for feature in _active(options, "optimizer"):
             feature.adapt_optimizer(optimizer, options)
 
     return build
@@ -85,7 +87,7 @@ def building_optimizer(init: Function) -> Function:
 def chaining_optimizers(init: Function) -> Function:
     def build(chain: Any, *args: Any, **kwargs: Any) -> None:
         init(chain, *args, **kwargs)
-        for feature in _active("optimizer"):
+        for feature in _active(options, "optimizer"):
             feature.adapt_optimizer(chain, options)
         if options.split_param_sync:
             split_param_sync(chain)
@@ -95,8 +97,9 @@ def chaining_optimizers(init: Function) -> Function:
 
 def building_config(post_init: Function) -> Function:
     def build(config: Any) -> None:
-        if config.moe_token_dispatcher_type == "alltoall_seq":
-            config.moe_token_dispatcher_type = "alltoall"
+        _rename_dispatcher(config)
+        # This takes config.fp8 away from TransformerEngine, and refuses a bad recipe.
+        fp8.recipe_of(config, options)
         post_init(config)
 
     return build
@@ -117,3 +120,8 @@ def choosing_optimizer_groups(setup: Function) -> Function:
         return setup(pg_collection, model_chunks, use_gloo_process_groups and not options.disable_gloo_group)
 
     return choose
+
+
+def _rename_dispatcher(config: Any) -> None:
+    if config.moe_token_dispatcher_type == "alltoall_seq":
+        config.moe_token_dispatcher_type = "alltoall"
