@@ -15,8 +15,8 @@ from mindspeed_npu.layernorm_linear.checks import check_arguments
 from mindspeed_npu.layernorm_linear.fused import norm_then_linear
 from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.plan import LinearPlan, PlainMatmuls
-from mindspeed_npu.matmuls import StartDense
-from mindspeed_npu.megatron import seams
+from mindspeed_npu.matmuls import StartDense, restore_state, saved_state
+from mindspeed_npu.megatron import fp8, seams
 from mindspeed_npu.megatron.options import spell
 
 _NORMS = {"LayerNorm": "layer", "RMSNorm": "rms"}
@@ -78,7 +78,7 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         self.eps: float = config.layernorm_epsilon
         self.zero_centered_gamma: bool = config.layernorm_zero_centered_gamma
         self.recompute_norm = False
-        self.start_matmuls: StartDense = PlainMatmuls
+        self.start_matmuls: StartDense = fp8.dense_starter(config, seams.options, PlainMatmuls)
 
         self.layer_norm_weight = self._norm_parameter(stock.weight, 0 if self.zero_centered_gamma else 1)
         self.layer_norm_bias: Parameter | None
@@ -135,18 +135,15 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         if "dp_cp_group" not in metadata:
             metadata["dp_cp_group"] = parallel_state.get_data_parallel_group(with_context_parallel=True)
         sharded: dict[str, Any] = ColumnParallelLinear.sharded_state_dict(self, prefix, sharded_offsets, metadata)
-        # 8-bit matmuls are a module with state of its own.
-        if shard_matmuls := getattr(self.start_matmuls, "sharded_state_dict", None):
-            inner = f"{prefix}start_matmuls."
-            sharded = {key: entry for key, entry in sharded.items() if not key.startswith(inner)}
-            sharded.update(shard_matmuls(inner, sharded_offsets, metadata))
         return sharded
 
-    def get_extra_state(self) -> None:
-        """Stock layers save this empty entry, and ask for it when they load."""
+    def get_extra_state(self) -> object:
+        """The history of 8-bit scales, if there is one. Stock layers have this entry too, so checkpoints cross."""
+        return saved_state(self.start_matmuls)
 
     def set_extra_state(self, state: object) -> None:
         """Ignores what TransformerEngine keeps here."""
+        restore_state(self.start_matmuls, state)
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.output_size}, {self.normalization}, bias={self.bias is not None}"
