@@ -10,8 +10,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
-import torch
-
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -80,7 +78,7 @@ def _record(use: KernelUse) -> None:
 
 
 class Kernel(Generic[P, R]):
-    """One operation of the interface. Its first positional tensor argument gives the device."""
+    """One operation of the interface. Its first positional argument that has a device decides."""
 
     def __init__(self, portable: Callable[P, R]) -> None:
         self._portable = portable
@@ -93,7 +91,7 @@ class Kernel(Generic[P, R]):
         return kernel(*args, **kwargs)
 
     def _choose(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Callable[P, R], KernelUse]:
-        device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
+        device = next(arg.device for arg in args if hasattr(arg, "device"))
         backend = None if _portable_only else _BACKEND_OF_DEVICE.get(device.type)
         if backend is None or (kernel := _device_kernel(self._family, backend, self._portable.__name__)) is None:
             return self._portable, KernelUse(self.name, "portable")
