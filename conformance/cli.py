@@ -1,0 +1,69 @@
+"""`mindspeed-verify`: drives pytest over the contracts, or runs a command on the emulated NPU."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from conformance import emulator
+from conformance.processes import run_to_end
+from conformance.settings import add_options, usage_problem
+
+_HERE = Path(__file__).parent
+_BAD_USAGE = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        return _emulate(arguments[1:]) if arguments[:1] == ["emulate"] else _verify(arguments)
+    except KeyboardInterrupt:
+        return _BAD_USAGE
+
+
+def _verify(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mindspeed-verify",
+        description="Judges an implementation of the five features against their formulas.",
+        epilog="Exit status: 0 conforms; 1 does not; 2 bad usage or environment, or nothing ran. "
+        "See also: mindspeed-verify emulate --help",
+        allow_abbrev=False,
+    )
+    add_options(parser.add_argument)
+    options = parser.parse_args(arguments)
+    if problem := usage_problem(options):
+        parser.error(problem)
+    # Contracts run in workers even when there is one, so that a crash of the interpreter gets a verdict too.
+    workers = "1" if options.contract else "auto"
+    command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "pytest.ini"), str(_HERE / "contracts"), "-q"]
+    command += ["--disable-warnings", "-r", "N", "--numprocesses", workers, "--exit-with-verdict", *arguments]
+    status = run_to_end(command, _without_foreign_pytest_settings())
+    return status if status in (0, 1) else _BAD_USAGE
+
+
+def _without_foreign_pytest_settings() -> dict[str, str]:
+    """Options and plugins meant for other projects could deselect contracts or rerun failures."""
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
+    }
+    return {**environment, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+
+def _emulate(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mindspeed-verify emulate",
+        usage="%(prog)s [-h] [--chip CHIP] -- COMMAND",
+        description="Runs an unchanged torch_npu program, with its child processes, on the emulated NPU.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--chip", choices=emulator.CHIPS, default="a2", help="default: %(default)s")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
+    options = parser.parse_args(arguments)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("name a command, as in: mindspeed-verify emulate -- python train.py")
+    try:
+        return emulator.run_command(command, options.chip)
+    except emulator.EmulatorError as error:
+        parser.exit(_BAD_USAGE, f"mindspeed-verify emulate: {error}\n")

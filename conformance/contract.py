@@ -1,0 +1,100 @@
+"""`@contract`: declares what a test covers, where it runs and which cases it searches."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+from hypothesis.strategies import SearchStrategy
+
+from conformance.search import search
+from conformance.settings import DEPTHS, FEATURES
+
+Test = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the plugin needs to know to select a contract and to report it."""
+
+    features: tuple[str, ...]
+    names: tuple[str, ...]
+    ours: bool
+    portable: bool
+    devices: tuple[str, ...]
+    chip: str | None
+
+
+def contract(
+    feature: str | Sequence[str],
+    *names: str,
+    cases: SearchStrategy[Any] | Callable[[int], SearchStrategy[Any]] | None = None,
+    always: Sequence[Any] = (),
+    examples: int = 30,
+    ranks: int | Sequence[int] | None = None,
+    depth: str = "quick",
+    ours: bool = False,
+    portable: bool = False,
+    devices: Sequence[str] = (),
+    chip: str | None = None,
+) -> Callable[[Test], Test]:
+    """Makes a test a contract of `feature` (or of several) on the public `names`.
+
+    Args:
+        cases: a strategy for the test's `case` argument, or a function from the rank count to one.
+        always: cases that every run tries first.
+        examples: how many cases the default depth draws.
+        ranks: the size of the test's `ranks` fixture. With several, it runs at each, and under --quick at the first.
+        depth: the shallowest run that includes it.
+        ours: it needs more than the public names promise, so it judges `mindspeed_npu` only. No `names` implies this.
+        portable: it runs a second time on `mindspeed_npu`'s portable kernels.
+        devices: it runs only on these, of "cpu", "cuda", "npu" (real or not) and "emulated".
+        chip: it runs only on this Ascend chip. On the emulator, its `ranks` become that chip.
+    """
+    features = (feature,) if isinstance(feature, str) else tuple(feature)
+    if not features or not set(features) <= set(FEATURES):
+        raise ValueError(f"feature must be among {FEATURES}, not {feature!r}")
+    if depth not in DEPTHS:
+        raise ValueError(f"depth must be one of {DEPTHS}, not {depth!r}")
+    if always and cases is None:
+        raise ValueError("always needs cases; without a search, use pytest.mark.parametrize")
+    terms = Terms(features, names, ours or not names, portable, ("npu",) if chip else tuple(devices), chip)
+    marks = [pytest.mark.contract(terms=terms), pytest.mark.depth(depth), pytest.mark.usefixtures("subject")]
+    if isinstance(ranks, int):
+        marks.append(pytest.mark.ranks(ranks))
+    elif ranks:
+        sizes = [
+            pytest.param(size, id=f"{size}ranks", marks=[pytest.mark.ranks(size), pytest.mark.depth(DEPTHS[index > 0])])
+            for index, size in enumerate(ranks)
+        ]
+        marks.append(pytest.mark.parametrize("ranks", sizes, indirect=True))
+
+    def declare(test: Test) -> Test:
+        if cases is not None:
+            test = _searching(test, cases, always, examples)
+        for mark in marks:
+            test = mark(test)
+        return test
+
+    return declare
+
+
+def _searching(
+    test: Test, cases: SearchStrategy[Any] | Callable[[int], SearchStrategy[Any]], always: Sequence[Any], examples: int
+) -> Test:
+    fixtures = [name for name in inspect.signature(test).parameters if name != "case"]
+
+    @functools.wraps(test)
+    def run(**values: Any) -> None:
+        strategy = cases if isinstance(cases, SearchStrategy) else cases(values["ranks"].size)
+        check = functools.partial(test, **{name: values[name] for name in fixtures})
+        search(values["subject"], lambda case: check(case=case), strategy, always, examples)
+
+    # pytest reads the fixtures to pass from the signature.
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in dict.fromkeys(["subject", *fixtures])
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return run

@@ -1,0 +1,64 @@
+"""What a contract showed besides passing. Comparators add to it; it travels from ranks and workers to the report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Saving:
+    """A measured quantity without and with a feature."""
+
+    feature: str
+    what: str
+    baseline: int
+    measured: int
+
+    @property
+    def share(self) -> float:
+        return self.measured / self.baseline
+
+
+@dataclass
+class Evidence:
+    cases: int = 0
+    # None while only bits were compared.
+    worst_share_of_bound: float | None = None
+    savings: list[Saving] = field(default_factory=list)
+    # Events that are legal but worth knowing, such as routing flips.
+    counts: dict[str, int] = field(default_factory=dict)
+    smallest_case: str | None = None
+    replay_token: str | None = None
+
+    def note_error(self, share_of_bound: float) -> None:
+        self.worst_share_of_bound = max(self.worst_share_of_bound or 0.0, share_of_bound)
+
+    def count(self, what: str, times: int) -> None:
+        self.counts[what] = self.counts.get(what, 0) + times
+
+    def absorb(self, other: Evidence) -> None:
+        self.cases += other.cases
+        if other.worst_share_of_bound is not None:
+            self.note_error(other.worst_share_of_bound)
+        self.savings += [saving for saving in other.savings if saving not in self.savings]
+        for what, times in other.counts.items():
+            self.count(what, times)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Evidence:
+        return cls(**{**fields, "savings": [Saving(**saving) for saving in fields["savings"]]})
+
+
+_current = Evidence()
+
+
+def current() -> Evidence:
+    return _current
+
+
+def take() -> Evidence:
+    """Returns what this process has gathered, and starts afresh."""
+    global _current
+    gathered, _current = _current, Evidence()
+    return gathered

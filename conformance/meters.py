@@ -1,0 +1,93 @@
+"""Measures savings from what happened: live storages, and the collectives that were issued."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    """The memory behind some tensors, each storage counted once."""
+    return sum(storage.nbytes() for storage in _storages(tensors))
+
+
+class _Observer(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise torch imports its compiler, which takes seconds, to hide the mode from it.
+        return False
+
+
+class NewStorages(_Observer):
+    """Follows the storages allocated inside its block. `live_bytes()` may be asked inside it or later.
+
+    Watching operators finds the tensors that only autograd holds, and the garbage collector those of other threads.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._earlier = WeakSet(_storages(_python_tensors()))
+        self._produced: WeakSet[UntypedStorage] = WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._produced.update(_storages(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)))
+        return result
+
+    def live_bytes(self) -> int:
+        gc.collect()
+        live = {*self._produced, *_storages(_python_tensors())}
+        return sum(storage.nbytes() for storage in live if storage not in self._earlier)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One call. `nbytes` and `address` describe its first argument, which is the result's buffer."""
+
+    name: str
+    ranks: tuple[int, ...]
+    nbytes: int
+    address: int
+
+
+class Collectives(_Observer):
+    """Lists in `calls` the collectives that its block issues, under c10d's names ("_allgather_base_")."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Collective] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "c10d" and (buffers := [t for t in tree_leaves(args[0]) if isinstance(t, Tensor)]):
+            group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+            self.calls.append(
+                Collective(
+                    name=func.__name__.partition(".")[0],
+                    ranks=tuple(dist.get_process_group_ranks(group)),
+                    nbytes=sum(buffer.nbytes for buffer in buffers),
+                    address=buffers[0].data_ptr(),
+                )
+            )
+        return func(*args, **(kwargs or {}))
+
+    @property
+    def gathered_bytes(self) -> int:
+        return sum(call.nbytes for call in self.calls if "allgather" in call.name)
+
+
+def _python_tensors() -> Iterator[Tensor]:
+    # isinstance would wake lazy proxies and deprecation warnings.
+    return (found for found in gc.get_objects() if issubclass(type(found), Tensor))
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
+    return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided and not tensor.is_meta}

@@ -1,0 +1,1 @@
+"""The verdict of a run: gathered from pytest, shown in the terminal, and written as JSON and JUnit XML."""

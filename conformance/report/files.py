@@ -1,0 +1,101 @@
+"""The report as JSON and as JUnit XML. docs/gate.md specifies both."""
+
+import json
+import platform
+import re
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from conformance.report.model import CONFORMS, FAILS, ContractResult, FeatureResult, Report
+from conformance.report.terminal import describe_saving
+
+FORMAT_VERSION = 1
+
+_PACKAGES = ("mindspeed-conformance", "torch", "torch-npu", "megatron-core", "numba", "hypothesis")
+_ILLEGAL_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def write_json(report: Report, path: Path) -> None:
+    document = {
+        **_about(report),
+        "versions": _versions(),
+        "features": [{**asdict(feature), "device": report.settings.device.label} for feature in report.features],
+        "contracts": [_contract_fields(contract) for contract in report.contracts],
+    }
+    _write(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
+
+
+def write_junit(report: Report, path: Path) -> None:
+    root = ElementTree.Element("testsuites", name="mindspeed-verify", time=f"{report.seconds:.3f}")
+    root.extend(_suite(report, feature) for feature in report.features)
+    ElementTree.indent(root)
+    text = ElementTree.tostring(root, encoding="unicode")
+    _write(path, '<?xml version="1.0" encoding="utf-8"?>\n' + _ILLEGAL_IN_XML.sub("\ufffd", text) + "\n")
+
+
+def _about(report: Report) -> dict[str, Any]:
+    settings = report.settings
+    return {
+        "format_version": FORMAT_VERSION,
+        "verdict": report.verdict,
+        "incomplete": report.incomplete,
+        "impl": settings.impl,
+        "device": settings.device.label,
+        "chip": settings.device.chip,
+        "depth": settings.depth,
+        "seed": settings.seed,
+        "seconds": round(report.seconds, 3),
+    }
+
+
+def _contract_fields(contract: ContractResult) -> dict[str, Any]:
+    fields = asdict(contract)
+    fields.update(fields.pop("evidence"), seconds=round(contract.seconds, 3))
+    del fields["replay_token"]
+    return fields
+
+
+def _suite(report: Report, feature: FeatureResult) -> ElementTree.Element:
+    contracts = [contract for contract in report.contracts if feature.name in contract.features]
+    suite = ElementTree.Element(
+        "testsuite",
+        name=feature.name,
+        tests=str(len(contracts)),
+        failures=str(sum(contract.verdict == FAILS for contract in contracts)),
+        errors="0",
+        skipped=str(feature.contracts_not_run),
+        time=f"{sum(contract.seconds for contract in contracts):.3f}",
+    )
+    facts = {
+        **_about(report),
+        "verdict": feature.verdict,
+        "cases": feature.cases,
+        "worst_share_of_bound": feature.worst_share_of_bound,
+    }
+    properties = ElementTree.SubElement(suite, "properties")
+    for name, value in (*facts.items(), *(("saving", describe_saving(saving)) for saving in feature.savings)):
+        if value is not None:
+            ElementTree.SubElement(properties, "property", name=name, value=str(value))
+    for contract in contracts:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=feature.name, name=contract.name, time=f"{contract.seconds:.3f}"
+        )
+        if contract.verdict == FAILS:
+            failure = ElementTree.SubElement(case, "failure", message=contract.evidence.smallest_case or FAILS)
+            failure.text = f"{contract.message}\nreplay: {contract.replay}"
+        elif contract.verdict != CONFORMS:
+            ElementTree.SubElement(case, "skipped", message=contract.message or contract.verdict)
+    return suite
+
+
+def _versions() -> dict[str, str]:
+    installed = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+    return {"python": platform.python_version(), **installed}
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")

@@ -1,0 +1,78 @@
+"""What a run found, by contract and by feature."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from conformance.evidence import Evidence, Saving
+from conformance.settings import Settings
+
+CONFORMS, FAILS, ABSENT, NOT_RUN = "conforms", "fails", "absent", "not run"
+
+
+@dataclass
+class ContractResult:
+    name: str
+    features: list[str]
+    ranks: int
+    verdict: str = NOT_RUN
+    seconds: float = 0.0
+    evidence: Evidence = field(default_factory=Evidence)
+    # The failure, or why the contract did not run.
+    message: str | None = None
+    replay: str | None = None
+
+
+@dataclass(frozen=True)
+class FeatureResult:
+    name: str
+    verdict: str
+    contracts_run: int
+    contracts_not_run: int
+    cases: int
+    worst_share_of_bound: float | None
+    # For each quantity, the least that any contract saved.
+    savings: list[Saving]
+    counts: dict[str, int]
+
+    @classmethod
+    def of(cls, name: str, contracts: list[ContractResult]) -> FeatureResult:
+        contracts = [contract for contract in contracts if name in contract.features]
+        total = Evidence()
+        for contract in contracts:
+            total.absorb(contract.evidence)
+        by_share = sorted((saving for saving in total.savings if saving.feature == name), key=lambda s: s.share)
+        least_saved = {saving.what: saving for saving in by_share}
+        run = sum(contract.verdict in (CONFORMS, FAILS) for contract in contracts)
+        return cls(
+            name=name,
+            verdict=_verdict([contract.verdict for contract in contracts]),
+            contracts_run=run,
+            contracts_not_run=len(contracts) - run,
+            cases=total.cases,
+            worst_share_of_bound=total.worst_share_of_bound,
+            savings=list(least_saved.values()),
+            counts=total.counts,
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    settings: Settings
+    contracts: list[ContractResult]
+    seconds: float
+    # Why the run did not come to its end, if so. What it left out might have failed.
+    incomplete: str | None = None
+
+    @property
+    def features(self) -> list[FeatureResult]:
+        return [FeatureResult.of(name, self.contracts) for name in self.settings.features]
+
+    @property
+    def verdict(self) -> str:
+        verdict = _verdict([contract.verdict for contract in self.contracts])
+        return verdict if verdict == FAILS or (verdict == CONFORMS and not self.incomplete) else NOT_RUN
+
+
+def _verdict(verdicts: list[str]) -> str:
+    return next((verdict for verdict in (FAILS, CONFORMS, NOT_RUN, ABSENT) if verdict in verdicts), NOT_RUN)

@@ -1,0 +1,72 @@
+"""Builds the report from pytest's own, in the process that sees them all."""
+
+import time
+
+import pytest
+
+from conformance.evidence import Evidence
+from conformance.report import files, terminal
+from conformance.report.model import ABSENT, CONFORMS, FAILS, NOT_RUN, ContractResult, Report
+from conformance.settings import Settings
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config = config
+        self._settings = settings
+        self._started = time.monotonic()
+        self._results: dict[str, ContractResult] = {}
+        self._incomplete: str | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        # Not pytest's header, which -q leaves out.
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.write_line(terminal.headline(self._settings))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._incomplete = f"{report.nodeid} could not be loaded"
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # The report of a crashed worker has no facts of its own, but that of its set-up had.
+        facts = getattr(report, "contract", None)
+        if facts and report.nodeid not in self._results:
+            self._results[report.nodeid] = ContractResult(facts["name"], facts["features"], facts["ranks"])
+        if (result := self._results.get(report.nodeid)) is None:
+            return
+        gathered = Evidence.from_dict(facts["evidence"]) if facts else Evidence()
+        result.evidence.absorb(gathered)
+        result.seconds += report.duration
+        if report.failed:
+            result.verdict, result.message = FAILS, report.longreprtext
+            result.evidence.smallest_case = gathered.smallest_case
+            result.replay = self._settings.replay_command(result.name, gathered.replay_token)
+        elif report.skipped:
+            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+            result.message = reason.removeprefix("Skipped: ")
+            result.verdict = ABSENT if result.message.startswith(ABSENT) else NOT_RUN
+        elif report.when == "call":
+            result.verdict = CONFORMS
+        if report.when == "call":
+            result.evidence.cases = max(result.evidence.cases, 1)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR):
+            self._incomplete = self._incomplete or "the run was interrupted"
+        report, options = self._report(), self._config.option
+        if options.json:
+            files.write_json(report, options.json)
+        if options.junit:
+            files.write_junit(report, options.junit)
+        if options.exit_with_verdict:
+            session.exitstatus = {CONFORMS: 0, FAILS: 1}.get(report.verdict, 2)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._results or self._config.option.exit_with_verdict:
+            terminalreporter.section("conformance")
+            terminalreporter.write_line(terminal.render(self._report()))
+
+    def _report(self) -> Report:
+        results = sorted(self._results.values(), key=lambda result: result.name)
+        return Report(self._settings, results, time.monotonic() - self._started, self._incomplete)

@@ -1,0 +1,80 @@
+"""The report as text."""
+
+from collections import Counter
+from itertools import zip_longest
+
+from conformance.evidence import Saving
+from conformance.report.model import CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
+from conformance.settings import Settings
+
+_COLUMNS = ("feature", "cases", "worst error / bound", "measured saving", "device", "verdict")
+
+
+def headline(settings: Settings) -> str:
+    device = settings.device
+    chip = f", chip {device.chip}" if device.chip else ""
+    caveat = ". No hardware: this shows nothing of CANN's numerics or speed" if device.emulated else ""
+    return f"Judging {settings.impl} on {device.label}{chip}, {settings.depth} depth, seed {settings.seed}{caveat}."
+
+
+def render(report: Report) -> str:
+    failures = [_failure(contract) for contract in report.contracts if contract.verdict == FAILS]
+    return "\n\n".join(part for part in (*failures, _table(report), _remarks(report), _verdict(report)) if part)
+
+
+def describe_saving(saving: Saving) -> str:
+    return f"{1 - saving.share:.1%} of {saving.what}"
+
+
+def _failure(contract: ContractResult) -> str:
+    lines = [f"FAILS {contract.name}"]
+    if contract.evidence.smallest_case:
+        lines.append(f"  smallest case: {contract.evidence.smallest_case}")
+    return "\n".join([*lines, f"  replay: {contract.replay}"])
+
+
+def _table(report: Report) -> str:
+    rows = [_COLUMNS]
+    for feature in report.features:
+        cells = (
+            [feature.name],
+            [str(feature.cases)],
+            [_worst_error(feature)],
+            [describe_saving(saving) for saving in feature.savings] or ["-"],
+            [report.settings.device.label],
+            [feature.verdict],
+        )
+        rows += zip_longest(*cells, fillvalue="")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _worst_error(feature: FeatureResult) -> str:
+    if feature.worst_share_of_bound is not None:
+        return f"{feature.worst_share_of_bound:.3f}"
+    return "identical bits" if feature.verdict == CONFORMS else "-"
+
+
+def _remarks(report: Report) -> str:
+    left_out = Counter(
+        (contract.verdict, contract.message or "no result")
+        for contract in report.contracts
+        if contract.verdict not in (CONFORMS, FAILS)
+    )
+    counts = sum((Counter(contract.evidence.counts) for contract in report.contracts), Counter[str]())
+    lines = [
+        f"{NOT_RUN}: {message} ({_contracts(count)})" if verdict == NOT_RUN else f"{message} ({_contracts(count)})"
+        for (verdict, message), count in left_out.items()
+    ]
+    return "\n".join([*lines, *(f"{what}: {times}" for what, times in counts.items())])
+
+
+def _verdict(report: Report) -> str:
+    subject, where = report.settings.impl, f"on {report.settings.device.label} ({report.seconds:.0f} s)"
+    if report.verdict == NOT_RUN:
+        return f"No verdict {where}: {report.incomplete or 'no contract ran'}."
+    return f"{subject} {'conforms' if report.verdict == CONFORMS else 'DOES NOT CONFORM'} {where}."
+
+
+def _contracts(count: int) -> str:
+    return f"{count} contract{'s' * (count != 1)}"

@@ -1,0 +1,148 @@
+"""The part of the plugin that lives where tests run: it selects contracts, serves their fixtures and sends evidence."""
+
+import dataclasses
+import faulthandler
+import gc
+import os
+import sys
+import tempfile
+import zlib
+from collections.abc import Generator, Iterator
+from importlib import import_module
+
+import pytest
+import torch
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from conformance import emulator, evidence
+from conformance.contract import Terms
+from conformance.ranks import RankPool, Ranks
+from conformance.ranks.hosts import ThisHost
+from conformance.report.model import ABSENT
+from conformance.settings import DEPTHS, Settings
+from conformance.subject import Subject
+
+# A contract that hangs in the worker's own process ends that worker, with its stack. xdist starts another.
+_CONTRACT_SECONDS = {"quick": 600, "default": 900, "deep": 4 * 3600}
+
+
+class ContractSession:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._settings = settings
+        self._worker_count: int = getattr(config, "workerinput", {}).get("workercount", 0)
+        self._pool = RankPool(ThisHost(settings))
+        self._terminal = os.dup(sys.__stderr__.fileno() if sys.__stderr__ else 2)
+        # Hypothesis's caches would otherwise appear in the user's current folder.
+        set_hypothesis_home_dir(os.path.join(tempfile.gettempdir(), f"mindspeed-verify-hypothesis-{os.getuid()}"))
+        if settings.device.kind == "npu":
+            import_module("torch_npu")
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        terms = _terms(metafunc.definition)
+        # On CUDA, the portable kernels are the only ones.
+        if terms and terms.portable and self._subject().is_ours and self._settings.device.kind != "cuda":
+            metafunc.parametrize("subject", [False, True], ids=["native", "portable"], indirect=True)
+
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        config.hook.pytest_deselected(items=[item for item in items if not self._applies(item)])
+        # Contracts of one size stand together, so that the ranks keep their process groups.
+        items[:] = sorted(filter(self._applies, items), key=_rank_count)
+        # What is loaded stays loaded, and the memory meters need not walk through it.
+        gc.freeze()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        evidence.take()
+        count, terms = _rank_count(item), _terms(item)
+        if terms and (missing := [name for name in terms.names if not hasattr(self._subject().impl, name)]):
+            if self._subject().is_ours:
+                pytest.fail(f"{self._settings.impl} lacks {', '.join(missing)}")
+            pytest.skip(f"{ABSENT}: {', '.join(missing)}")
+        if count > self._settings.max_ranks:
+            pytest.skip(f"needs {count} ranks, above --max-ranks")
+        if count > self._pool.hosts.capacity:
+            pytest.skip(f"needs {count} ranks, and there is room for {self._pool.hosts.capacity}")
+        if (kind := self._settings.device.kind) != "cpu":
+            self._pool.reserve(count)
+            getattr(torch, kind).set_device(self._pool.hosts.card(0))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        if self._worker_count:
+            faulthandler.dump_traceback_later(_CONTRACT_SECONDS[self._settings.depth], exit=True, file=self._terminal)
+        try:
+            return (yield)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    def pytest_runtest_teardown(self) -> None:
+        if self._settings.device.is_hardware and self._worker_count > 1:
+            self._pool.close()  # other workers wait for the cards
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if terms := _terms(item):
+            # Plain data, which xdist carries to the controller with the report.
+            report.contract = {  # type: ignore[attr-defined]
+                "name": _name(item),
+                "features": list(terms.features),
+                "ranks": _rank_count(item),
+                "evidence": dataclasses.asdict(evidence.take()),
+            }
+        return report
+
+    def pytest_unconfigure(self) -> None:
+        self._pool.close()
+
+    @pytest.fixture
+    def subject(self, request: pytest.FixtureRequest) -> Iterator[Subject]:
+        seed = zlib.crc32(f"{self._settings.seed} {_name(request.node)}".encode())
+        subject = Subject(self._settings, seed, portable=getattr(request, "param", False))
+        torch.default_generator.manual_seed(seed)
+        with subject.kernels():
+            yield subject
+
+    @pytest.fixture
+    def ranks(self, request: pytest.FixtureRequest, subject: Subject) -> Ranks:
+        terms, device = _terms(request.node), self._settings.device
+        if terms and terms.chip and terms.chip != device.chip:
+            settings = dataclasses.replace(self._settings, device=dataclasses.replace(device, chip=terms.chip))
+            subject = dataclasses.replace(subject, settings=settings)
+            return Ranks(self._pool, _rank_count(request.node), subject, emulator.environment(terms.chip))
+        return Ranks(self._pool, _rank_count(request.node), subject)
+
+    def _subject(self) -> Subject:
+        return Subject(self._settings)
+
+    def _applies(self, item: pytest.Item) -> bool:
+        settings, terms = self._settings, _terms(item)
+        if any(DEPTHS.index(mark.args[0]) > DEPTHS.index(settings.depth) for mark in item.iter_markers("depth")):
+            return False
+        if item.get_closest_marker("emulator") and not settings.device.emulated:
+            return False
+        if terms is None:
+            return settings.contract is None
+        places = {settings.device.kind, "emulated"} if settings.device.emulated else {settings.device.kind}
+        ranks_change_chip = settings.device.emulated and "ranks" in getattr(item, "fixturenames", ())
+        return (
+            _name(item).startswith(settings.contract or "")
+            and not set(terms.features).isdisjoint(settings.features)
+            and (self._subject().is_ours or not terms.ours)
+            and (not terms.devices or not places.isdisjoint(terms.devices))
+            and (terms.chip in (None, settings.device.chip) or ranks_change_chip)
+        )
+
+
+def _terms(item: pytest.Item) -> Terms | None:
+    mark = item.get_closest_marker("contract")
+    return mark.kwargs["terms"] if mark else None
+
+
+def _rank_count(item: pytest.Item) -> int:
+    return max((mark.args[0] for mark in item.iter_markers("ranks")), default=1)
+
+
+def _name(item: pytest.Item) -> str:
+    """The same from a checkout and from an installed wheel."""
+    return item.nodeid.rpartition("contracts/")[2]

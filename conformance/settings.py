@@ -1,0 +1,94 @@
+"""The options of a run, which `pytest` and `mindspeed-verify` share."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from conformance.devices import Device
+from conformance.emulator import CHIPS
+
+OURS = "mindspeed_npu"
+FEATURES = ("compression", "master-weights", "experts", "norm-linear", "param-sync")
+DEPTHS = ("quick", "default", "deep")
+MOST_RANKS = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    impl: str = OURS
+    device: Device = field(default_factory=Device)
+    depth: str = "default"
+    features: tuple[str, ...] = FEATURES
+    max_ranks: int = MOST_RANKS
+    seed: int = 0
+    contract: str | None = None
+    replay_token: str | None = None
+
+    @classmethod
+    def from_options(cls, options: argparse.Namespace, device: Device) -> Settings:
+        return cls(
+            impl=options.impl,
+            device=device,
+            depth="quick" if options.quick else "deep" if options.deep else "default",
+            features=tuple(feature for feature in FEATURES if not options.only or feature in options.only),
+            max_ranks=options.max_ranks,
+            seed=options.seed,
+            contract=options.contract,
+            replay_token=options.case,
+        )
+
+    def replay_command(self, contract: str, replay_token: str | None) -> str:
+        """The command that runs one contract again as this run did, on one case if there is a token."""
+        words = ["mindspeed-verify", "--device", self.device.kind, "--seed", str(self.seed), "--contract", contract]
+        words += [] if self.depth == "default" else [f"--{self.depth}"]
+        words += [] if self.impl == OURS else ["--impl", self.impl]
+        words += ["--chip", str(self.device.chip)] if self.device.emulated else []
+        words += [f"--case={replay_token}"] if replay_token else []
+        return shlex.join(words)
+
+
+def add_options(add: Callable[..., object]) -> None:
+    """Declares the options through argparse's `add_argument` or pytest's `addoption`."""
+    add("--quick", action="store_true", help="fewer cases and layouts")
+    add("--deep", action="store_true", help="exhaustive patterns and long searches")
+    add("--device", choices=("auto", "cpu", "npu", "cuda"), default="auto", help="npu is emulated where CANN is absent")
+    add("--chip", choices=CHIPS, help="the chip to emulate (default: a2)")
+    add("--require-hardware", action="store_true", help="stop unless there is a real device")
+    add("--impl", default=OURS, metavar="MODULE", help="the module to judge (default: %(default)s)")
+    add("--only", action="append", choices=FEATURES, metavar="FEATURE", help=f"any of: {', '.join(FEATURES)}")
+    add("--max-ranks", type=_rank_count, default=MOST_RANKS, metavar="N", help="leave out larger layouts")
+    add("--seed", type=int, default=0, metavar="N", help="picks the random cases (default: 0)")
+    add("--json", type=_report_path, metavar="FILE", help="write the report as JSON")
+    add("--junit", type=_report_path, metavar="FILE", help="write the report as JUnit XML")
+    add("--contract", metavar="NAME", help="run the contracts whose names start with this")
+    add("--case", metavar="TOKEN", help="with --contract: run only the case that a failure printed")
+
+
+def usage_problem(options: argparse.Namespace) -> str | None:
+    if options.quick and options.deep:
+        return "--quick and --deep exclude each other"
+    if options.case and not options.contract:
+        return "--case needs the --contract that printed it"
+    if options.json and options.json == options.junit:
+        return "--json and --junit need different files"
+    return None
+
+
+def _rank_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _report_path(text: str) -> Path:
+    """Refuses now what would otherwise fail after the whole run."""
+    path = Path(text).absolute()
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is a folder")
+    if not next(parent for parent in path.parents if parent.exists()).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} lies inside a file")
+    return path

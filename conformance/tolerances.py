@@ -1,0 +1,56 @@
+"""Every threshold of the gate, beside its derivation. No contract carries its own."""
+
+import torch
+
+# Arithmetic, element by element
+
+
+def unit_roundoff(dtype: torch.dtype) -> float:
+    """u: rounding to nearest moves a normal value by at most this share of itself (2^-8 for bf16)."""
+    return torch.finfo(dtype).eps / 2
+
+
+# Kernels sum and evaluate in fp32. K terms summed in any order err by at most K times this, of the sum of magnitudes.
+WORKING_DTYPE = torch.float32
+WORKING_ROUNDOFF = unit_roundoff(WORKING_DTYPE)
+
+# exp, erf, rsqrt and division come from vector libraries, which promise 1 to 4 ulp. An ulp is at most 2u.
+LIBRARY_ROUNDINGS = 8
+
+
+def underflow_floor(dtype: torch.dtype) -> float:
+    """The absolute error of a rounding near zero.
+
+    Matrix units flush bf16 and fp32 subnormals to zero, which loses up to the smallest normal. fp16 subnormals are
+    normal in the fp32 accumulator, so they only round, by half their spacing.
+    """
+    info = torch.finfo(dtype)
+    return info.smallest_normal * unit_roundoff(dtype) if dtype == torch.float16 else info.smallest_normal
+
+
+# Arithmetic, over many random rows. On fewer rows, or on constant data, these tests fail correct code.
+
+STATISTICAL_ROWS = 1024
+# Independent roundings add in quadrature: twice the reference's RMS error admits four times its roundings.
+RMS_ERROR_MULTIPLE = 2.0
+# One rounding to nearest has an RMS error near 0.42 u, so no result is asked to be better than u / 4.
+RMS_FLOOR_IN_ROUNDOFFS = 0.25
+# A truncating cast shrinks every result by about 0.72 u, and rounding to nearest by nothing.
+BIAS_FLOOR_IN_ROUNDOFFS = 0.25
+BIAS_REFERENCE_MULTIPLE = 2.0
+# Chance exceeds six standard errors twice in a billion comparisons.
+BIAS_STANDARD_ERRORS = 6.0
+
+# Savings, as shares of the bytes or calls without the feature
+
+# Incompressible data is stored as it is, with an index of its blocks and a header.
+CODEC_WORST_GROWTH = 1.01
+# 16 low bits and one bit for ties, per parameter, and room for alignment.
+RESIDUAL_BYTES_PER_PARAMETER = 2.125
+RESIDUAL_SPARE_BYTES = 64
+# Coding the exponents of SmolLM2-135M's saved activations at their entropy leaves 0.61.
+PRETRAINED_ACTIVATION_SHARE = 0.65
+# Three of an fp32 moment's four bytes are noise (0.75), and its exponent carries about 3 bits more (0.09).
+OPTIMIZER_STATE_SHARE = 0.86
+# Stock Megatron gathers every bucket once for each of two chained optimizers.
+SPLIT_SYNC_SHARE = 0.5

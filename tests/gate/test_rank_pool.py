@@ -1,0 +1,131 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from conformance import evidence
+from conformance.compare import assert_share
+from conformance.meters import Collectives
+from conformance.ranks import RankFailure, Ranks, subgroup
+
+pytestmark = pytest.mark.ranks(2)
+
+
+def sum_of_ranks(subject):
+    total = torch.tensor([float(dist.get_rank())], device=subject.device)
+    dist.all_reduce(total)
+    return os.getpid(), total.item(), torch.get_num_threads()
+
+
+def start_a_child(subject):
+    return os.getpid(), subprocess.Popen(["sleep", "600"]).pid
+
+
+def misbehave(subject, how):
+    if dist.get_rank() == 1:
+        if how == "raise":
+            raise ValueError("the planted cause")
+        if how == "exit":
+            os._exit(3)
+        if how == "crash":
+            os.kill(os.getpid(), signal.SIGSEGV)
+    time.sleep(600)
+
+
+def gone(pids):
+    """A process that was killed, but that nobody has reaped yet, counts as gone."""
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline:
+        if not [p for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"]:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def test_ranks_are_reused_and_have_one_thread(ranks):
+    first = ranks.run(sum_of_ranks)
+    assert [result[1:] for result in first] == [(1.0, 1)] * 2
+    assert ranks.run(sum_of_ranks) == first
+
+
+@pytest.mark.ranks(4)
+def test_the_same_processes_serve_worlds_of_other_sizes(ranks):
+    large = ranks.run(sum_of_ranks)
+    small = Ranks(ranks.pool, 2, ranks.subject).run(sum_of_ranks)
+    assert [pid for pid, _, _ in small] == [pid for pid, _, _ in large[:2]]
+    assert ranks.run(sum_of_ranks) == large
+    assert (large[0][1], small[0][1]) == (6.0, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("how", "account"),
+    [
+        ("raise", "rank 1 of 2 raised:.*the planted cause"),
+        ("exit", "rank 1 of 2 died with exit status 3"),
+        ("crash", "rank 1 of 2 died of SIGSEGV.*in misbehave"),
+        ("hang", "rank 1 of 2 hung: no answer within 1 s.*in misbehave"),
+    ],
+)
+def test_a_bad_rank_fails_one_run_with_every_traceback_and_leaves_nothing(ranks, how, account):
+    pids = [pid for pair in ranks.run(start_a_child) for pid in pair]
+    with pytest.raises(RankFailure, match=f"(?s){account}") as failure:
+        ranks.run(misbehave, how, seconds=1 if how == "hang" else 60)
+    failure.match("(?s)rank 0 of 2 (was still running|hung)((?!--- rank).)*in misbehave")
+    assert gone(pids)
+    assert [total for _, total, _ in ranks.run(sum_of_ranks)] == [1.0, 1.0]
+
+
+DRIVER = """
+import time
+from conformance.ranks import RankPool, Ranks
+from conformance.ranks.hosts import ThisHost
+from conformance.settings import Settings
+from conformance.subject import Subject
+from tests.gate.test_rank_pool import start_a_child
+
+settings = Settings(impl="mindspeed_ref")
+ranks = Ranks(RankPool(ThisHost(settings)), 1, Subject(settings))
+print(*ranks.run(start_a_child)[0], flush=True)
+time.sleep(600)
+"""
+
+
+def test_ranks_end_when_their_driver_is_killed(request, tmp_path):
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    command = ["timeout", "300", sys.executable, "-c", DRIVER]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=request.config.rootpath, env=environment) as limiter:
+        pids = [int(pid) for pid in limiter.stdout.readline().split()]
+        (driver,) = psutil.Process(limiter.pid).children()
+        pids += [child.pid for child in driver.children(recursive=True)]
+        driver.kill()
+    assert len(pids) > 2
+    assert gone(pids)
+
+
+def compare_in_rank(subject):
+    assert_share("error", dist.get_rank() + 1, 4)
+
+
+def test_evidence_comes_back_from_ranks(ranks):
+    ranks.run(compare_in_rank)
+    assert evidence.current().worst_share_of_bound == 0.5
+
+
+def gather_in_pairs(subject):
+    whole = torch.zeros(6, device=subject.device)
+    group = subgroup(2, stride=2)
+    with Collectives() as seen:
+        dist.all_gather_into_tensor(whole, torch.ones(3, device=subject.device), group=group)
+        dist.all_reduce(whole)
+    return [(call.ranks, call.nbytes) for call in seen.calls], seen.gathered_bytes
+
+
+@pytest.mark.ranks(4)
+def test_collectives_are_recorded_with_their_group_and_size(ranks):
+    assert ranks.run(gather_in_pairs)[1] == ([((1, 3), 24), ((0, 1, 2, 3), 24)], 24)
