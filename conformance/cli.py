@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from conformance import emulator
+from conformance.devices import DeviceError, environment_for, find_device
 from conformance.processes import run_to_end
 from conformance.settings import add_options, usage_problem
 
@@ -34,8 +35,21 @@ def _verify(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if problem := usage_problem(options):
         parser.error(problem)
-    # Contracts run in workers even when there is one, so that a crash of the interpreter gets a verdict too.
-    workers = "1" if options.contract else "auto"
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return _run_pytest(arguments, workers="1" if options.contract else "auto")
+    try:
+        device = find_device(options.device, options.chip, options.require_hardware)
+        os.environ.update(environment_for(device))
+    except (DeviceError, emulator.EmulatorError) as error:
+        parser.exit(_BAD_USAGE, f"mindspeed-verify: {error}\n")
+    # This imports torch, which needs the environment above.
+    from conformance.ranks.launch import run_launched
+
+    return run_launched(device, lambda: _run_pytest([*arguments, "--launched-ranks"], workers="1"))
+
+
+def _run_pytest(arguments: list[str], workers: str) -> int:
+    """Contracts run in workers even when there is one, so that a crash of the interpreter gets a verdict too."""
     command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "pytest.ini"), str(_HERE / "contracts"), "-q"]
     command += ["--disable-warnings", "-r", "N", "--numprocesses", workers, "--exit-with-verdict", *arguments]
     status = run_to_end(command, _without_foreign_pytest_settings())

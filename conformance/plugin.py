@@ -36,6 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("conformance")
     add_options(group.addoption)
     group.addoption("--exit-with-verdict", action="store_true", help="exit as mindspeed-verify does: 0, 1 or 2")
+    group.addoption("--launched-ranks", action="store_true", help="set by mindspeed-verify under torchrun")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -18,6 +18,7 @@ from conformance import emulator, evidence
 from conformance.contract import Terms
 from conformance.ranks import RankPool, Ranks
 from conformance.ranks.hosts import ThisHost
+from conformance.ranks.launch import LaunchedHosts
 from conformance.report.model import ABSENT
 from conformance.settings import DEPTHS, Settings
 from conformance.subject import Subject
@@ -30,7 +31,7 @@ class ContractSession:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._settings = settings
         self._worker_count: int = getattr(config, "workerinput", {}).get("workercount", 0)
-        self._pool = RankPool(ThisHost(settings))
+        self._pool = RankPool(LaunchedHosts(settings) if config.option.launched_ranks else ThisHost(settings))
         self._terminal = os.dup(sys.__stderr__.fileno() if sys.__stderr__ else 2)
         # Hypothesis's caches would otherwise appear in the user's current folder.
         set_hypothesis_home_dir(os.path.join(tempfile.gettempdir(), f"mindspeed-verify-hypothesis-{os.getuid()}"))
