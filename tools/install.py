@@ -1,0 +1,94 @@
+"""Installs the project into the virtual environment that runs this script: `install.py [EXTRA ...]`.
+
+It installs the tested releases of torch, megatron-core and torch-npu. The exception is the extra `npu` on a machine
+with CANN, where the environment borrows the stack that is installed, since that is what the user wants judged.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TORCH = "torch==2.13.0"
+TESTED_STACK = {"": [TORCH, "megatron-core==0.16.1"], "npu": ["torch-npu==2.13.0"]}
+CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
+PIP_SECONDS = 3600
+
+# Run by other interpreters, without importing torch.
+DESCRIBE_STACK = """
+import importlib.util, json, site, sys
+folders = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
+found = [name for name in ("torch", "torch_npu", "megatron") if importlib.util.find_spec(name)]
+print(json.dumps({"version": sys.version_info[:2], "folders": folders, "found": found}))
+"""
+
+
+def main(extras: list[str]) -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036 - this runs before anything has checked
+        sys.exit("Python 3.10 or later is needed: try `make PYTHON=python3.11`")
+    if sys.prefix == sys.base_prefix:
+        sys.exit("run this with the Python of a virtual environment, or use `make`")
+    sys.path.insert(0, str(ROOT))
+    from conformance.emulator import cann_installed
+
+    if "npu" in extras and cann_installed():
+        borrow_installed_stack()
+    else:
+        install_tested_stack(extras)
+
+
+def install_tested_stack(extras: list[str]) -> None:
+    # PyPI's torch for Linux is a CUDA build of several gigabytes, so try the CPU wheel first: on disk, then online.
+    sources = (["--no-index"], ["--index-url", CPU_WHEELS, "--retries", "1", "--timeout", "15"])
+    if not any(pip("--no-deps", *source, TORCH, optional=True) for source in sources):
+        print("PyTorch's CPU wheel cannot be had here; installing the default build, which is larger.", flush=True)
+    pins = [pin for extra in ["", *extras] for pin in TESTED_STACK.get(extra, [])]
+    pip("--editable", f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT), *pins)
+
+
+def borrow_installed_stack() -> None:
+    stack = next((found for found in map(describe, other_interpreters()) if "torch_npu" in found["found"]), None)
+    if stack is None:
+        sys.exit("CANN is installed, but no Python on PATH has torch-npu: activate the environment that you train in")
+    if tuple(stack["version"]) != sys.version_info[:2]:
+        sys.exit("tox runs on another Python than torch-npu: install tox in the environment that you train in")
+    lines = [f"import site; site.addsitedir({folder!r})\n" for folder in stack["folders"]]
+    Path(sysconfig.get_path("purelib"), "installed_stack.pth").write_text("".join(lines))
+
+    pip("--no-deps", "--editable", str(ROOT))
+    kept = ("torch", "megatron-core") if "megatron" in stack["found"] else ("torch",)
+    (project,) = metadata.distributions(name="mindspeed-conformance", path=[sysconfig.get_path("purelib")])
+    wanted = [need for need in project.requires or [] if "extra ==" not in need and not need.startswith(kept)]
+    # CANN's own Python tools are built against the installed numpy.
+    held = [
+        f"{name}=={found.version}"
+        for name in ("torch", "numpy")
+        for found in list(metadata.distributions(name=name, path=stack["folders"]))[:1]
+    ]
+    pip(*wanted, *held)
+
+
+def other_interpreters() -> list[Path]:
+    candidates = [Path(folder, "python3") for folder in os.get_exec_path()]
+    return [path for path in candidates if path.is_file() and path.parent != Path(sys.executable).parent]
+
+
+def describe(interpreter: Path) -> dict[str, list[str]]:
+    answer = subprocess.run([interpreter, "-c", DESCRIBE_STACK], capture_output=True, text=True, timeout=60)
+    return json.loads(answer.stdout.splitlines()[-1]) if answer.returncode == 0 else {"found": []}
+
+
+def pip(*arguments: str, optional: bool = False) -> bool:
+    command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
+    status = subprocess.run(command, capture_output=optional, timeout=PIP_SECONDS).returncode
+    if status and not optional:
+        sys.exit(status)
+    return status == 0
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
