@@ -41,10 +41,28 @@ BIAS_REFERENCE_MULTIPLE = 2.0
 # Chance exceeds six standard errors twice in a billion comparisons.
 BIAS_STANDARD_ERRORS = 6.0
 
+# Training, a step at a time from shared state
+
+# Each gradient's RMS error against stock Megatron in fp32, as a multiple of stock's own in bf16.
+TRAINING_ERROR_MULTIPLE = 3.0
+# Two updates from identical gradients, in fp32 roundings of |master| + the largest update: each side takes about 12
+# operations, and carries its moments over.
+TRAINING_UPDATE_ROUNDINGS = 32
+
 # Savings, as shares of the bytes or calls without the feature
 
 # Incompressible data is stored as it is, with an index of its blocks and a header.
 CODEC_WORST_GROWTH = 1.01
+# Magic, version, dtype, shape, checksum and the first entry of the index.
+CODEC_HEADER_BYTES = 256
+# Normal values have 2.55 bits of entropy in their exponent. A code may spend half a bit more, and the rest is noise.
+CODEC_NORMAL_SHARE = {torch.bfloat16: 0.69, torch.float16: 0.885, torch.float32: 0.845}
+# A constant block costs its index entry and a byte for each plane.
+CODEC_CONSTANT_SHARE = 0.01
+# MindSpeed keeps this share of a 16-bit activation. Small tensors, and those that others hold, must fit in it too.
+ACTIVATION_SHARE = 0.75
+# The reported statistics and the live storages differ by headers, which are not tensors.
+ACTIVATION_ACCOUNTING_SLACK = 0.02
 # 16 low bits and one bit for ties, per parameter, and room for alignment.
 RESIDUAL_BYTES_PER_PARAMETER = 2.125
 RESIDUAL_SPARE_BYTES = 64
