@@ -1,0 +1,84 @@
+"""Runs other programs on the emulated NPU."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from conformance.emulator import standins
+from conformance.emulator.chips import CHIPS
+from conformance.emulator.errors import EmulatorError
+from conformance.emulator.meters import REPORT_VARIABLE
+from conformance.emulator.startup import CHIP_VARIABLE
+
+_RACES_SHOWN = 3
+
+
+def environment(chip: str) -> dict[str, str]:
+    """This process's environment, plus what gives any new Python process, and its children, an emulated NPU."""
+    if chip not in CHIPS:
+        raise ValueError(f"chip must be one of {', '.join(CHIPS)}, not {chip!r}")
+    site = str(standins.built() / "site")
+    others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder and folder != site]
+    return {**os.environ, CHIP_VARIABLE: chip, "PYTHONPATH": os.pathsep.join([site, *others])}
+
+
+def run_command(command: Sequence[str], chip: str) -> int:
+    """Runs a command on the emulated NPU and prints a summary to stderr.
+
+    Returns the command's exit code, as a shell would give it, or 1 if it succeeded although a race was found.
+    """
+    if not command:
+        raise ValueError("command is empty")
+    variables = environment(chip)
+    with tempfile.TemporaryDirectory(prefix="mindspeed-emulate-") as folder:
+        try:
+            process = subprocess.Popen(command, env={**variables, REPORT_VARIABLE: folder})
+        except OSError as error:
+            raise EmulatorError(f"Cannot run {command[0]!r}: {error.strerror}.") from error
+        with _signals_left_to(process):
+            code = process.wait()
+        reports = sorted(Path(folder).glob("*.race"), key=lambda path: path.stat().st_mtime_ns)
+        races = [path.read_text(encoding="utf-8") for path in reports]
+        print(_summary(chip, Path(folder), races), file=sys.stderr)
+    return 128 - code if code < 0 else code or int(bool(races))
+
+
+@contextmanager
+def _signals_left_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Lets the command end in its own way. The terminal sends Ctrl-C to it too; a request to terminate is passed on."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    interrupt = signal.signal(signal.SIGINT, lambda *_: None)
+    terminate = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, terminate)
+
+
+def _summary(chip: str, folder: Path, races: list[str]) -> str:
+    totals = [json.loads(path.read_text(encoding="utf-8")) for path in folder.glob("*.totals")]
+    fallbacks: Counter[str] = sum((Counter(each["fallbacks"]) for each in totals), Counter())
+    names = f" ({', '.join(name for name, _ in fallbacks.most_common())})" if fallbacks else ""
+    peak = max((each["peak_bytes"] for each in totals), default=0)
+    rows = {
+        "processes on the device": f"{len(totals)}",
+        "kernel launches": f"{sum(each['launches'] for each in totals):,}",
+        "CPU fallbacks": f"{fallbacks.total():,}{names}",
+        "host synchronizations": f"{sum(each['host_syncs'] for each in totals):,}",
+        "peak device memory": f"{peak / 2**20:,.2f} MiB (largest process)",
+        "races": f"{len(races)}",
+    }
+    lines = [f"npu (emulated), chip {chip}: this says nothing of CANN's numerics or speed"]
+    lines += [f"  {name:<25}{value}" for name, value in rows.items()]
+    return "\n".join([*lines, *list(dict.fromkeys(races))[:_RACES_SHOWN]])
