@@ -1,0 +1,1 @@
+"""Parameter sync, as a function and inside Megatron."""

@@ -1,0 +1,164 @@
+"""Compares a run with stock Megatron a step at a time, from shared state: gradients, then updates, then replicas."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from conformance import evidence, tolerances
+from conformance.compare import Mismatch, assert_identical, assert_share, rms
+from conformance.subject import Subject
+from conformance.training.description import Run
+from conformance.training.job import Job
+from conformance.training.routing import Routing
+from mindspeed_npu.megatron.options import Options
+
+# These leave a step's gradients bit-identical. Any other option may round them differently.
+_KEEPS_GRADIENT_BITS = {
+    "compress_activation",
+    "compress_optimizer",
+    "reuse_fp32_param",
+    "fused_adamw",
+    "disable_gloo_group",
+    "hccl_slice_size",
+    "split_param_sync",
+    "prof_file",
+    "recompute_activation_function",
+    "recompute_activation_function_num_layers",
+    "recompute_norm",
+    "recompute_norm_num_layers",
+    "enable_recompute_layers_per_pp_rank",
+}
+
+
+def arithmetic_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `options`, implied ones included, that may change how gradients round."""
+    return {
+        name: value for name, value in Options.from_names(options).given().items() if name not in _KEEPS_GRADIENT_BITS
+    }
+
+
+def compare_with_stock(subject: Subject, run: Run, steps: int = 2, baseline: Mapping[str, Any] | None = None) -> None:
+    """Trains `run` beside the same run without options, or with the options `baseline`. For `ranks.run`.
+
+    Where the options that differ only move data, everything must be bit-identical. Otherwise gradients are judged
+    against stock in fp32, and updates from identical gradients.
+    """
+    comparison = Comparison(Job(subject, run), Job(subject, replace(run, options=baseline or {})), subject)
+    for batch in range(steps):
+        comparison.step(batch)
+    comparison.finish()
+
+
+class Comparison:
+    def __init__(self, candidate: Job, baseline: Job, subject: Subject) -> None:
+        self.candidate, self.baseline = candidate, baseline
+        if candidate.atlas.shapes != baseline.atlas.shapes:
+            odd = sorted(candidate.atlas.shapes.items() ^ baseline.atlas.shapes.items())
+            raise Mismatch(f"the checkpoints of the two models differ in {odd}")
+        ours, theirs = candidate.run.options, baseline.run.options
+        same_gradients = arithmetic_options(ours) == arithmetic_options(theirs)
+        self._same_updates = same_gradients and bool(ours.get("fused_adamw")) == bool(theirs.get("fused_adamw"))
+        self._oracle = None if same_gradients else Job(subject, _in_fp32(baseline.run))
+        self._masters = candidate.optimizer_state()
+        self._assert_identical("first masters", self._masters, baseline.optimizer_state())
+
+    def step(self, batch: int) -> None:
+        when = f"step {batch + 1}:"
+        routing = Routing()
+        with routing.following(self.candidate):
+            losses = self.candidate.forward_backward(batch)
+        # Only now, because under gather overlap it is the forward pass that completes the weights.
+        weights = self._checked_weights(f"{when} weights")
+        gradients = self.candidate.gradients()
+        if not (gradients.isfinite().all() and gradients.any()):
+            raise Mismatch(f"{when} the gradients are all zero, or not finite")
+
+        if not self._same_updates:
+            self.baseline.atlas.fill(self.baseline.weight_parts(), weights)
+            self.baseline.atlas.fill(self.baseline.state_parts("param"), self._masters)
+        if self._oracle:
+            self._oracle.atlas.fill(self._oracle.weight_parts(), weights)
+            self._judge_gradients(when, batch, gradients, routing, self._oracle)
+            self.baseline.atlas.fill(self.baseline.gradient_parts(), gradients)
+        else:
+            expected_losses = self.baseline.forward_backward(batch)
+            self._assert_identical(f"{when} gradient", gradients, self.baseline.gradients())
+            assert_identical(f"{when} losses", losses, expected_losses)
+        self._compare_updates(when)
+
+    def finish(self) -> None:
+        self.candidate.finish_gather()
+        self._checked_weights("last weights")
+
+    def _checked_weights(self, what: str) -> Tensor:
+        weights = self.candidate.weights()
+        self._assert_identical(what, weights, self._masters.to(self.candidate.run.model.dtype).float())
+        return weights
+
+    def _judge_gradients(self, when: str, batch: int, gradients: Tensor, routing: Routing, oracle: Job) -> None:
+        stock_routing, exact_routing = Routing(routing), Routing(routing)
+        for job, replay in ((self.baseline, stock_routing), (oracle, exact_routing)):
+            with replay.following(job):
+                job.forward_backward(batch)
+        floor = tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(self.candidate.run.model.dtype)
+
+        def judge(what: str, actual: Tensor, stock: Tensor, exact: Tensor) -> None:
+            allowed = tolerances.TRAINING_ERROR_MULTIPLE * max(rms(stock - exact), floor * rms(exact))
+            assert_share(f"{when} {what}: RMS error against stock in fp32", rms(actual - exact), allowed)
+
+        # Top-k is Megatron's own, so a token can flip only by as much as these logits err.
+        logits = [seen.logits() for seen in (routing, stock_routing, exact_routing)]
+        for layer in logits[0]:
+            judge(f"router logits of layer {layer}", *(by_layer[layer] for by_layer in logits))
+        if logits[0]:
+            evidence.current().count("routing flips", stock_routing.flips)
+        wholes = [oracle.atlas.by_key(whole) for whole in (gradients, self.baseline.gradients(), oracle.gradients())]
+        for key in wholes[0]:
+            judge(f"gradient of {key}", *(by_key[key] for by_key in wholes))
+
+    def _compare_updates(self, when: str) -> None:
+        taken, norm = self.candidate.step()
+        if not taken or norm is None:
+            raise Mismatch(f"{when} the optimizer skipped a step with finite gradients")
+        get_stock_norm = self.baseline.optimizer.get_grad_norm
+
+        # A norm summed in another order would clip by another factor, so it is judged apart and then shared.
+        def shared_norm() -> float:
+            bound = self.baseline.atlas.size * tolerances.WORKING_ROUNDOFF * norm if self._oracle else 0.0
+            assert_share(f"{when} gradient norm: error", abs(norm - float(get_stock_norm())), bound)
+            return norm
+
+        with mock.patch.object(self.baseline.optimizer, "get_grad_norm", shared_norm):
+            self.baseline.step()
+
+        before, self._masters = self._masters, self.candidate.optimizer_state()
+        expected = self.baseline.optimizer_state()
+        if torch.equal(expected, before):
+            raise Mismatch(f"{when} stock changed no master, so nothing was compared")
+        if self._same_updates:
+            self._assert_identical(f"{when} masters", self._masters, expected)
+            for name in ("exp_avg", "exp_avg_sq") if self.candidate.run.optimizer == "adam" else ("momentum_buffer",):
+                states = [job.optimizer_state(name) for job in (self.candidate, self.baseline)]
+                self._assert_identical(f"{when} {name}", *states)
+            return
+        scale = before.abs() + (expected - before).abs().max()
+        errors = self.baseline.atlas.by_key((self._masters - expected).abs() / scale)
+        for key, error in errors.items():
+            bound = tolerances.TRAINING_UPDATE_ROUNDINGS * tolerances.WORKING_ROUNDOFF
+            assert_share(f"{when} update of {key}: worst relative error", error.max().item(), bound)
+
+    def _assert_identical(self, what: str, actual: Tensor, expected: Tensor) -> None:
+        by_key = self.baseline.atlas.by_key
+        for (key, ours), theirs in zip(by_key(actual).items(), by_key(expected).values(), strict=True):
+            assert_identical(f"{what} of {key}", ours, theirs)
+
+
+def _in_fp32(run: Run) -> Run:
+    if run.model.dtype == torch.float32:
+        raise ValueError("options that change arithmetic are judged against fp32, so model.dtype must be a 16-bit type")
+    model = replace(run.model, dtype=torch.float32)
+    return replace(run, model=model, options={}, distributed=False, overlap=False, ddp_config={}, optimizer_config={})

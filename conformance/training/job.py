@@ -1,0 +1,269 @@
+"""One rank's part of a GPT, with its data-parallel wrapper and optimizer, built as a plain Megatron script would."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.activations import squared_relu
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe.moe_utils import get_moe_layer_wise_logging_tracker
+from torch import Tensor
+
+from conformance.subject import Subject
+from conformance.training import groups
+from conformance.training.atlas import Atlas, Part
+from conformance.training.description import Run
+from mindspeed_npu import megatron as adaptor
+
+LEARNING_RATE = 1e-2
+_ACTIVATIONS = {"swiglu": F.silu, "geglu": F.gelu, "gelu": F.gelu, "squared_relu": squared_relu}
+
+# Otherwise every `enable` prints a line.
+logging.getLogger("mindspeed_npu").addHandler(logging.NullHandler())
+
+
+def enable(subject: Subject, **options: Any) -> None:
+    """`mindspeed_npu.enable`, on the device under test."""
+    adaptor.enable(device=subject.device.type, **options)
+
+
+def transformer_config(run: Run) -> Any:
+    layout, model = run.layout, run.model
+    keywords = {
+        "num_layers": model.layers,
+        "hidden_size": model.hidden,
+        "num_attention_heads": model.heads,
+        "ffn_hidden_size": model.ffn,
+        "normalization": model.norm,
+        "activation_func": _ACTIVATIONS[model.activation],
+        "gated_linear_unit": model.activation.endswith("glu"),
+        "add_bias_linear": model.bias,
+        "hidden_dropout": model.dropout,
+        "attention_dropout": model.dropout,
+        "bf16": model.dtype == torch.bfloat16,
+        "fp16": model.dtype == torch.float16,
+        "params_dtype": model.dtype,
+        "pipeline_dtype": model.dtype,
+        "tensor_model_parallel_size": layout.tp,
+        "sequence_parallel": layout.sequence_parallel and layout.tp > 1,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": layout.virtual_stages if layout.virtual_stages > 1 else None,
+        "expert_tensor_parallel_size": layout.expert_tp,
+        # Batched, the two directions between a pair of stages cannot be told apart.
+        "batch_p2p_comm": layout.virtual_stages == 1,
+    }
+    if model.experts:
+        keywords |= {
+            "num_moe_experts": model.experts,
+            "expert_model_parallel_size": layout.ep,
+            "moe_token_dispatcher_type": model.dispatcher,
+            "moe_aux_loss_coeff": 0.01,
+        }
+    return TransformerConfig(**{**keywords, **model.config})
+
+
+class Job:
+    """Building one, and every method, is collective over all ranks. Several jobs can live side by side.
+
+    Its first weights depend on the model and the seed alone, not on the layout or the options. `weights`,
+    `gradients` and `optimizer_state` return the whole model as one vector (see `atlas`), and check the replicas.
+    """
+
+    def __init__(self, subject: Subject, run: Run) -> None:
+        self.run, self.device = run, subject.device
+        enable(subject, **run.options)
+        try:
+            groups.use_layout(run.layout)
+            self._parallel_globals = groups.parallel_globals()
+            model_parallel_cuda_manual_seed(run.seed)
+            self.config = transformer_config(run)
+            self.models = [self._build_model(stage) for stage in range(run.layout.virtual_stages)]
+            self.atlas = Atlas(self.models)
+            self._initialize()
+            self.chunks = [self._wrap(model) for model in self.models]
+            self.optimizer = self._build_optimizer()
+        finally:
+            # So every contract also shows that what is built keeps its options.
+            enable(subject)
+        self.config.finalize_model_grads_func = finalize_model_grads
+        self.config.grad_scale_func = self.optimizer.scale_loss
+        if self.chunks[0].ddp_config.overlap_grad_reduce:
+            self.config.no_sync_func = (
+                [chunk.no_sync for chunk in self.chunks] if len(self.chunks) > 1 else self.chunks[0].no_sync
+            )
+
+    def activate(self) -> None:
+        """Makes this job's layout Megatron's current one. The methods below do so themselves."""
+        groups.restore(self._parallel_globals)
+
+    def forward_backward(self, batch: int, *, forward_only: bool = False) -> Tensor:
+        """Runs the batch of that number, dropout masks included, and returns this rank's microbatch losses."""
+        self.activate()
+        model_parallel_cuda_manual_seed(self.run.seed + batch)
+        get_moe_layer_wise_logging_tracker().clear()
+        if not forward_only:
+            for chunk in self.chunks:
+                chunk.zero_grad_buffer()
+            self.optimizer.zero_grad()
+        tokens = self.tokens(batch)
+        with torch.set_grad_enabled(not forward_only):
+            losses = get_forward_backward_func()(
+                forward_step_func=lambda microbatches, chunk: (self.forward(chunk, next(microbatches)), _mean_loss),
+                data_iterator=[iter(tokens) for _ in self.chunks],
+                model=self.chunks,
+                num_microbatches=len(tokens),
+                seq_length=self.run.model.sequence,
+                micro_batch_size=self.run.microbatch_size,
+                forward_only=forward_only,
+            )
+        return torch.tensor([loss.item() for loss in losses])
+
+    def step(self) -> tuple[bool, float | None]:
+        """The optimizer's step: whether it was taken, and the gradient norm."""
+        self.activate()
+        taken, norm, _ = self.optimizer.step()
+        return taken, None if norm is None else float(norm)
+
+    def train(self, batch: int) -> Tensor:
+        losses = self.forward_backward(batch)
+        self.step()
+        return losses
+
+    def tokens(self, batch: int) -> Tensor:
+        """[microbatches, microbatch_size, sequence + 1], different on each data-parallel rank."""
+        run, group = self.run, parallel_state.get_data_parallel_group(with_context_parallel=True)
+        shape = (group.size(), run.microbatches, run.microbatch_size, run.model.sequence + 1)
+        generator = torch.Generator().manual_seed(run.seed + batch)
+        return torch.randint(run.model.vocabulary, shape, generator=generator)[group.rank()].to(self.device)
+
+    def forward(self, chunk: Any, tokens: Tensor) -> Any:
+        length = self.run.model.sequence
+        positions = torch.arange(length).expand(len(tokens), length).to(self.device)
+        future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1).to(self.device)
+        return chunk(tokens[:, :-1], positions, future, labels=tokens[:, 1:].contiguous())
+
+    def finish_gather(self) -> None:
+        """Under gather overlap, weights are current only after this, or after the next forward pass."""
+        for chunk in self.chunks:
+            if chunk.ddp_config.overlap_param_gather:
+                chunk.start_param_sync(force_sync=True)
+
+    def weights(self) -> Tensor:
+        return self.atlas.whole("weights", self.weight_parts())
+
+    def gradients(self) -> Tensor:
+        """After `forward_backward`: the reduced gradients. Frozen parameters have zeros."""
+        return self.atlas.whole("gradients", self.gradient_parts())
+
+    def optimizer_state(self, name: str = "param") -> Tensor:
+        """The fp32 masters, or the "exp_avg", "exp_avg_sq" or "momentum_buffer" that a checkpoint would hold."""
+        return self.atlas.whole("masters" if name == "param" else name, self.state_parts(name))
+
+    def weight_parts(self) -> dict[Any, Part]:
+        return {param: Part(param.data) for model in self.models for param in model.parameters()}
+
+    def gradient_parts(self) -> dict[Any, Part]:
+        """Views of `main_grad`. The distributed optimizer reduces only the shard that a rank owns."""
+        if not self.run.distributed:
+            return {param: Part(param.main_grad) for param in self.weight_parts() if param.requires_grad}
+        return {param: Part(param.main_grad.view(-1)[own], own.start) for _, param, own in self._own_shards()}
+
+    def state_parts(self, name: str) -> dict[Any, Part]:
+        """In a stock job these are the optimizer's own tensors. A frozen weight is its own master."""
+        frozen = {param: part for param, part in self.weight_parts().items() if not param.requires_grad}
+        parts = frozen if name == "param" else {}
+        for optimizer, param, own in self._own_shards():
+            parts[param] = Part(optimizer._get_main_param_and_optimizer_states(param)[name], own.start)
+        for optimizer in self._optimizers():
+            if not isinstance(optimizer, DistributedOptimizer):
+                parts |= {param: Part(state[name]) for param, state in _saved_states(optimizer)}
+        return parts
+
+    def _optimizers(self) -> list[Any]:
+        return [optimizer for optimizer in self.optimizer.chained_optimizers if not optimizer.is_stub_optimizer]
+
+    def _own_shards(self) -> Iterator[tuple[Any, Any, slice]]:
+        for optimizer in self._optimizers():
+            for param in getattr(optimizer, "model_param_gbuf_map", ()):
+                own = optimizer._get_model_param_range_map(param)["param"]
+                yield optimizer, param, slice(own.start, own.end)
+
+    def _build_model(self, stage: int) -> Any:
+        layout, model = self.run.layout, self.run.model
+        vp_stage = stage if layout.virtual_stages > 1 else None
+        return GPTModel(
+            self.config,
+            get_gpt_decoder_block_spec(self.config, False, model.norm, vp_stage=vp_stage),
+            vocab_size=model.vocabulary,
+            max_sequence_length=model.sequence,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+            share_embeddings_and_output_weights=model.tied_embeddings,
+            position_embedding_type="rope" if layout.cp == 1 else "learned_absolute",
+            vp_stage=vp_stage,
+        ).to(self.device)
+
+    def _initialize(self) -> None:
+        """Zero biases and unit scales would hide faults, so everything is random. It is exact in bf16."""
+        whole = torch.randn(self.atlas.size, generator=torch.Generator().manual_seed(self.run.seed))
+        whole *= 0.5 * self.run.model.hidden**-0.5
+        for key, values in self.atlas.by_key(whole).items():
+            if key.endswith(("norm.weight", "norm_weight")) and not self.config.layernorm_zero_centered_gamma:
+                values += 1
+        self.atlas.fill(self.weight_parts(), whole.bfloat16().float())
+        for param, key in self.atlas.key_of.items():
+            param.requires_grad_(not any(name in key for name in self.run.model.frozen))
+
+    def _wrap(self, model: Any) -> Any:
+        run = self.run
+        keywords = {
+            "use_distributed_optimizer": run.distributed,
+            "grad_reduce_in_fp32": True,
+            "overlap_grad_reduce": run.overlap,
+            "overlap_param_gather": run.overlap and run.distributed,
+            "bucket_size": run.bucket_size,
+        }
+        module = model if run.model.dtype == torch.float32 else Float16Module(self.config, model)
+        return DistributedDataParallel(
+            self.config, DistributedDataParallelConfig(**{**keywords, **run.ddp_config}), module
+        )
+
+    def _build_optimizer(self) -> Any:
+        keywords = {
+            "optimizer": self.run.optimizer,
+            "lr": LEARNING_RATE,
+            "bf16": self.config.bf16,
+            "fp16": self.config.fp16,
+            "params_dtype": self.config.params_dtype,
+            "use_distributed_optimizer": self.run.distributed,
+            "overlap_param_gather": self.chunks[0].ddp_config.overlap_param_gather,
+            # Low enough to clip on every step.
+            "clip_grad": 0.1,
+        }
+        return get_megatron_optimizer(OptimizerConfig(**{**keywords, **self.run.optimizer_config}), self.chunks)
+
+
+def _mean_loss(token_losses: Tensor) -> tuple[Tensor, Tensor]:
+    loss = token_losses.float().mean()
+    return loss, loss.detach().clone()
+
+
+def _saved_states(optimizer: Any) -> Iterator[tuple[Any, dict[str, Tensor]]]:
+    """Each model parameter of a non-distributed optimizer, with what `state_dict()` holds for it."""
+    saved = optimizer.state_dict()
+    inner = saved.get("optimizer", saved)
+    masters = saved.get("fp32_from_fp16_params") or [group["params"] for group in optimizer.param_groups]
+    params = getattr(optimizer, "float16_groups", masters)
+    for group, group_params, group_masters in zip(inner["param_groups"], params, masters, strict=True):
+        for index, param, master in zip(group["params"], group_params, group_masters, strict=True):
+            yield param, {"param": master, **inner["state"].get(index, {})}
