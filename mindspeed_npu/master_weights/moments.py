@@ -1,0 +1,104 @@
+"""Adam's moments, plain or compressed, updated a piece at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_npu.compression import Compressed, SymbolTable, compress_with, decompress, is_refresh_step
+from mindspeed_npu.master_weights.pieces import pieces
+from mindspeed_npu.master_weights.split import flat
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+# Moments drift by whole binades between scheduled refreshes. A piece that has grown by more than this is fitted anew.
+_STALE_GROWTH = 1.005
+
+
+class _Piece:
+    """One piece's latest values, and the symbol statistics that are kept to spare a pass and a wait for the device."""
+
+    compressed: Compressed
+
+    def __init__(self, values: Tensor) -> None:
+        self._table, self._num_writes = SymbolTable(), 1
+        self._fit(values)
+
+    def write(self, values: Tensor) -> None:
+        self._num_writes += 1
+        if not is_refresh_step(self._num_writes):
+            self.compressed = compress_with(values, self._table)
+            if self.compressed.nbytes <= _STALE_GROWTH * self._fitted_nbytes:
+                return
+        self._fit(values)
+
+    def _fit(self, values: Tensor) -> None:
+        self._table.refresh()
+        self.compressed = compress_with(values, self._table)
+        self._fitted_nbytes: int = self.compressed.nbytes
+
+
+class CompressedMoment:
+    """An fp32 tensor that is held compressed. It starts as zeros, which take no memory."""
+
+    def __init__(self, shape: torch.Size, device: torch.device) -> None:
+        self.shape, self.device = shape, device
+        self._pieces: dict[int, _Piece] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.compressed.nbytes for piece in self._pieces.values())
+
+    def read(self, span: slice) -> Tensor:
+        """Decodes one of `pieces(numel)`."""
+        if span.start in self._pieces:
+            return decompress(self._pieces[span.start].compressed)
+        return torch.zeros(span.stop - span.start, dtype=torch.float32, device=self.device)
+
+    def write(self, span: slice, values: Tensor) -> None:
+        if span.start in self._pieces:
+            self._pieces[span.start].write(values)
+        else:
+            self._pieces[span.start] = _Piece(values)
+
+
+Moment = Tensor | CompressedMoment
+
+
+def zero_moment(param: Tensor, compressed: bool) -> Moment:
+    if compressed:
+        return CompressedMoment(param.shape, param.device)
+    return torch.zeros(param.shape, dtype=torch.float32, device=param.device)
+
+
+def stored_moment(values: Tensor, device: torch.device, compressed: bool) -> Moment:
+    """A copy of `values` on `device`, in the form that it keeps between steps."""
+    if not compressed:
+        return values.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+    moment, values = CompressedMoment(values.shape, device), flat(values)
+    for span in pieces(len(values)):
+        moment.write(span, values[span].to(device))
+    return moment
+
+
+def plain_moment(moment: Moment, device: torch.device) -> Tensor:
+    """A copy of `moment` on `device`, as an ordinary tensor."""
+    if isinstance(moment, Tensor):
+        return moment.detach().to(device, copy=True)
+    values = torch.empty(moment.shape.numel(), dtype=torch.float32, device=device)
+    for span in pieces(len(values)):
+        values[span] = moment.read(span)
+    return values.view(moment.shape)
+
+
+def moment_pieces(state: dict[str, Any]) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yields each span with both moments' flat values there, to be changed in place before the next is asked for."""
+    first, second = (state[name] for name in MOMENTS)
+    for span in pieces(first.shape.numel()):
+        if isinstance(first, Tensor):
+            yield span, first.view(-1)[span], second.view(-1)[span]
+        else:
+            first_values, second_values = first.read(span), second.read(span)
+            yield span, first_values, second_values
+            first.write(span, first_values)
+            second.write(span, second_values)

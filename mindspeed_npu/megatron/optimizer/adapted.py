@@ -1,0 +1,109 @@
+"""What the adapted optimizers have in common."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
+from torch import Tensor
+
+from mindspeed_npu.master_weights.moments import CompressedMoment, plain_moment
+from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing
+from mindspeed_npu.megatron.optimizer.masters import Masters
+from mindspeed_npu.megatron.optimizer.update import step_in_pieces
+from mindspeed_npu.megatron.options import Options
+
+# Checkpoints are assembled here, so that saving and loading cost the device no more than a piece.
+HOST = torch.device("cpu")
+
+
+class _WithStep:
+    """An inner optimizer with another `step`."""
+
+    def __init__(self, inner: torch.optim.Optimizer, step: Callable[[], None]) -> None:
+        self._inner, self.step = inner, step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
+class Adapted(MegatronOptimizer):  # type: ignore[misc]
+    """Megatron's step, with the inner optimizer's part wrapped.
+
+    Masters are merged for that part alone. Clipping, the overflow check and the parameter gather all see weights.
+    """
+
+    optimizer: Any
+
+    def adapt(self, options: Options) -> None:
+        """Takes the place of a constructor."""
+        self._options = options
+        self._masters = Masters()
+
+    def step_with_ready_grads(self) -> bool:
+        inner = self.optimizer
+
+        def step() -> None:
+            self.optimizer = inner
+            self._step_inner()
+
+        self.optimizer = _WithStep(inner, step)
+        try:
+            return bool(super().step_with_ready_grads())
+        finally:
+            self.optimizer = inner
+
+    def _step_inner(self) -> None:
+        compressed, fused = self._options.compress_optimizer, self._options.fused_adamw
+        with self._masters.stepping():
+            if compressed or fused:
+                step_in_pieces(self.optimizer, compressed, self._masters if fused else None)
+            else:
+                self.optimizer.step()
+
+    def _plain(self, value: Any) -> Any:
+        """A master or an entry of the state, as checkpoints hold it.
+
+        Always a copy: a distributed checkpoint is read into it, and a failed read must not reach the optimizer.
+        """
+        if isinstance(value, Tensor) and value in self._masters:
+            return self._masters.read(value)
+        return plain_moment(value, HOST) if isinstance(value, Tensor | CompressedMoment) else value
+
+    def _write_master(self, main: Tensor, master: Tensor) -> None:
+        if main in self._masters:
+            self._masters.write(main, master)
+        else:
+            main.data.copy_(master)
+
+    @contextmanager
+    def _loading(self) -> Iterator[Load]:
+        """Loading settings replaces references and no tensor's contents, so shallow copies are enough to undo it."""
+        inner, scaler = self.optimizer, getattr(self, "grad_scaler", None)
+        groups, state = inner.param_groups, inner.state
+        entries = {main: dict(entry) for main, entry in state.items()}
+        scaler_state = dict(vars(scaler)) if scaler else {}
+
+        def undo() -> None:
+            inner.param_groups, inner.state = groups, state
+            state.clear()
+            state.update(entries)
+            if scaler:
+                vars(scaler).update(scaler_state)
+
+        with all_or_nothing() as load:
+            load.undo.append(undo)
+            yield load
+
+
+class AdaptedChain(ChainedOptimizer):  # type: ignore[misc]
+    """Loads all members or none."""
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        with all_or_nothing():
+            super().load_state_dict(state_dict)
+
+    def load_parameter_state(self, filename: str, *, update_legacy_format: bool = False) -> None:
+        with all_or_nothing():
+            super().load_parameter_state(filename, update_legacy_format=update_legacy_format)

@@ -1,0 +1,97 @@
+"""Megatron's optimizers that keep the whole state on every data-parallel rank."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.optimizer import Float16OptimizerWithFloat16Params, FP32Optimizer
+from torch import Tensor
+
+from mindspeed_npu.master_weights.checks import require_saved
+from mindspeed_npu.master_weights.moments import MOMENTS, stored_moment
+from mindspeed_npu.megatron.optimizer.adapted import Adapted
+from mindspeed_npu.megatron.optimizer.masters import take_replicated
+from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_parameters
+from mindspeed_npu.megatron.options import Options
+
+_MASTERS = "fp32_from_fp16_params"
+_OLD_NAMES = {"optimizer_state_dict": "optimizer", "fp32_from_fp16": _MASTERS}
+
+
+def _prepared(saved: dict[str, Any], inner: torch.optim.Optimizer, compressed: bool) -> dict[str, Any]:
+    """Checks the inner optimizer's saved state, and returns a copy for Megatron to load, which edits it."""
+    sizes = [len(group["params"]) for group in inner.param_groups]
+    if (saved_sizes := [len(group["params"]) for group in saved["param_groups"]]) != sizes:
+        raise ValueError(f"the checkpoint has groups of {saved_sizes} parameters, and this optimizer has {sizes}")
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    mains = [main for group in inner.param_groups for main in group["params"]]
+    state, is_adam = dict(saved["state"]), isinstance(inner, torch.optim.Adam)
+    for index, main in zip(indices, mains, strict=True):
+        if not state.get(index):
+            continue
+        entry = state[index] = dict(state[index])
+        for name in MOMENTS if is_adam else [name for name in ("momentum_buffer",) if name in entry]:
+            require_saved(f"{name} of parameter {index}", entry.get(name), main.shape)
+            entry[name] = stored_moment(entry[name], main.device, compressed)
+        if isinstance(entry.get("step"), Tensor):
+            entry["step"] = entry["step"].clone()
+    return {**saved, "state": state, "param_groups": [dict(group) for group in saved["param_groups"]]}
+
+
+class _Replicated(Adapted):
+    def _snapshot(self, inner_state_dict: dict[str, Any]) -> dict[str, Any]:
+        entries = inner_state_dict["state"].items()
+        state = {index: {name: self._plain(value) for name, value in entry.items()} for index, entry in entries}
+        return {**inner_state_dict, "state": state}
+
+
+class AdaptedFP32(_Replicated, FP32Optimizer):  # type: ignore[misc]
+    def state_dict(self) -> dict[str, Any]:
+        return self._snapshot(super().state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with self._loading():
+            super().load_state_dict(_prepared(state_dict, self.optimizer, self._options.compress_optimizer))
+
+
+class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: ignore[misc]
+    def adapt(self, options: Options) -> None:
+        super().adapt(options)
+        if options.reuse_fp32_param:
+            self._masters = take_replicated(self, aliased=not options.fused_adamw)
+
+    def _get_model_and_main_params_data_float16(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Both copies between weights and masters take their work from here. Split masters need neither."""
+        pairs = [(param, main) for param, main in self._pairs() if main not in self._masters]
+        return [param.data for param, _ in pairs], [main.data for _, main in pairs]
+
+    def _copy_model_params_to_main_params(self, *args: Any, **kwargs: Any) -> None:
+        super()._copy_model_params_to_main_params(*args, **kwargs)
+        self._masters.reset()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        state_dict = super().state_dict(*args, **kwargs)
+        masters = [[self._plain(main) for main in group] for group in state_dict[_MASTERS]]
+        return {**state_dict, "optimizer": self._snapshot(state_dict["optimizer"]), _MASTERS: masters}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with self._loading() as load:
+            state_dict = {_OLD_NAMES.get(name, name): value for name, value in state_dict.items()}
+            masters = self._checked_masters(state_dict[_MASTERS])
+            inner = _prepared(state_dict["optimizer"], self.optimizer, self._options.compress_optimizer)
+            super().load_state_dict({**state_dict, "optimizer": inner, _MASTERS: []})
+            for (_, main), master in zip(self._pairs(), masters, strict=True):
+                load.commit.append(partial(self._write_master, main, master))
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        groups = zip(self.float16_groups, self.fp32_from_float16_groups, strict=True)
+        return [pair for params, mains in groups for pair in zip(params, mains, strict=True)]
+
+    def _checked_masters(self, saved_groups: list[list[Tensor]]) -> list[Tensor]:
+        sizes = [len(group) for group in self.float16_groups]
+        if (saved_sizes := [len(group) for group in saved_groups]) != sizes:
+            raise ValueError(f"{_MASTERS} has groups of {saved_sizes} masters, and this optimizer has {sizes}")
+        masters, params = [master for group in saved_groups for master in group], [param for param, _ in self._pairs()]
+        for index, (param, master) in enumerate(zip(params, masters, strict=True)):
+            require_saved(f"master {index} of {_MASTERS}", master, param.shape)
+        return imported_parameters(masters, params, self._options.import_mindspeed_checkpoint)
