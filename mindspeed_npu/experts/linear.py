@@ -3,7 +3,6 @@
 Shapes: M rows, K input features, N output features, E experts.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +28,9 @@ class PlainMatmuls:
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         if not (x.numel() and weight.numel()):
             return x.new_zeros(x.shape[0], weight.shape[2])
-        return kernels.matmul(x, weight, self._groups)
+        return kernels.matmul(
+            x.contiguous(), weight if weight.mT.is_contiguous() else weight.contiguous(), self._groups
+        )
 
     def dgrad(self, grad: Tensor, weight: Tensor) -> Tensor:
         return self.forward(grad, weight.transpose(1, 2))
@@ -37,11 +38,11 @@ class PlainMatmuls:
     def wgrad(self, x: Tensor, grad: Tensor) -> Tensor:
         if not (x.numel() and grad.numel()):
             return x.new_zeros(self._groups.experts, x.shape[1], grad.shape[1])
-        return kernels.wgrad(x, grad, self._groups)
+        return kernels.wgrad(x.contiguous(), grad.contiguous(), self._groups)
 
     def accumulate_wgrad(self, x: Tensor, grad: Tensor, main_grad: Tensor) -> None:
         if x.numel() and grad.numel():
-            kernels.accumulate_wgrad(x, grad, self._groups, main_grad)
+            kernels.accumulate_wgrad(x.contiguous(), grad.contiguous(), self._groups, main_grad)
 
 
 class PostponedGrad:
@@ -57,14 +58,13 @@ class PostponedGrad:
     def leave(self, projection: "Projection", x: Tensor | None, grad: Tensor) -> None:
         self._left = projection, x, grad
 
-    def compute(self, restore_input: Callable[[], Tensor] | None = None) -> Tensor | None:
-        """Returns what autograd is to get for the weight. `restore_input` supplies an input that was not kept."""
+    def compute(self, restored_input: Tensor | None = None) -> Tensor | None:
+        """Returns what autograd is to get for the weight. The caller restores an input that was not kept."""
         if self._left is None:
             return None
         (projection, x, grad), self._left = self._left, None
-        if x is None:
-            assert restore_input is not None
-            x = restore_input()
+        x = x if self.keeps_input else restored_input
+        assert x is not None
         return projection.weight_grad(x, grad)
 
 

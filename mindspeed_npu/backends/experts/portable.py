@@ -1,6 +1,8 @@
 """The experts' kernels in torch operators.
 
-Operands may be strided, but none is empty: the caller deals with that. Results are new and contiguous.
+No operand is empty, and those of a matmul are contiguous, except that a weight may be the transpose of such a tensor:
+the caller sees to both. Results are new and contiguous.
+
 Shapes: M rows, K and N features, F inner width, E experts.
 """
 

@@ -1,0 +1,63 @@
+"""Builds Megatron's MoE layer with our experts, and with the dispatcher and process groups that the flags ask for."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+from mindspeed_npu.megatron.experts.checks import check_model
+from mindspeed_npu.megatron.experts.fixed_capacity import ExchangingExperts, LocalDispatcher
+from mindspeed_npu.megatron.experts.grouped import GroupedExperts
+from mindspeed_npu.megatron.experts.overlap import OverlappedAllGather, OverlappedAllToAll
+from mindspeed_npu.megatron.experts.sequential import SequentialExperts
+from mindspeed_npu.megatron.options import Options
+
+__all__ = ["GroupedExperts", "SequentialExperts", "build_moe_layer"]
+
+
+def build_moe_layer(
+    stock_init: Callable[..., None],
+    options: Options,
+    layer: Any,
+    config: Any,
+    submodules: Any,
+    layer_number: int | None = None,
+    pg_collection: Any = None,
+    **kwargs: Any,
+) -> None:
+    """Runs `MoELayer.__init__` on changed copies of its arguments. No global state is touched."""
+    groups = pg_collection or get_default_pg_collection()
+    if options.moe_tp_extend_ep:
+        groups = _with_whole_experts(groups)
+    experts = submodules.experts
+    if options.moe_grouped_gemm:
+        check_model(config, options, groups)
+        module = ExchangingExperts if options.moe_bmm_mc2 else GroupedExperts
+        experts = ModuleSpec(module=module, params={"options": options})
+    elif getattr(experts, "module", None) is SequentialMLP:
+        experts = replace(experts, module=SequentialExperts)
+    stock_init(layer, config, replace(submodules, experts=experts), layer_number, groups, **kwargs)
+
+    arguments = layer.num_local_experts, layer.local_expert_indices, config, groups
+    if options.moe_bmm_mc2:
+        layer.token_dispatcher = LocalDispatcher(*arguments)
+    elif options.moe_alltoall_overlap_comm:
+        layer.token_dispatcher = OverlappedAllToAll(layer.experts, *arguments)
+    elif options.moe_allgather_overlap_comm:
+        layer.token_dispatcher = OverlappedAllGather(layer.experts, *arguments)
+    else:
+        return
+    if layer.use_shared_expert and layer.shared_expert_overlap:
+        layer.token_dispatcher.set_shared_experts(layer.shared_experts)
+
+
+def _with_whole_experts(groups: Any) -> Any:
+    """Expert TP 1 with a wider EP. Ranks that were replicas of each other still are, so expert DP stays."""
+    widened = copy.copy(groups)
+    # To Megatron, no group is a group of one.
+    widened.ep, widened.expt_tp = groups.tp_ep, None
+    return widened

@@ -1,0 +1,53 @@
+"""`--moe-bmm-mc2`: the dispatcher only sorts and pads, and the experts' matmuls carry the tokens themselves.
+
+Shapes: H hidden width, C capacity, E local experts.
+"""
+
+from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from torch import Tensor
+
+from mindspeed_npu.backends.experts import Exchange
+from mindspeed_npu.experts.exchange import Homebound, Outbound
+from mindspeed_npu.experts.linear import PlainMatmuls
+from mindspeed_npu.experts.mlp import run_mlp
+from mindspeed_npu.megatron.experts.grouped import GroupedExperts
+
+
+class LocalDispatcher(MoEAlltoAllTokenDispatcher):  # type: ignore[misc]
+    """The all-to-all dispatcher without its collectives."""
+
+    def token_dispatch(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        return tokens, probs
+
+    def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if self.shared_experts is not None:
+            self.shared_experts.linear_fc1_forward_and_act()
+        return tokens, self.tokens_per_expert, probs
+
+    def combine_preprocess(self, output: Tensor) -> Tensor:
+        return output
+
+    def token_combine(self, output: Tensor) -> Tensor:
+        return output
+
+
+class ExchangingExperts(GroupedExperts):
+    """The same parameters and checkpoints as `GroupedExperts`. Its matmuls are never quantized."""
+
+    def forward(
+        self, permuted_local_hidden_states: Tensor, tokens_per_expert: Tensor, permuted_probs: Tensor | None
+    ) -> tuple[Tensor, None]:
+        """Takes this rank's rows for every expert, [EP * E * C, H], and returns their finished outputs."""
+        tokens, probs = self._weigh_input(permuted_local_hidden_states, permuted_probs)
+        exchange = Exchange(self.ep_group, self.tp_group, self.config.moe_router_topk)
+        matmuls = PlainMatmuls(tokens_per_expert)
+        fc1 = Outbound(self.weight1, matmuls, self.shape1, self.into_main_grad, exchange=exchange)
+        fc2 = Homebound(self.weight2, matmuls, self.shape2, self.into_main_grad, exchange=exchange)
+        probs = None if probs is None else self._bring_to_experts(probs)
+        return run_mlp(tokens, probs, fc1, fc2, self.activation, self.recompute_activation), None
+
+    def _bring_to_experts(self, probs: Tensor) -> Tensor:
+        arrived: Tensor = gather_from_sequence_parallel_region(all_to_all(self.ep_group, probs), group=self.tp_group)
+        senders = self.tp_group.size() * self.ep_group.size()
+        return arrived.view(senders, self.num_local_experts, -1).transpose(0, 1).flatten()
