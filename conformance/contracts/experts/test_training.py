@@ -1,0 +1,65 @@
+"""A small MoE GPT under each of the experts' flags, trained against stock Megatron."""
+
+from dataclasses import replace
+
+import pytest
+
+from conformance.contract import contract
+from conformance.contracts.experts.layers import GROUPED
+from conformance.training import Job, Layout, Model, Run, compare_with_stock
+
+MOE = Model(layers=1, experts=4)
+EP2, TP2 = Layout(ep=2), Layout(tp=2)
+SHARED = {"moe_shared_expert_intermediate_size": 16, "moe_shared_expert_overlap": True}
+CAPACITY = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
+ON_INPUT = {"moe_apply_probs_on_input": True, "moe_router_topk": 1, "moe_router_pre_softmax": True}
+FUSION, RECOMPUTE = "gemm_gradient_accumulation_fusion", "recompute_activation_function"
+
+
+def grouped(name, layout, *flags, depth="default", overlap=False, **model):
+    run = Run(layout, replace(MOE, **model), {**GROUPED, **dict.fromkeys(flags, True)}, overlap=overlap)
+    size = max(2, layout.ep * layout.tp)
+    return pytest.param(run, id=name, marks=[pytest.mark.ranks(size), pytest.mark.depth(depth)])
+
+
+@contract("experts")
+@pytest.mark.parametrize(
+    "run",
+    [
+        grouped("fused accumulation", EP2, FUSION, RECOMPUTE, depth="quick", overlap=True),
+        grouped("frozen", Layout(), FUSION, activation="gelu", frozen=("experts.linear_fc1",), overlap=True),
+        grouped("expert TP", TP2, activation="geglu", config={"moe_router_dtype": "fp32"}),
+        grouped("extended EP", TP2, "moe_tp_extend_ep", "moe_alltoall_overlap_comm", activation="squared_relu"),
+        grouped("alltoall overlap", EP2, "moe_alltoall_overlap_comm", FUSION, RECOMPUTE, overlap=True, config=SHARED),
+        grouped(
+            "allgather overlap", EP2, "moe_allgather_overlap_comm", RECOMPUTE, overlap=True, dispatcher="allgather"
+        ),
+        grouped("probabilities on the input", EP2, config=ON_INPUT),
+        grouped("bmm, probabilities on the input", EP2, "moe_bmm_mc2", config=CAPACITY | ON_INPUT),
+        grouped("bmm", Layout(tp=2, ep=2), "moe_bmm_mc2", FUSION, RECOMPUTE, config=CAPACITY | SHARED),
+    ],
+)
+def test_grouped_experts_train_as_stock(ranks, run):
+    ranks.run(compare_with_stock, run)
+
+
+@contract("experts", ranks=2, depth="default")
+def test_sequential_experts_with_biases_train_bit_for_bit(ranks):
+    ranks.run(compare_with_stock, Run(EP2, replace(MOE, bias=True), {"prof_file": "unused", RECOMPUTE: True}))
+
+
+@contract("experts", ranks=2, depth="default")
+def test_recomputing_the_activation_changes_no_bit(ranks):
+    ranks.run(compare_with_stock, Run(EP2, MOE, {**GROUPED, RECOMPUTE: True}), 2, GROUPED)
+
+
+def train_and_compare_replicas(subject, run):
+    job = Job(subject, run)
+    job.train(0)
+    job.weights()
+
+
+@contract("experts", ranks=2, depth="default")
+def test_whole_experts_on_tp_ranks_stay_replicas(ranks):
+    """With expert TP 1 and no EP, the TP ranks hold the same experts but see different tokens."""
+    ranks.run(train_and_compare_replicas, Run(Layout(tp=2, expert_tp=1), MOE, GROUPED))
