@@ -50,7 +50,7 @@ def _verify(arguments: list[str]) -> int:
 
 def _run_pytest(arguments: list[str], workers: str) -> int:
     """Contracts run in workers even when there is one, so that a crash of the interpreter gets a verdict too."""
-    command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "pytest.ini"), str(_HERE / "contracts"), "-q"]
+    command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "verify.ini"), str(_HERE / "contracts"), "-q"]
     command += ["--disable-warnings", "-r", "N", "--numprocesses", workers, "--exit-with-verdict", *arguments]
     status = run_to_end(command, _without_foreign_pytest_settings())
     return status if status in (0, 1) else _BAD_USAGE

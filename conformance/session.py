@@ -127,7 +127,7 @@ class ContractSession:
         places = {settings.device.kind, "emulated"} if settings.device.emulated else {settings.device.kind}
         ranks_change_chip = settings.device.emulated and "ranks" in getattr(item, "fixturenames", ())
         return (
-            _name(item).startswith(settings.contract or "")
+            _is_named(item, settings.contract)
             and not set(terms.features).isdisjoint(settings.features)
             and (self._subject().is_ours or not terms.ours)
             and (not terms.devices or not places.isdisjoint(terms.devices))
@@ -147,3 +147,9 @@ def _rank_count(item: pytest.Item) -> int:
 def _name(item: pytest.Item) -> str:
     """The same from a checkout and from an installed wheel."""
     return item.nodeid.rpartition("contracts/")[2]
+
+
+def _is_named(item: pytest.Item, wanted: str | None) -> bool:
+    """`wanted` is a contract's name, or the folder, file or test that it belongs to."""
+    name = _name(item)
+    return wanted is None or name == wanted or name.startswith(tuple(wanted.rstrip("/") + cut for cut in "/:["))

@@ -64,7 +64,7 @@ def add_options(add: Callable[..., object]) -> None:
     add("--seed", type=int, default=0, metavar="N", help="picks the random cases (default: 0)")
     add("--json", type=_report_path, metavar="FILE", help="write the report as JSON")
     add("--junit", type=_report_path, metavar="FILE", help="write the report as JUnit XML")
-    add("--contract", metavar="NAME", help="run the contracts whose names start with this")
+    add("--contract", metavar="NAME", help="run one contract, or one file or folder of them")
     add("--case", metavar="TOKEN", help="with --contract: run only the case that a failure printed")
 
 

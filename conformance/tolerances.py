@@ -72,3 +72,5 @@ PRETRAINED_ACTIVATION_SHARE = 0.65
 OPTIMIZER_STATE_SHARE = 0.86
 # Stock Megatron gathers every bucket once for each of two chained optimizers.
 SPLIT_SYNC_SHARE = 0.5
+# Allocators round each tensor up to 512 bytes, and a compressed size follows its data.
+ALLOCATOR_SLACK = 0.01

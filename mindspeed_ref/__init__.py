@@ -13,6 +13,7 @@ _MODULE_OF = {
     "grouped_mlp": "experts",
     "norm_linear": "layernorm_linear",
     "sync_params": "param_sync",
+    "CheckpointWithoutOutput": "recompute",
 }
 
 

@@ -1,0 +1,113 @@
+"""The plugin, on a small suite of its own whose outcomes are known."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+CONTRACTS = """
+import os
+import torch
+from hypothesis import strategies as st
+from conformance.compare import assert_identical, assert_saving, assert_share
+from conformance.contract import contract
+
+@contract("compression", "compress", cases=st.integers(), examples=12)
+def test_passes(subject, case):
+    assert_share("error", 1, 4)
+    assert_saving(subject, "compression", "codec bytes", baseline=100, measured=70)
+
+def broken_from_17(subject, case):
+    assert_identical("<values> \\x1b", torch.tensor([0, min(case, 16)]), torch.tensor([0, case]))
+
+@contract("experts", "grouped_mlp", cases=st.integers(0, 1000))
+def test_fails(subject, case):
+    broken_from_17(subject, case)
+
+@contract("experts", "grouped_mlp", cases=st.lists(st.integers(0, 1), min_size=3, max_size=3), ranks=(2, 4))
+def test_fails_on_ranks(ranks, case):
+    assert sum(ranks.run(own_element, case)) == 0
+
+def own_element(subject, case):
+    return case[torch.distributed.get_rank()]
+
+@contract("norm-linear", "norm_linear")
+def test_is_absent():
+    raise AssertionError("it must not run")
+
+@contract("param-sync", "sync_params")
+def test_crashes():
+    os.abort()
+"""
+
+
+@pytest.fixture(scope="module")
+def suite(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("suite")
+    (folder / "test_small.py").write_text(CONTRACTS)
+    (folder / "theirs.py").write_text("compress = grouped_mlp = sync_params = None")
+
+    def run(*arguments):
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-p",
+            "conformance.plugin",
+            "--exit-with-verdict",
+            "--impl",
+            "theirs",
+        ]
+        environment = {**os.environ, "PYTHONPATH": str(request.config.rootpath)}
+        return subprocess.run(
+            [*command, *arguments], cwd=folder, env=environment, capture_output=True, text=True, timeout=600
+        )
+
+    run.folder = folder
+    return run
+
+
+def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_replays(suite):
+    run = suite("-n", "1", "--max-ranks", "2", "--json", "new/report.json", "--junit", "report.xml")
+    assert run.returncode == 1, run.stdout + run.stderr
+    verdicts = {
+        "compression": "conforms",
+        "master-weights": "not run",
+        "experts": "fails",
+        "norm-linear": "absent",
+        "param-sync": "fails",
+    }
+
+    rows = {line.split()[0]: " ".join(line.split()) for line in run.stdout.splitlines() if line.strip()}
+    assert rows["compression"] == "compression 12 0.250 30.0% of codec bytes cpu conforms"
+    assert all(rows[feature].endswith(verdict) for feature, verdict in verdicts.items())
+    assert "not run: needs 4 ranks, above --max-ranks (1 contract)" in run.stdout
+    assert "theirs DOES NOT CONFORM on cpu" in run.stdout
+
+    report = json.loads((suite.folder / "new/report.json").read_text())
+    assert (report["format_version"], report["verdict"], report["device"]) == (1, "fails", "cpu")
+    assert {feature["name"]: feature["verdict"] for feature in report["features"]} == verdicts
+    contracts = {contract["name"].partition("::")[2]: contract for contract in report["contracts"]}
+    assert contracts["test_fails"]["smallest_case"] == "17"
+    assert "at [1], is 16" in contracts["test_fails"]["message"]
+    assert contracts["test_fails_on_ranks[2ranks]"]["smallest_case"] == "[0, 1, 0]"
+
+    suites = ElementTree.parse(suite.folder / "report.xml").getroot()
+    assert {s.get("name"): s.find("properties/property[@name='verdict']").get("value") for s in suites} == verdicts
+    assert "<values>" in "".join(failure.text for failure in suites.iter("failure"))
+
+    replay = shlex.split(contracts["test_fails"]["replay"])
+    assert contracts["test_fails"]["replay"] in run.stdout
+    assert suite(*replay[1:], "--json", "replay.json").returncode == 1
+    (replayed,) = json.loads((suite.folder / "replay.json").read_text())["contracts"]
+    assert (replayed["cases"], replayed["smallest_case"]) == (1, "17")
+
+
+@pytest.mark.parametrize(("feature", "status"), [("compression", 0), ("norm-linear", 2)])
+def test_the_status_is_0_only_if_something_ran(suite, feature, status):
+    run = suite("--only", feature)
+    assert run.returncode == status, run.stdout + run.stderr
