@@ -1,0 +1,1 @@
+"""Contracts of norm + linear, and of recompute."""

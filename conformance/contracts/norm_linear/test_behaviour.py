@@ -1,0 +1,122 @@
+"""What `norm_linear` promises besides its values: the same bits again, less memory, and clear refusals."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mindspeed_ref
+from conformance.compare import assert_identical, assert_same_error, assert_saving
+from conformance.contract import contract
+from conformance.contracts.norm_linear.cases import FEATURE, Case, cases, with_each_norm
+from conformance.differentiate import poisoned_memory
+from conformance.meters import NewStorages
+
+BLOCKS = with_each_norm(Case(leading=(67, 3), width=131, out=33, zero_centered_gamma=True, eps=0.25))
+
+
+def leaves(subject, case):
+    return {
+        name: None if tensor is None else subject.place(tensor).requires_grad_(name not in case.frozen)
+        for name, tensor in case.inputs().items()
+    }
+
+
+def assert_all_identical(what, results, expected):
+    for name, tensor in expected.items():
+        assert_identical(f"{name} {what}", results[name], tensor, any_nan=True)
+
+
+@contract(FEATURE, "norm_linear", portable=True, cases=cases(), always=BLOCKS, examples=45)
+def test_recompute_and_a_second_run_change_no_bit(subject, case):
+    kept = case.run(subject.impl, subject.device, recompute=False)
+    assert_all_identical("with recompute", case.run(subject.impl, subject.device, recompute=True), kept)
+    with poisoned_memory():
+        again = case.run(subject.impl, subject.device, recompute=False)
+    assert_all_identical("in a second run", again, kept)
+
+
+@contract(FEATURE, "norm_linear")
+@pytest.mark.parametrize("recompute", [False, True])
+def test_calls_in_flight_share_nothing(subject, recompute):
+    """As in a pipeline: two forwards, then their backwards, one of them twice. The outputs are the caller's."""
+    both = [Case(norm="layer", recompute=recompute, fill=replace(Case().fill, seed=seed)) for seed in (1, 2)]
+    expected = [case.run(subject.impl, subject.device) for case in both]
+    inputs = [leaves(subject, case) for case in both]
+    outputs = [case.operator(subject.impl)(**tensors) for case, tensors in zip(both, inputs, strict=True)]
+    for index in (0, 1):
+        assert_identical("output", outputs[index], expected[index]["output"])
+        outputs[index].add_(1)
+    for index in (0, 1, 0):
+        upstream = subject.place(both[index].upstream())
+        grads = torch.autograd.grad(outputs[index], list(inputs[index].values()), upstream, retain_graph=True)
+        for name, grad in zip(inputs[index], grads, strict=True):
+            assert_identical(f"{name}.grad", grad, expected[index][f"{name}.grad"])
+
+
+@contract(FEATURE, "norm_linear")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_gives_the_training_output(subject, mode):
+    case = Case(norm="layer", recompute=True)
+    inputs = leaves(subject, case)
+    with mode():
+        output = case.operator(subject.impl)(**inputs)
+    assert_identical("output", output, case.run(subject.impl, subject.device)["output"])
+
+
+def kept_bytes(subject, package, case):
+    """What stays alive between forward and backward, besides the inputs and the output."""
+    inputs = leaves(subject, case)
+    with NewStorages() as storages:
+        output = case.operator(package)(**inputs)
+    return storages.live_bytes() - output.untyped_storage().nbytes()
+
+
+@contract(FEATURE, "norm_linear")
+@pytest.mark.parametrize("case", with_each_norm(Case(leading=(32, 2), width=256)), ids=["rms", "layer"])
+def test_less_is_kept_for_backward(subject, case):
+    fused = kept_bytes(subject, subject.impl, case)
+    unfused = kept_bytes(subject, mindspeed_ref, case)
+    assert_saving(subject, FEATURE, "norm activations", baseline=unfused, measured=fused)
+    if fused:
+        recomputed = kept_bytes(subject, subject.impl, replace(case, recompute=True))
+        assert_saving(subject, FEATURE, "the rest, by recompute", baseline=fused, measured=recomputed, at_most=0)
+
+
+@contract(FEATURE, "norm_linear", ours=True)
+def test_a_frozen_weight_keeps_no_normed_rows(subject):
+    case = Case(leading=(32, 2), width=256, frozen=("weight",))
+    assert 0 < kept_bytes(subject, subject.impl, case) < case.inputs()["x"].nbytes
+
+
+REFUSALS = {
+    "x-scalar": ("x", lambda x: x[0, 0]),
+    "x-integers": ("x", lambda x: x.int()),
+    "x-list": ("x", lambda x: [1.0]),
+    "norm_weight-short": ("norm_weight", lambda weight: weight[1:]),
+    "norm_weight-broadcast": ("norm_weight", lambda weight: weight[:1]),
+    "norm_weight-matrix": ("norm_weight", lambda weight: weight[None]),
+    "norm_weight-dtype": ("norm_weight", lambda weight: weight.half()),
+    "norm_weight-none": ("norm_weight", lambda weight: None),
+    "norm_bias-short": ("norm_bias", lambda bias: bias[:1]),
+    "norm_bias-dtype": ("norm_bias", lambda bias: bias.half()),
+    "weight-transposed": ("weight", lambda weight: weight.t()),
+    "weight-vector": ("weight", lambda weight: weight[0]),
+    "weight-dtype": ("weight", lambda weight: weight.float()),
+    "weight-device": ("weight", lambda weight: torch.empty_like(weight, device="meta")),
+    "bias-short": ("bias", lambda bias: bias[:1]),
+    "bias-dtype": ("bias", lambda bias: bias.float()),
+    "norm-unknown": ("norm", lambda _: "RMSNorm"),
+    "eps-negative": ("eps", lambda _: -1e-5),
+    "eps-nan": ("eps", lambda _: float("nan")),
+    "eps-text": ("eps", lambda _: "1e-5"),
+    "group-number": ("group", lambda _: 2),
+}
+
+
+@contract(FEATURE, "norm_linear")
+@pytest.mark.parametrize(("argument", "spoil"), REFUSALS.values(), ids=REFUSALS)
+def test_a_bad_argument_is_refused_by_name(subject, argument, spoil):
+    arguments = {name: subject.place(tensor) for name, tensor in Case().inputs().items()}
+    arguments[argument] = spoil(arguments.get(argument))
+    assert_same_error(subject, argument, lambda package: package.norm_linear(**arguments))
