@@ -1,26 +1,26 @@
-"""Each feature made fast and small. Importing this package changes nothing."""
+"""Each feature made fast and small. The import changes nothing, and needs neither Megatron nor torch_npu."""
 
-from importlib import import_module
+from mindspeed_npu.compression import Compressed, compress, compress_activations, decompress
+from mindspeed_npu.experts import grouped_mlp
+from mindspeed_npu.layernorm_linear import norm_linear
+from mindspeed_npu.master_weights import MasterAdamW, merge_master, split_master
+from mindspeed_npu.megatron import add_arguments, disable, enable
+from mindspeed_npu.param_sync import sync_params
+from mindspeed_npu.recompute import CheckpointWithoutOutput
 
-_MODULE_OF = {
-    "Compressed": "compression",
-    "compress": "compression",
-    "decompress": "compression",
-    "compress_activations": "compression",
-    "split_master": "master_weights",
-    "merge_master": "master_weights",
-    "MasterAdamW": "master_weights",
-    "grouped_mlp": "experts",
-    "norm_linear": "layernorm_linear",
-    "sync_params": "param_sync",
-    "CheckpointWithoutOutput": "recompute",
-    "enable": "megatron",
-    "disable": "megatron",
-    "add_arguments": "megatron",
-}
-
-
-def __getattr__(name: str) -> object:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+__all__ = [
+    "CheckpointWithoutOutput",
+    "Compressed",
+    "MasterAdamW",
+    "add_arguments",
+    "compress",
+    "compress_activations",
+    "decompress",
+    "disable",
+    "enable",
+    "grouped_mlp",
+    "merge_master",
+    "norm_linear",
+    "split_master",
+    "sync_params",
+]

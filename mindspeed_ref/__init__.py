@@ -1,23 +1,22 @@
 """Each feature as a plain formula, in torch alone."""
 
-from importlib import import_module
+from mindspeed_ref.compression import Compressed, compress, compress_activations, decompress
+from mindspeed_ref.experts import grouped_mlp
+from mindspeed_ref.layernorm_linear import norm_linear
+from mindspeed_ref.master_weights import MasterAdamW, merge_master, split_master
+from mindspeed_ref.param_sync import sync_params
+from mindspeed_ref.recompute import CheckpointWithoutOutput
 
-_MODULE_OF = {
-    "Compressed": "compression",
-    "compress": "compression",
-    "decompress": "compression",
-    "compress_activations": "compression",
-    "split_master": "master_weights",
-    "merge_master": "master_weights",
-    "MasterAdamW": "master_weights",
-    "grouped_mlp": "experts",
-    "norm_linear": "layernorm_linear",
-    "sync_params": "param_sync",
-    "CheckpointWithoutOutput": "recompute",
-}
-
-
-def __getattr__(name: str) -> object:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+__all__ = [
+    "CheckpointWithoutOutput",
+    "Compressed",
+    "MasterAdamW",
+    "compress",
+    "compress_activations",
+    "decompress",
+    "grouped_mlp",
+    "merge_master",
+    "norm_linear",
+    "split_master",
+    "sync_params",
+]
