@@ -28,13 +28,14 @@ class _Observer(TorchDispatchMode):
 
 
 class NewStorages(_Observer):
-    """Follows the storages allocated inside its block. `live_bytes()` may be asked inside it or later.
+    """Follows the storages that its block allocates, on `device` if given. Ask `live_bytes()` inside it or later.
 
     Watching operators finds the tensors that only autograd holds, and the garbage collector those of other threads.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
         super().__init__()
+        self._kind = device.type if device else None
         self._earlier = WeakSet(_storages(_python_tensors()))
         self._produced: WeakSet[UntypedStorage] = WeakSet()
 
@@ -46,7 +47,8 @@ class NewStorages(_Observer):
     def live_bytes(self) -> int:
         gc.collect()
         live = {*self._produced, *_storages(_python_tensors())}
-        return sum(storage.nbytes() for storage in live if storage not in self._earlier)
+        new = (storage for storage in live if storage not in self._earlier)
+        return sum(storage.nbytes() for storage in new if self._kind in (None, storage.device.type))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ It imports no torch, because the emulated NPU has to be in place first.
 import dataclasses
 import os
 import sys
-from importlib.util import find_spec
+import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,10 +15,13 @@ import pytest
 
 from conformance import emulator
 from conformance.devices import Device, DeviceError, environment_for, find_device
+from conformance.implementations import absent_names
 from conformance.report.recorder import Recorder
 from conformance.settings import Settings, add_options, usage_problem
+from conformance.watchdog import Notes
 
 _SETTINGS = pytest.StashKey[Settings]()
+_NOTES = pytest.StashKey[Notes]()
 
 # A worker with eight Megatron ranks, which share most of their pages.
 _BYTES_PER_WORKER = 4 << 30
@@ -44,10 +47,7 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
     device = settings_of(config).device
     if device.emulated and emulator.active_chip() == device.chip:
         return
-    try:
-        os.environ.update({"OMP_NUM_THREADS": "1", **environment_for(device)})
-    except emulator.EmulatorError as error:
-        raise pytest.UsageError(str(error)) from None
+    os.environ.update({"OMP_NUM_THREADS": "1", **environment_for(device)})
     # The emulator comes into a process at its start, so this one hands over to another.
     if device.emulated:
         _run_again(config)
@@ -56,18 +56,29 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Recorder(config, settings_of(config)))
+    from_controller = getattr(config, "workerinput", None)
+    if from_controller:
+        notes = Notes(Path(from_controller["notes_folder"]), from_controller["workerid"])
+    else:
+        folder = tempfile.TemporaryDirectory(prefix="mindspeed-verify-")
+        config.add_cleanup(folder.cleanup)
+        notes = config.stash[_NOTES] = Notes(Path(folder.name), "controller")
+        config.pluginmanager.register(Recorder(config, settings_of(config), notes.folder))
     # The xdist controller runs no test, and is spared the import of torch.
-    if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
+    if from_controller or not config.getoption("numprocesses", None):
         from conformance.session import ContractSession
 
-        config.pluginmanager.register(ContractSession(config, settings_of(config)))
+        config.pluginmanager.register(ContractSession(config, settings_of(config), notes))
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    node.workerinput["device"] = dataclasses.asdict(settings_of(node.config).device)
+    settings = settings_of(node.config)
+    node.workerinput.update(
+        device=dataclasses.asdict(settings.device),
+        absent=settings.absent,
+        notes_folder=str(node.config.stash[_NOTES].folder),
+    )
 
 
 @pytest.hookimpl(optionalhook=True, wrapper=True)
@@ -96,16 +107,14 @@ def _run_again(config: pytest.Config) -> NoReturn:
 
 def _resolve_settings(config: pytest.Config) -> Settings:
     options = config.option
-    if hasattr(config, "workerinput"):
-        fields = config.workerinput["device"]
-        return Settings.from_options(options, Device(**{**fields, "cards": tuple(fields["cards"])}))
+    if from_controller := getattr(config, "workerinput", None):
+        return Settings.from_options(options, Device(**from_controller["device"]), from_controller["absent"])
     if problem := usage_problem(options):
         raise pytest.UsageError(problem)
-    if not all(part.isidentifier() for part in options.impl.split(".")) or not find_spec(options.impl.split(".")[0]):
-        raise pytest.UsageError(f"--impl: there is no module named {options.impl!r} here or on PYTHONPATH")
     try:
-        return Settings.from_options(options, find_device(options.device, options.chip, options.require_hardware))
-    except DeviceError as error:
+        device = find_device(options.device, options.chip, options.require_hardware)
+        return Settings.from_options(options, device, absent_names(options.impl, environment_for(device)))
+    except (DeviceError, emulator.EmulatorError, ImportError) as error:
         raise pytest.UsageError(str(error)) from None
 
 

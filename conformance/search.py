@@ -13,7 +13,7 @@ from hypothesis.errors import UnsatisfiedAssumption
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 from hypothesis.strategies import SearchStrategy
 
-from conformance import evidence
+from conformance import evidence, watchdog
 from conformance.subject import Subject
 
 Case = TypeVar("Case")
@@ -47,6 +47,7 @@ def search_machine(subject: Subject, make: Callable[[], RuleBasedStateMachine], 
 
     def counted() -> RuleBasedStateMachine:
         evidence.current().cases += 1
+        watchdog.allow(0)
         return make()
 
     settings = hypothesis.settings(_settings(subject, examples), stateful_step_count=steps)
@@ -68,6 +69,7 @@ class _Trial(Generic[Case]):
             started = time.monotonic()
             if started > self._stop_shrinking_at:
                 return
+            watchdog.begin_case(description)
             try:
                 self._check(case)
             except UnsatisfiedAssumption:

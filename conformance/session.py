@@ -1,38 +1,34 @@
 """The part of the plugin that lives where tests run: it selects contracts, serves their fixtures and sends evidence."""
 
 import dataclasses
-import faulthandler
 import gc
 import os
-import sys
 import tempfile
 import zlib
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
 import torch
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from conformance import emulator, evidence
+from conformance import emulator, evidence, watchdog
 from conformance.contract import Terms
-from conformance.ranks import RankPool, Ranks
+from conformance.ranks import RankHang, RankPool, Ranks
 from conformance.ranks.hosts import ThisHost
 from conformance.ranks.launch import LaunchedHosts
 from conformance.report.model import ABSENT
 from conformance.settings import DEPTHS, Settings
 from conformance.subject import Subject
 
-# A contract that hangs in the worker's own process ends that worker, with its stack. xdist starts another.
-_CONTRACT_SECONDS = {"quick": 600, "default": 900, "deep": 4 * 3600}
-
 
 class ContractSession:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, notes: watchdog.Notes) -> None:
         self._settings = settings
+        self._notes = notes
         self._worker_count: int = getattr(config, "workerinput", {}).get("workercount", 0)
         self._pool = RankPool(LaunchedHosts(settings) if config.option.launched_ranks else ThisHost(settings))
-        self._terminal = os.dup(sys.__stderr__.fileno() if sys.__stderr__ else 2)
         # Hypothesis's caches would otherwise appear in the user's current folder.
         set_hypothesis_home_dir(os.path.join(tempfile.gettempdir(), f"mindspeed-verify-hypothesis-{os.getuid()}"))
         if settings.device.kind == "npu":
@@ -54,27 +50,29 @@ class ContractSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         evidence.take()
-        count, terms = _rank_count(item), _terms(item)
-        if terms and (missing := [name for name in terms.names if not hasattr(self._subject().impl, name)]):
-            if self._subject().is_ours:
-                pytest.fail(f"{self._settings.impl} lacks {', '.join(missing)}")
+        count = _rank_count(item)
+        if missing := [name for name in _covered(item) if name in self._settings.absent]:
             pytest.skip(f"{ABSENT}: {', '.join(missing)}")
         if count > self._settings.max_ranks:
             pytest.skip(f"needs {count} ranks, above --max-ranks")
         if count > self._pool.hosts.capacity:
             pytest.skip(f"needs {count} ranks, and there is room for {self._pool.hosts.capacity}")
+        if lost := self._notes.given_up(_covered(item)):
+            pytest.skip(f"an earlier contract on {', '.join(lost)} hung or crashed")
         if (kind := self._settings.device.kind) != "cpu":
             self._pool.reserve(count)
             getattr(torch, kind).set_device(self._pool.hosts.card(0))
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None]:
-        if self._worker_count:
-            faulthandler.dump_traceback_later(_CONTRACT_SECONDS[self._settings.depth], exit=True, file=self._terminal)
-        try:
-            return (yield)
-        finally:
-            faulthandler.cancel_dump_traceback_later()
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        # Only a worker can be ended and replaced. Other tests start whole runs, and bound those themselves.
+        watched = self._worker_count and _terms(item)
+        with watchdog.watching(self._notes, self._settings.hang_seconds) if watched else nullcontext():
+            try:
+                return (yield)
+            except RankHang:
+                self._notes.give_up_on(_covered(item))
+                raise
 
     def pytest_runtest_teardown(self) -> None:
         if self._settings.device.is_hardware and self._worker_count > 1:
@@ -88,6 +86,7 @@ class ContractSession:
             report.contract = {  # type: ignore[attr-defined]
                 "name": _name(item),
                 "features": list(terms.features),
+                "names": list(terms.names),
                 "ranks": _rank_count(item),
                 "evidence": dataclasses.asdict(evidence.take()),
             }
@@ -138,6 +137,11 @@ class ContractSession:
 def _terms(item: pytest.Item) -> Terms | None:
     mark = item.get_closest_marker("contract")
     return mark.kwargs["terms"] if mark else None
+
+
+def _covered(item: pytest.Item) -> tuple[str, ...]:
+    terms = _terms(item)
+    return terms.names if terms else ()
 
 
 def _rank_count(item: pytest.Item) -> int:

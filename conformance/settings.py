@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +15,8 @@ OURS = "mindspeed_npu"
 FEATURES = ("compression", "master-weights", "experts", "norm-linear", "param-sync")
 DEPTHS = ("quick", "default", "deep")
 MOST_RANKS = 8
+# Our first cases compile kernels, on up to eight ranks at once, and --deep has single cases that take minutes.
+_HANG_SECONDS = {"ours": 240.0, "theirs": 60.0, "deep": 7200.0}
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,12 @@ class Settings:
     seed: int = 0
     contract: str | None = None
     replay_token: str | None = None
+    timeout: float | None = None
+    # The public names that `impl` lacks.
+    absent: tuple[str, ...] = ()
 
     @classmethod
-    def from_options(cls, options: argparse.Namespace, device: Device) -> Settings:
+    def from_options(cls, options: argparse.Namespace, device: Device, absent: Sequence[str]) -> Settings:
         return cls(
             impl=options.impl,
             device=device,
@@ -39,6 +44,15 @@ class Settings:
             seed=options.seed,
             contract=options.contract,
             replay_token=options.case,
+            timeout=options.timeout,
+            absent=tuple(absent),
+        )
+
+    @property
+    def hang_seconds(self) -> float:
+        """How long one case may take."""
+        return (
+            self.timeout or _HANG_SECONDS["deep" if self.depth == "deep" else "ours" if self.impl == OURS else "theirs"]
         )
 
     def replay_command(self, contract: str, replay_token: str | None) -> str:
@@ -47,6 +61,7 @@ class Settings:
         words += [] if self.depth == "default" else [f"--{self.depth}"]
         words += [] if self.impl == OURS else ["--impl", self.impl]
         words += ["--chip", str(self.device.chip)] if self.device.emulated else []
+        words += ["--timeout", f"{self.timeout:g}"] if self.timeout else []
         words += [f"--case={replay_token}"] if replay_token else []
         return shlex.join(words)
 
@@ -60,10 +75,16 @@ def add_options(add: Callable[..., object]) -> None:
     add("--require-hardware", action="store_true", help="stop unless there is a real device")
     add("--impl", default=OURS, metavar="MODULE", help="the module to judge (default: %(default)s)")
     add("--only", action="append", choices=FEATURES, metavar="FEATURE", help=f"any of: {', '.join(FEATURES)}")
-    add("--max-ranks", type=_rank_count, default=MOST_RANKS, metavar="N", help="leave out larger layouts")
+    add("--max-ranks", type=positive_integer, default=MOST_RANKS, metavar="N", help="leave out larger layouts")
     add("--seed", type=int, default=0, metavar="N", help="picks the random cases (default: 0)")
-    add("--json", type=_report_path, metavar="FILE", help="write the report as JSON")
-    add("--junit", type=_report_path, metavar="FILE", help="write the report as JUnit XML")
+    add(
+        "--timeout",
+        type=positive_integer,
+        metavar="SECONDS",
+        help="a longer case is a hang (default: 240; --impl: 60)",
+    )
+    add("--json", type=report_path, metavar="FILE", help="write the report as JSON")
+    add("--junit", type=report_path, metavar="FILE", help="write the report as JUnit XML")
     add("--contract", metavar="NAME", help="run one contract, or one file or folder of them")
     add("--case", metavar="TOKEN", help="with --contract: run only the case that a failure printed")
 
@@ -78,13 +99,13 @@ def usage_problem(options: argparse.Namespace) -> str | None:
     return None
 
 
-def _rank_count(text: str) -> int:
+def positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
     return int(text)
 
 
-def _report_path(text: str) -> Path:
+def report_path(text: str) -> Path:
     """Refuses now what would otherwise fail after the whole run."""
     path = Path(text).absolute()
     if path.is_dir():

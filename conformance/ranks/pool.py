@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from conformance import evidence
+from conformance import evidence, watchdog
 from conformance.ranks.hosts import Hosts
 from conformance.ranks.process import Rank
 from conformance.ranks.worker import Reply, Task, World
@@ -14,8 +14,6 @@ from conformance.subject import Subject
 
 Result = TypeVar("Result")
 
-# A task that has not ended by then is a hang. The first one of a run also compiles kernels on every rank.
-TASK_SECONDS = 180.0
 # Once a rank has failed, the others get this long to end by themselves.
 GRACE_SECONDS = 2.0
 _POLL_SECONDS = 0.02
@@ -23,6 +21,10 @@ _POLL_SECONDS = 0.02
 
 class RankFailure(AssertionError):
     """Some rank raised, died or hung. The message has each rank's traceback, the first to fail first."""
+
+
+class RankHang(RankFailure):
+    """No rank raised or died, and some did not answer in time."""
 
 
 class RankPool:
@@ -55,8 +57,10 @@ class RankPool:
             replies = self._collect(size, seconds)
             for reply in replies.values():
                 evidence.current().absorb(reply.gathered)
-            if len(replies) < size or any(reply.failure for reply in replies.values()):
-                raise RankFailure(self._describe(size, replies, seconds))
+            if any(reply.failure for reply in replies.values()):
+                raise RankFailure(self._describe(size, replies, "was still running"))
+            if len(replies) < size:
+                raise RankHang(self._describe(size, replies, f"hung: no answer within {seconds:g} s"))
         except BaseException:
             self._kill_ranks()
             raise
@@ -90,9 +94,8 @@ class RankPool:
                         deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         return replies
 
-    def _describe(self, size: int, replies: dict[int, Reply], seconds: float) -> str:
+    def _describe(self, size: int, replies: dict[int, Reply], state: str) -> str:
         accounts = {index: reply.failure for index, reply in replies.items() if reply.failure}
-        state = "was still running" if accounts else f"hung: no answer within {seconds:g} s"
         for index in range(size):
             if index not in accounts:
                 accounts[index] = "finished" if index in replies else f"{state}:\n{self._ranks[index].stacks()}"
@@ -113,9 +116,12 @@ class Ranks:
     subject: Subject
     environment: Mapping[str, str] = field(default_factory=dict)
 
-    def run(self, function: Callable[..., Result], *arguments: Any, seconds: float = TASK_SECONDS) -> list[Result]:
+    def run(self, function: Callable[..., Result], *arguments: Any, seconds: float | None = None) -> list[Result]:
         """Calls the module-level `function(subject, *arguments)` on every rank, and returns the results by rank.
 
-        Arguments and results are pickled, so their tensors must be on the host.
+        Arguments and results are pickled, so their tensors must be on the host. A rank that has not answered
+        after `seconds`, by default the run's --timeout, has hung.
         """
+        seconds = seconds or self.subject.settings.hang_seconds
+        watchdog.allow(seconds)
         return self.pool.run(self.size, self.subject, function, arguments, seconds, self.environment)

@@ -20,12 +20,13 @@ _ILLEGAL_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010f
 
 def write_json(report: Report, path: Path) -> None:
     document = {
+        "kind": "gate",
         **_about(report),
-        "versions": _versions(),
+        "versions": versions(),
         "features": [{**asdict(feature), "device": report.settings.device.label} for feature in report.features],
         "contracts": [_contract_fields(contract) for contract in report.contracts],
     }
-    _write(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
+    write_text(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
 
 
 def write_junit(report: Report, path: Path) -> None:
@@ -33,7 +34,7 @@ def write_junit(report: Report, path: Path) -> None:
     root.extend(_suite(report, feature) for feature in report.features)
     ElementTree.indent(root)
     text = ElementTree.tostring(root, encoding="unicode")
-    _write(path, '<?xml version="1.0" encoding="utf-8"?>\n' + _ILLEGAL_IN_XML.sub("\ufffd", text) + "\n")
+    write_text(path, '<?xml version="1.0" encoding="utf-8"?>\n' + _ILLEGAL_IN_XML.sub("\ufffd", text) + "\n")
 
 
 def _about(report: Report) -> dict[str, Any]:
@@ -91,11 +92,11 @@ def _suite(report: Report, feature: FeatureResult) -> ElementTree.Element:
     return suite
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     installed = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
     return {"python": platform.python_version(), **installed}
 
 
-def _write(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")

@@ -14,6 +14,8 @@ CONFORMS, FAILS, ABSENT, NOT_RUN = "conforms", "fails", "absent", "not run"
 class ContractResult:
     name: str
     features: list[str]
+    # The public names that it covers.
+    names: list[str]
     ranks: int
     verdict: str = NOT_RUN
     seconds: float = 0.0

@@ -1,6 +1,7 @@
 """Builds the report from pytest's own, in the process that sees them all."""
 
 import time
+from pathlib import Path
 
 import pytest
 
@@ -8,12 +9,14 @@ from conformance.evidence import Evidence
 from conformance.report import files, terminal
 from conformance.report.model import ABSENT, CONFORMS, FAILS, NOT_RUN, ContractResult, Report
 from conformance.settings import Settings
+from conformance.watchdog import Notes
 
 
 class Recorder:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, notes_folder: Path) -> None:
         self._config = config
         self._settings = settings
+        self._notes_folder = notes_folder
         self._started = time.monotonic()
         self._results: dict[str, ContractResult] = {}
         self._incomplete: str | None = None
@@ -28,11 +31,14 @@ class Recorder:
         if report.failed:
             self._incomplete = f"{report.nodeid} could not be loaded"
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # The report of a crashed worker has no facts of its own, but that of its set-up had.
         facts = getattr(report, "contract", None)
         if facts and report.nodeid not in self._results:
-            self._results[report.nodeid] = ContractResult(facts["name"], facts["features"], facts["ranks"])
+            self._results[report.nodeid] = ContractResult(
+                *(facts[key] for key in ("name", "features", "names", "ranks"))
+            )
         if (result := self._results.get(report.nodeid)) is None:
             return
         gathered = Evidence.from_dict(facts["evidence"]) if facts else Evidence()
@@ -42,6 +48,8 @@ class Recorder:
             result.verdict, result.message = FAILS, report.longreprtext
             result.evidence.smallest_case = gathered.smallest_case
             result.replay = self._settings.replay_command(result.name, gathered.replay_token)
+            if not facts:
+                self._explain_lost_worker(report, result)
         elif report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
             result.message = reason.removeprefix("Skipped: ")
@@ -66,6 +74,13 @@ class Recorder:
         if self._results or self._config.option.exit_with_verdict:
             terminalreporter.section("conformance")
             terminalreporter.write_line(terminal.render(self._report()))
+
+    def _explain_lost_worker(self, report: pytest.TestReport, result: ContractResult) -> None:
+        notes = Notes(self._notes_folder, report.node.gateway.id)
+        report.longrepr = result.message = notes.last_words()
+        result.evidence.smallest_case = notes.last_case()
+        result.evidence.cases += 1
+        notes.give_up_on(result.names)
 
     def _report(self) -> Report:
         results = sorted(self._results.values(), key=lambda result: result.name)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 CONTRACTS = """
-import os
+import os, time
 import torch
 from hypothesis import strategies as st
 from conformance.compare import assert_identical, assert_saving, assert_share
@@ -39,9 +40,17 @@ def own_element(subject, case):
 def test_is_absent():
     raise AssertionError("it must not run")
 
-@contract("param-sync", "sync_params")
-def test_crashes():
+@contract("param-sync", "sync_params", cases=st.integers(), always=[41])
+def test_crashes(case):
     os.abort()
+
+@contract("param-sync", "sync_params", ranks=2)
+def test_is_spared_after_the_crash():
+    os.abort()
+
+@contract("master-weights", "split_master", depth="deep")
+def test_hangs():
+    time.sleep(600)
 """
 
 
@@ -49,7 +58,7 @@ def test_crashes():
 def suite(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("suite")
     (folder / "test_small.py").write_text(CONTRACTS)
-    (folder / "theirs.py").write_text("compress = grouped_mlp = sync_params = None")
+    (folder / "theirs.py").write_text("compress = grouped_mlp = sync_params = split_master = None")
 
     def run(*arguments):
         command = [
@@ -96,6 +105,10 @@ def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_repl
     assert "at [1], is 16" in contracts["test_fails"]["message"]
     assert contracts["test_fails_on_ranks[2ranks]"]["smallest_case"] == "[0, 1, 0]"
 
+    assert contracts["test_crashes"]["smallest_case"] == "41"
+    assert re.search("(?s)crashed the interpreter.*in test_crashes", contracts["test_crashes"]["message"])
+    assert contracts["test_is_spared_after_the_crash"]["verdict"] == "not run"
+
     suites = ElementTree.parse(suite.folder / "report.xml").getroot()
     assert {s.get("name"): s.find("properties/property[@name='verdict']").get("value") for s in suites} == verdicts
     assert "<values>" in "".join(failure.text for failure in suites.iter("failure"))
@@ -111,3 +124,9 @@ def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_repl
 def test_the_status_is_0_only_if_something_ran(suite, feature, status):
     run = suite("--only", feature)
     assert run.returncode == status, run.stdout + run.stderr
+
+
+def test_a_hang_gets_a_verdict(suite):
+    run = suite("-n", "1", "--deep", "--only", "master-weights", "--timeout", "1")
+    assert run.returncode == 1, run.stdout + run.stderr
+    assert re.search("(?s)The contract hung.*in test_hangs", run.stdout)
