@@ -28,6 +28,8 @@ class Evidence:
     savings: list[Saving] = field(default_factory=list)
     # Events that are legal but worth knowing, such as routing flips.
     counts: dict[str, int] = field(default_factory=dict)
+    # The loss at each step, by who trained: "stock", and any other name. None where it is not finite.
+    losses: dict[str, list[float | None]] = field(default_factory=dict)
     smallest_case: str | None = None
     replay_token: str | None = None
 
@@ -42,6 +44,7 @@ class Evidence:
         if other.worst_share_of_bound is not None:
             self.note_error(other.worst_share_of_bound)
         self.savings += [saving for saving in other.savings if saving not in self.savings]
+        self.losses = other.losses or self.losses
         for what, times in other.counts.items():
             self.count(what, times)
 

@@ -85,6 +85,7 @@ def add_options(add: Callable[..., object]) -> None:
     )
     add("--json", type=report_path, metavar="FILE", help="write the report as JSON")
     add("--junit", type=report_path, metavar="FILE", help="write the report as JUnit XML")
+    add("--html", type=report_path, metavar="FILE", help="write the report as one self-contained page")
     add("--contract", metavar="NAME", help="run one contract, or one file or folder of them")
     add("--case", metavar="TOKEN", help="with --contract: run only the case that a failure printed")
 
@@ -94,8 +95,9 @@ def usage_problem(options: argparse.Namespace) -> str | None:
         return "--quick and --deep exclude each other"
     if options.case and not options.contract:
         return "--case needs the --contract that printed it"
-    if options.json and options.json == options.junit:
-        return "--json and --junit need different files"
+    reports = [path for path in (options.json, options.junit, options.html) if path]
+    if len(set(reports)) < len(reports):
+        return "--json, --junit and --html need different files"
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from conformance.report.model import CONFORMS, FAILS, ContractResult, FeatureResult, Report
-from conformance.report.terminal import describe_saving
+from conformance.report.terminal import conclusion, describe_saving
 
 FORMAT_VERSION = 1
 
@@ -18,15 +18,19 @@ _PACKAGES = ("mindspeed-conformance", "torch", "torch-npu", "megatron-core", "nu
 _ILLEGAL_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def write_json(report: Report, path: Path) -> None:
-    document = {
+def as_document(report: Report) -> dict[str, Any]:
+    return {
         "kind": "gate",
         **_about(report),
+        "headline": conclusion(report),
         "versions": versions(),
         "features": [{**asdict(feature), "device": report.settings.device.label} for feature in report.features],
         "contracts": [_contract_fields(contract) for contract in report.contracts],
     }
-    write_text(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
+
+
+def write_json(report: Report, path: Path) -> None:
+    write_text(path, json.dumps(as_document(report), indent=2, allow_nan=False) + "\n")
 
 
 def write_junit(report: Report, path: Path) -> None:
@@ -99,4 +103,4 @@ def versions() -> dict[str, str]:
 
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")

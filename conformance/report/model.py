@@ -48,7 +48,7 @@ class FeatureResult:
         run = sum(contract.verdict in (CONFORMS, FAILS) for contract in contracts)
         return cls(
             name=name,
-            verdict=_verdict([contract.verdict for contract in contracts]),
+            verdict=combined_verdict([contract.verdict for contract in contracts]),
             contracts_run=run,
             contracts_not_run=len(contracts) - run,
             cases=total.cases,
@@ -72,9 +72,9 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        verdict = _verdict([contract.verdict for contract in self.contracts])
+        verdict = combined_verdict([contract.verdict for contract in self.contracts])
         return verdict if verdict == FAILS or (verdict == CONFORMS and not self.incomplete) else NOT_RUN
 
 
-def _verdict(verdicts: list[str]) -> str:
+def combined_verdict(verdicts: list[str]) -> str:
     return next((verdict for verdict in (FAILS, CONFORMS, NOT_RUN, ABSENT) if verdict in verdicts), NOT_RUN)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from conformance.evidence import Evidence
-from conformance.report import files, terminal
+from conformance.report import files, page, terminal
 from conformance.report.model import ABSENT, CONFORMS, FAILS, NOT_RUN, ContractResult, Report
 from conformance.settings import Settings
 from conformance.watchdog import Notes
@@ -67,6 +67,8 @@ class Recorder:
             files.write_json(report, options.json)
         if options.junit:
             files.write_junit(report, options.junit)
+        if options.html:
+            page.write_page(files.as_document(report), options.html)
         if options.exit_with_verdict:
             session.exitstatus = {CONFORMS: 0, FAILS: 1}.get(report.verdict, 2)
 

@@ -19,7 +19,7 @@ def headline(settings: Settings) -> str:
 
 def render(report: Report) -> str:
     failures = [_failure(contract) for contract in report.contracts if contract.verdict == FAILS]
-    return "\n\n".join(part for part in (*failures, _table(report), _remarks(report), _verdict(report)) if part)
+    return "\n\n".join(part for part in (*failures, _table(report), _remarks(report), conclusion(report)) if part)
 
 
 def describe_saving(saving: Saving) -> str:
@@ -69,7 +69,7 @@ def _remarks(report: Report) -> str:
     return "\n".join([*lines, *(f"{what}: {times}" for what, times in counts.items())])
 
 
-def _verdict(report: Report) -> str:
+def conclusion(report: Report) -> str:
     subject, where = report.settings.impl, f"on {report.settings.device.label} ({report.seconds:.0f} s)"
     if report.verdict == NOT_RUN:
         return f"No verdict {where}: {report.incomplete or 'no contract ran'}."

@@ -81,7 +81,9 @@ def suite(request, tmp_path_factory):
 
 
 def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_replays(suite):
-    run = suite("-n", "1", "--max-ranks", "2", "--json", "new/report.json", "--junit", "report.xml")
+    run = suite(
+        "-n", "1", "--max-ranks", "2", "--json", "new/report.json", "--junit", "report.xml", "--html", "report.html"
+    )
     assert run.returncode == 1, run.stdout + run.stderr
     verdicts = {
         "compression": "conforms",
@@ -112,6 +114,11 @@ def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_repl
     suites = ElementTree.parse(suite.folder / "report.xml").getroot()
     assert {s.get("name"): s.find("properties/property[@name='verdict']").get("value") for s in suites} == verdicts
     assert "<values>" in "".join(failure.text for failure in suites.iter("failure"))
+
+    page = (suite.folder / "report.html").read_text()
+    assert "<h1>theirs DOES NOT CONFORM on cpu" in page
+    assert "&lt;values&gt;" in page
+    assert "<values>" not in page
 
     replay = shlex.split(contracts["test_fails"]["replay"])
     assert contracts["test_fails"]["replay"] in run.stdout
