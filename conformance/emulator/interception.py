@@ -27,6 +27,8 @@ _FACTORIES = {
     *("empty", "empty_like", "empty_strided", "new_empty_strided"),
     *("empty_with_format", "unsafe_empty_with_format", "empty_with_swapped_memory"),
 }
+# These use memory inside the real kernel, where an emptied storage would crash the process.
+_COPY_MEMORY = {"copy_", "_to_copy", "clone", "_local_scalar_dense", "_foreach_copy_"}
 # torch_npu runs these at the autograd key, and launches from there. None is differentiable.
 _LAUNCHED_ABOVE_AUTOGRAD = (
     *("aten::argsort", "aten::argsort.stable", "aten::one_hot", "aten::fill_diagonal_"),
@@ -127,7 +129,7 @@ def _without_masks(index: Kernel, *, always: bool) -> Kernel:
 def _factory(real: Kernel, *, swapped: bool) -> Kernel:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = real(keys, *args, **kwargs)
-        if not result.is_cpu:
+        if result.device.type == "npu":
             with host_only():
                 storage = result.untyped_storage()
                 if swapped:
@@ -169,6 +171,7 @@ def _record_stream(real: Kernel) -> Kernel:
 
 def _computing(operator: Operator, falls_back: bool) -> Kernel:
     library = runtime.library
+    copies = falls_back or operator.name in _COPY_MEMORY
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not operator.prepared:
@@ -179,6 +182,8 @@ def _computing(operator: Operator, falls_back: bool) -> Kernel:
         if outermost is not None:
             return _nested(operator, outermost, keys, args, kwargs)
 
+        if copies:
+            _check_storages(args)
         seed = operator.seed(args, kwargs) if operator.random else None
         _thread.outermost = operator
         library.emulator_open()
@@ -188,10 +193,17 @@ def _computing(operator: Operator, falls_back: bool) -> Kernel:
             _thread.outermost = None
             stream, unmodelled = divmod(library.emulator_close(), 2)
         if stream or operator.vendor:
-            operator.finish(args, kwargs, result, stream, bool(unmodelled), seed)
+            return operator.finish(args, kwargs, result, stream, bool(unmodelled), seed)
         return result
 
     return kernel
+
+
+def _check_storages(args: tuple[Any, ...]) -> None:
+    with host_only():
+        for value in args:
+            if isinstance(value, Tensor) and value.is_npu:  # type: ignore[attr-defined]
+                memory.locate(value)
 
 
 def _nested(operator: Operator, outermost: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -212,5 +224,5 @@ def _nested(operator: Operator, outermost: Operator, keys: Any, args: tuple[Any,
         _thread.outermost = outermost
     if library.emulator_unmodelled() and operator.has_model():
         library.emulator_modelled()
-        operator.finish(args, kwargs, result, 0, True, seed)
+        return operator.finish(args, kwargs, result, 0, True, seed)
     return result

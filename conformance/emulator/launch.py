@@ -2,14 +2,10 @@
 
 import json
 import os
-import signal
-import subprocess
 import sys
 import tempfile
-import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from conformance.emulator import standins
@@ -17,6 +13,7 @@ from conformance.emulator.chips import CHIPS
 from conformance.emulator.errors import EmulatorError
 from conformance.emulator.meters import REPORT_VARIABLE
 from conformance.emulator.startup import CHIP_VARIABLE
+from conformance.processes import run_to_end
 
 _RACES_SHOWN = 3
 
@@ -40,30 +37,13 @@ def run_command(command: Sequence[str], chip: str) -> int:
     variables = environment(chip)
     with tempfile.TemporaryDirectory(prefix="mindspeed-emulate-") as folder:
         try:
-            process = subprocess.Popen(command, env={**variables, REPORT_VARIABLE: folder})
+            code = run_to_end(command, {**variables, REPORT_VARIABLE: folder})
         except OSError as error:
             raise EmulatorError(f"Cannot run {command[0]!r}: {error.strerror}.") from error
-        with _signals_left_to(process):
-            code = process.wait()
         reports = sorted(Path(folder).glob("*.race"), key=lambda path: path.stat().st_mtime_ns)
         races = [path.read_text(encoding="utf-8") for path in reports]
         print(_summary(chip, Path(folder), races), file=sys.stderr)
     return 128 - code if code < 0 else code or int(bool(races))
-
-
-@contextmanager
-def _signals_left_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Lets the command end in its own way. The terminal sends Ctrl-C to it too; a request to terminate is passed on."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    interrupt = signal.signal(signal.SIGINT, lambda *_: None)
-    terminate = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, interrupt)
-        signal.signal(signal.SIGTERM, terminate)
 
 
 def _summary(chip: str, folder: Path, races: list[str]) -> str:

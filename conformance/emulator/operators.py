@@ -32,7 +32,6 @@ _MAY_TOUCH_SWAPPED = ("fill_", "zero_", "mul_", "npu_apply_adam_w", "npu_hans_en
 # Vendor operators carry no tags, and their schemas do not always say what they change.
 _RANDOM = ("_npu_dropout", "npu_fusion_attention", "npu_fusion_attention_v3")
 _UNDECLARED_WRITES = {"npu_grouped_matmul_add": 0}
-_TAKES_HOST_TENSORS = ("npu_fusion_attention_v3", "npu_fusion_attention_grad_v3", "npu_dtype_cast", "_npu_dtype_cast")
 
 _torch_python = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_python.so"))
 _generator_lock = threading.Lock()
@@ -112,8 +111,8 @@ class Operator:
     def seed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         given = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
         npu = torch.get_device_module("npu")
-        tensor = args[0] if isinstance(args[0], Tensor) and not args[0].is_cpu else None
-        index = npu.current_device() if tensor is None else tensor.device.index
+        index = args[0].get_device() if isinstance(args[0], Tensor) else -1
+        index = npu.current_device() if index < 0 else index
         generator = given[0] if given and given[0].device != _CPU else npu.default_generators[index]
         return host_seed(generator.initial_seed(), generator.get_offset())
 
@@ -134,8 +133,8 @@ class Operator:
         stream: int,
         unmodelled: bool,
         seed: int | None,
-    ) -> None:
-        """Checks the order of a call that the real kernel made on `stream`, and gives it values if it lacks them."""
+    ) -> Any:
+        """Checks the order of a call that the real kernel made on `stream`, and returns its result with values."""
         with host_only():
             touches: list[Touch] = []
             written = self.written
@@ -147,7 +146,7 @@ class Operator:
                 site = ordering.call_site(self.name)
                 ordering.check(touches, stream, site)
             if unmodelled or (self.vendor and find_model(self.name)):
-                self._compute(host_args, host_kwargs, result, seed)
+                result = self._compute(host_args, host_kwargs, result, seed)
             if unmodelled or stream:
                 meters.operators[self.name] += 1
             if stream:
@@ -155,11 +154,14 @@ class Operator:
                 ordering.record(touches + fresh, stream, site)
                 if fresh and not (isinstance(result, Tensor) and result.is_cpu):
                     ordering.allocated([block for block, _, _ in fresh], stream)
+        return result
 
     def _on_host(self, value: Any, writes: bool, touches: list[Touch]) -> Any:
         if isinstance(value, Tensor):
-            if value.is_cpu:
-                return self._host_tensor(value, writes, touches)
+            if value.is_cpu or value.is_meta:
+                if _is_pinned(value):
+                    touches.append((*memory.locate(value), writes))
+                return value
             block, view = memory.locate(value)
             if block.swapped and self.name not in _MAY_TOUCH_SWAPPED:
                 raise RefusedError(
@@ -174,14 +176,7 @@ class Operator:
             return _CPU
         return None if type(value) is torch.Generator else value
 
-    def _host_tensor(self, tensor: Tensor, writes: bool, touches: list[Touch]) -> Tensor:
-        if self.vendor and tensor.dim() and self.name not in _TAKES_HOST_TENSORS:
-            raise RefusedError(f"{self.name} was given a CPU tensor of shape {tuple(tensor.shape)}.")
-        if _is_pinned(tensor):
-            touches.append((*memory.locate(tensor), writes))
-        return tensor
-
-    def _compute(self, args: list[Any], kwargs: dict[str, Any], result: Any, seed: int | None) -> None:
+    def _compute(self, args: list[Any], kwargs: dict[str, Any], result: Any, seed: int | None) -> Any:
         if seed is not None:
             with _seeded(seed):
                 return self._compute(args, kwargs, result, None)
@@ -199,9 +194,11 @@ class Operator:
             values = self._call(self.cpu_kernel, _CPU_KEYS, args, {**kwargs, **resizable})
         else:
             values = self._call(self.cpu_kernel, _CPU_KEYS, args, kwargs)
+        if isinstance(result, _NUMBERS):  # As from torch.equal, which read it back from a kernel without values.
+            return values
         if values is not None or not self.mutates:
             self._store(result, values)
-        return None
+        return result
 
     def _store(self, result: Any, values: Any) -> None:
         if isinstance(result, (tuple, list)):
@@ -210,6 +207,8 @@ class Operator:
             for each, value in zip(result, values, strict=True):
                 self._store(each, value)
         elif isinstance(result, Tensor):
+            if not (values is None or isinstance(values, Tensor) or callable(values)):
+                raise MissingModelError(f"The model of {self.name} must give a tensor, not {type(values).__name__}.")
             if self.sized_by_data and result.shape != values.shape:
                 result.resize_(values.shape)
             target = result if result.is_cpu else memory.host(result)
@@ -238,7 +237,7 @@ def _fresh(result: Any, touches: list[Touch]) -> list[Touch]:
     """The results that are new memory, as writes."""
     if isinstance(result, (tuple, list)):
         return [touch for each in result for touch in _fresh(each, touches)]
-    if not isinstance(result, Tensor) or (result.is_cpu and not _is_pinned(result)):
+    if not isinstance(result, Tensor) or result.is_meta or (result.is_cpu and not _is_pinned(result)):
         return []
     block, view = memory.locate(result)
     return [] if any(block is touch[0] for touch in touches) else [(block, view, True)]

@@ -7,6 +7,7 @@ first address, and take a stack trace for each operator.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple, NoReturn
 
 import torch
+import typing_extensions
 
 from conformance.emulator import meters, runtime
 from conformance.emulator.errors import RaceError
@@ -26,7 +28,14 @@ Site = tuple[str, CodeType | str, int]
 
 _MAX_REMEMBERED = 4096
 _TORCH = os.path.dirname(torch.__file__)
-_NOT_CALLERS = (_TORCH + os.sep, f"{_TORCH}_npu{os.sep}", os.path.dirname(__file__) + os.sep)
+# torch, the emulator, and the wrappers that they put around their functions.
+_NOT_CALLERS = (
+    typing_extensions.__file__,
+    contextlib.__file__,
+    _TORCH + os.sep,
+    f"{_TORCH}_npu{os.sep}",
+    os.path.dirname(__file__) + os.sep,
+)
 
 
 class Hold(NamedTuple):

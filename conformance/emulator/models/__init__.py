@@ -3,6 +3,30 @@
 Arithmetic is done in fp32 and rounded once, when the result is stored. Importing a module registers its models.
 """
 
-from conformance.emulator.models import adamw, aten, attention, dropout, grouped, hans, pointwise
+from conformance.emulator.models import (
+    adamw,
+    aten,
+    attention,
+    dropout,
+    fused_collectives,
+    grouped,
+    hans,
+    permute,
+    pointwise,
+    quant_matmul,
+    quantize,
+)
 
-__all__ = ["adamw", "aten", "attention", "dropout", "grouped", "hans", "pointwise"]
+__all__ = [
+    "adamw",
+    "aten",
+    "attention",
+    "dropout",
+    "fused_collectives",
+    "grouped",
+    "hans",
+    "permute",
+    "pointwise",
+    "quant_matmul",
+    "quantize",
+]

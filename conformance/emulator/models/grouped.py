@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from conformance.emulator.chips import active_chip
-from conformance.emulator.models.limits import FLOATS, HALVES, Limits, is_transposed
+from conformance.emulator.models.limits import FLOAT_CODES, FLOATS, HALVES, Limits, is_transposed
 from conformance.emulator.registry import models
 
 _MAX_GROUPS_IN_ONE_WEIGHT = 1024
@@ -48,7 +48,6 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product + bias
 
 
-@models("npu_grouped_matmul")
 def grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],
@@ -62,12 +61,13 @@ def grouped_matmul(
     tuning_config: Any = None,
     **others: Any,
 ) -> Sequence[Tensor | None]:
+    """The 16- and 32-bit forms. quant_matmul.py registers them together with the 8-bit ones."""
     _limits.unmodelled(**others)
     _limits.dtype("x", x[0], FLOATS)
     for operand in (*x, *weight):
         _limits.dtype("each operand", operand, (x[0].dtype,))
         _limits.axes("each operand", operand, 2, 6)
-    _limits.require(output_dtype in (None, x[0].dtype, dtype_code(x[0].dtype)), "the output has the dtype of x")
+    _limits.require(output_dtype in (None, x[0].dtype, FLOAT_CODES[x[0].dtype]), "the output has the dtype of x")
     for each in bias or ():
         _limits.dtype("bias", each, (torch.float16 if x[0].dtype == torch.float16 else torch.float32,))
     _check_innermost(_limits, *x, *weight)
@@ -93,12 +93,6 @@ def grouped_matmul(
         return [None] * (1 if one_output else len(pieces))
     products = [*map(_product, pieces, weights, biases)]
     return [torch.cat(products)] if one_output else products
-
-
-def dtype_code(dtype: torch.dtype) -> int:
-    """The integer that stands for a torch dtype among the vendor's arguments."""
-    codes = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15, torch.float8_e5m2: 23, torch.float8_e4m3fn: 24}
-    return codes.get(dtype, -1)
 
 
 def _weight_gradients(

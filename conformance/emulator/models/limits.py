@@ -8,6 +8,8 @@ from conformance.emulator.errors import MissingModelError, RefusedError
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
+# The integers that stand for them among the vendor's arguments.
+FLOAT_CODES = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
 
 
 class Limits:
