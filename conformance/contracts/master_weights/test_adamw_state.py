@@ -1,0 +1,221 @@
+"""What `MasterAdamW` promises as a torch optimizer, and what it saves."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import mindspeed_ref
+from conformance import tolerances
+from conformance.compare import assert_identical, assert_same_error, assert_saving
+from conformance.contract import contract
+from conformance.contracts.master_weights.memory import held_bytes
+from conformance.strategies import Fill
+
+NAMES = ("master-weights", "MasterAdamW")
+SHAPES = ((33, 7), (0,), (), (2051,))
+
+
+class Trainer:
+    def __init__(self, subject, package=None, shapes=SHAPES, seed=0, **settings):
+        self.subject = subject
+        self.params = [subject.place(Fill(seed).make(shape, torch.bfloat16)).requires_grad_() for shape in shapes]
+        self.optimizer = (package or subject.impl).MasterAdamW(self.params, **settings)
+
+    def train(self, *batches, scale=1.0):
+        for batch in batches:
+            for param in self.params:
+                param.grad = self.subject.place(Fill(100 + batch, scale).make(param.shape, torch.bfloat16))
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return self
+
+    def values(self):
+        masters = [self.optimizer.master(param) for param in self.params]
+        return [tensor.detach().to("cpu", copy=True) for tensor in (*masters, *self.params)]
+
+
+def assert_all_identical(what, actual, expected):
+    for index, pair in enumerate(zip(actual, expected, strict=True)):
+        assert_identical(f"{what}, tensor {index}", *pair)
+
+
+def through_a_file(state_dict):
+    torch.save(tree_map_only(torch.Tensor, torch.Tensor.cpu, state_dict), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@contract(*NAMES, portable=True)
+@pytest.mark.parametrize(("saved_compressed", "steps_before"), [(False, 2), (True, 2), (False, 0)])
+def test_a_run_resumes_bit_for_bit_by_way_of_the_reference(subject, saved_compressed, steps_before):
+    first = Trainer(subject, lr=0.01, betas=(0.8, 0.9), compress_state=saved_compressed).train(*range(steps_before))
+    saved = through_a_file(first.optimizer.state_dict())
+    assert {leaf.dtype for leaf in tree_leaves(saved) if torch.is_tensor(leaf) and leaf.dim()} == {torch.float32}
+
+    reference = Trainer(subject, mindspeed_ref, seed=1)
+    reference.optimizer.load_state_dict(saved)
+    assert_all_identical("the reference after loading", reference.values(), first.values())
+    resumed = Trainer(subject, seed=2, compress_state=not saved_compressed).train(9)
+    resumed.optimizer.load_state_dict(through_a_file(reference.optimizer.state_dict()))
+    # Loading the model afterwards must not disturb the masters.
+    with torch.no_grad():
+        for param, weight in zip(resumed.params, first.params, strict=True):
+            param.copy_(weight)
+    assert_all_identical("after resuming", resumed.train(5, 6).values(), first.train(5, 6).values())
+
+
+@contract(*NAMES)
+def test_a_loaded_optimizer_shares_nothing_with_its_source(subject):
+    first, second = Trainer(subject).train(0), Trainer(subject)
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    first.train(1, 2)
+    assert_all_identical("the copy", second.train(1, 2).values(), first.values())
+
+
+@contract(*NAMES, portable=True)
+def test_reload_weights_resets_the_masters_and_keeps_the_moments(subject):
+    trainer = Trainer(subject, weight_decay=0.0).train(0, 1)
+    trainer.params[0].data.zero_()
+    trainer.optimizer.reload_weights()
+    for param in trainer.params:
+        assert_identical("master", trainer.optimizer.master(param), param.float())
+    # With no gradient and no decay, only the first moment can move a zero.
+    master = trainer.train(2, scale=0.0).optimizer.master(trainer.params[0]).cpu()
+    assert master.isfinite().all()
+    assert master.count_nonzero() == master.numel()
+
+
+@contract(*NAMES, ours=True, portable=True)
+@pytest.mark.parametrize("value", [0.0, -0.0, 3.0, float("inf")])
+def test_a_write_to_a_parameter_takes_effect_without_reloading(subject, value):
+    for package in (subject.impl, mindspeed_ref):
+        trainer = Trainer(subject, package).train(0)
+        param, before = trainer.params[-1], trainer.optimizer.master(trainer.params[-1])
+        param.data[:1000] = value
+        written = param.detach().clone()
+        trainer.optimizer.param_groups[0]["lr"] = 0.0
+        master = trainer.train(1).optimizer.master(param).cpu()
+        # Adding an update of zero may change the sign of a zero.
+        assert torch.equal(param.detach().cpu(), written.cpu())
+        assert_identical("rounded master", master.bfloat16(), param)
+        assert_identical("masters that were not written", master[1000:], before[1000:])
+
+
+@contract(*NAMES)
+def test_a_closure_runs_once_with_gradients_before_the_update(subject):
+    trainer, twin, losses = Trainer(subject, shapes=[(50,)]), Trainer(subject, shapes=[(50,)]), []
+
+    def closure():
+        losses.append(trainer.params[0].sum())
+        losses[-1].backward()
+        return losses[-1]
+
+    with torch.no_grad():
+        returned = trainer.optimizer.step(closure)
+    assert len(losses) == 1
+    assert returned is losses[0]
+    twin.params[0].grad = torch.ones_like(twin.params[0])
+    assert twin.optimizer.step() is None
+    assert_all_identical("with a closure", trainer.values(), twin.values())
+
+
+@contract(*NAMES)
+def test_groups_can_be_added_and_scheduled(subject):
+    late, twin = Trainer(subject, shapes=[(9,)], seed=3), Trainer(subject, shapes=[(9,)], seed=3, lr=0.25)
+    late.optimizer = Trainer(subject).train(0).optimizer
+    late.optimizer.add_param_group({"params": late.params, "lr": 0.5})
+    torch.optim.lr_scheduler.LambdaLR(late.optimizer, lambda step: 0.5)
+    assert_all_identical("a later group", late.train(1, 2).values(), twin.train(1, 2).values())
+
+
+@contract(*NAMES, ours=True)
+def test_a_step_invalidates_graphs_that_saved_the_old_weights(subject):
+    trainer = Trainer(subject)
+    loss = trainer.params[0].square().sum()
+    trainer.train(0)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+@contract(*NAMES, ours=True)
+def test_a_deep_copy_trains_like_the_original(subject):
+    trainer = Trainer(subject, compress_state=True).train(0)
+    twin = copy.deepcopy(trainer)
+    assert_all_identical("the copy", twin.train(1).values(), trainer.train(1).values())
+
+
+@contract(*NAMES)
+def test_memory_between_steps(subject):
+    shapes = [(512, 320), (40_000,)]
+    count = sum(torch.Size(shape).numel() for shape in shapes)
+
+    def held(build):
+        # The moments drift by many binades after the codec's last scheduled look at them.
+        return held_bytes(subject, lambda: build().train(0, 1, 2).train(3, 4, scale=64.0))
+
+    def stock():
+        trainer = Trainer(subject, shapes=shapes)
+        trainer.optimizer = torch.optim.AdamW([param.detach().float() for param in trainer.params])
+        for master in trainer.optimizer.param_groups[0]["params"]:
+            master.grad = torch.ones_like(master)
+        trainer.optimizer.step()
+        return trainer
+
+    baseline, plain = held(stock), held(lambda: Trainer(subject, shapes=shapes))
+    compressed = held(lambda: Trainer(subject, shapes=shapes, compress_state=True))
+    moments = 2 * torch.float32.itemsize * count
+    assert_saving(
+        subject, "master-weights", "weights and masters", baseline=baseline - moments, measured=plain - moments
+    )
+    assert_saving(
+        subject,
+        "compression",
+        "Adam's moments",
+        baseline=moments,
+        measured=compressed - (plain - moments),
+        at_most=tolerances.OPTIMIZER_STATE_SHARE,
+    )
+
+
+@contract(*NAMES)
+def test_bad_arguments_are_named(subject):
+    param = subject.place(torch.ones(4, dtype=torch.bfloat16)).requires_grad_()
+    bad_settings = [("lr", -1.0), ("lr", float("nan")), ("eps", -1.0), ("weight_decay", -1.0)]
+    for name, value in [*bad_settings, ("betas", (1.0, 0.9)), ("betas", (0.9, -0.1)), ("betas", (0.9,))]:
+        bad = {name: value}
+        assert_same_error(subject, name, lambda package, bad=bad: package.MasterAdamW([param], **bad))
+        assert_same_error(subject, name, lambda package, bad=bad: package.MasterAdamW([{"params": [param], **bad}]))
+    for dtype in (torch.float16, torch.float32):
+        assert_same_error(
+            subject, "params", lambda package, dtype=dtype: package.MasterAdamW([param.detach().to(dtype)])
+        )
+    assert_same_error(subject, "param", lambda package: package.MasterAdamW([param]).master(param.detach()))
+
+
+@contract(*NAMES, ours=True)
+def test_a_refused_gradient_or_state_dict_changes_nothing(subject):
+    damages = [
+        lambda saved: saved.update(version=2),
+        lambda saved: saved.pop("param_groups"),
+        lambda saved: saved["param_groups"][0]["params"].pop(),
+        lambda saved: saved["param_groups"][0].pop("betas"),
+        lambda saved: saved["state"].pop(3),
+        lambda saved: saved["state"][3].pop("step"),
+        lambda saved: saved["state"][3].update(exp_avg=saved["state"][3]["exp_avg"][:-1]),
+        lambda saved: saved["state"][3].update(master=saved["state"][3]["master"].bfloat16()),
+    ]
+    for package in (subject.impl, mindspeed_ref):
+        trainer, twin = Trainer(subject, package).train(0), Trainer(subject, package).train(0)
+        other = Trainer(subject, package, seed=1, lr=0.5).train(1).optimizer.state_dict()
+        for damage in damages:
+            damage(saved := copy.deepcopy(other))
+            with pytest.raises(ValueError, match="state_dict"):
+                trainer.optimizer.load_state_dict(saved)
+        trainer.params[0].grad = torch.ones_like(trainer.params[0])
+        trainer.params[-1].main_grad = trainer.params[0].grad
+        with pytest.raises(ValueError, match="main_grad"):
+            trainer.optimizer.step()
+        del trainer.params[-1].main_grad
+        assert_all_identical("after the refusals", trainer.train(2).values(), twin.train(2).values())

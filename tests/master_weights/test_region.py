@@ -1,0 +1,47 @@
+"""Regions on real memory, cut into many small pieces."""
+
+from unittest import mock
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mindspeed_npu.master_weights import pieces
+from mindspeed_npu.megatron.optimizer.masters import Masters
+from mindspeed_npu.megatron.optimizer.region import Region
+
+
+def random_bits(count, dtype, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8, generator=generator).view(dtype)
+
+
+def same_bits(a, b):
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(world_size=st.sampled_from((1, 2, 3, 4, 4096)), count=st.integers(2, 900), data=st.data())
+def test_any_bits_survive_merging_and_splitting_and_so_do_the_neighbours(world_size, count, data):
+    count += count * world_size % 2
+    rank, border = data.draw(st.integers(0, world_size - 1)), data.draw(st.integers(1, count - 1))
+    bucket = random_bits(count * world_size, torch.bfloat16, 0)
+    with mock.patch.object(pieces, "LARGEST_PIECE", 64):
+        region, bucket = Region.around(bucket) if world_size == 1 else (Region.within(bucket, rank, world_size), bucket)
+    bucket = bucket[: count * world_size]
+    expected_weights, own = bucket.clone(), slice(rank * count, (rank + 1) * count)
+    masters, spans = Masters(), (slice(0, border), slice(border, count))
+    mains = [torch.empty(span.stop - span.start) for span in spans]
+    masters.add_aliased(region, zip(mains, spans, strict=True))
+    assert same_bits(torch.cat([masters.read(main) for main in mains]), bucket[own].float())
+
+    written, stepped = (random_bits(count, torch.float32, seed) for seed in (1, 2))
+    for main, span in zip(mains, spans, strict=True):
+        masters.write(main, written[span])
+    with masters.stepping():
+        assert same_bits(torch.cat(mains), written)
+        for main, span in zip(mains, spans, strict=True):
+            main.copy_(stepped[span])
+    assert same_bits(torch.cat([masters.read(main) for main in mains]), stepped)
+    expected_weights[own] = torch.where(stepped.isnan(), bucket[own], stepped.bfloat16())
+    assert same_bits(bucket, expected_weights)
