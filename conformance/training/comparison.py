@@ -25,6 +25,7 @@ _KEEPS_GRADIENT_BITS = {
     "disable_gloo_group",
     "hccl_slice_size",
     "split_param_sync",
+    "moe_permutation_async_comm",
     "prof_file",
     "recompute_activation_function",
     "recompute_activation_function_num_layers",

@@ -11,6 +11,7 @@ from mindspeed_npu.megatron import device as stand_in
 from mindspeed_npu.megatron.patching import Patch, assign, wrap
 
 _TORCH_NORM = "megatron.core.transformer.torch_norm:WrappedTorchNorm"
+_MOE_LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 
@@ -22,7 +23,7 @@ _SEAMS = [
         "puts norm + linear into whatever spec the script passed, and attaches recompute and compression",
     ),
     wrap(
-        "megatron.core.transformer.moe.moe_layer:MoELayer",
+        _MOE_LAYER,
         "__init__",
         seams.building_moe_layer,
         "puts in our experts, whatever the spec, with their dispatcher and process groups",
@@ -81,6 +82,18 @@ _REPAIRS = [
         "__new__",
         repairs.building_norm,
         "the torch norm refuses sequence parallelism and zero-centred gamma",
+    ),
+    wrap(
+        _DISTRIBUTED_OPTIMIZER,
+        "__init__",
+        repairs.indexing_shards,
+        "with fp32 and 16-bit parameters in one group, checkpoints pair parameters with each other's state",
+    ),
+    wrap(
+        _MOE_LAYER,
+        "__init__",
+        repairs.marking_experts,
+        "at EP 1 experts are reduced over the dense group even where expert TP differs from TP: replicas diverge",
     ),
     wrap(_DISTRIBUTED_OPTIMIZER, "state_dict", repairs.saving_optimizer, "saving fails until torch's Adam has stepped"),
     wrap(

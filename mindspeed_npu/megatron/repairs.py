@@ -67,6 +67,17 @@ def _main_param(optimizer: Any, model_param: Tensor) -> Any:
     return optimizer.optimizer.param_groups[group]["params"][position]
 
 
+def indexing_shards(init: Function) -> Function:
+    def build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        init(optimizer, *args, **kwargs)
+        for group, fp32_params in enumerate(getattr(optimizer, "model_fp32_groups", ())):
+            # The order in which the inner optimizer was given their shards.
+            for position, param in enumerate(fp32_params + optimizer.model_float16_groups[group]):
+                optimizer.model_param_group_index_map[param] = (group, position)
+
+    return build
+
+
 def saving_optimizer(state_dict: Function) -> Function:
     def save(optimizer: Any) -> Any:
         if not _uses_torch_adam(optimizer):
@@ -147,3 +158,13 @@ def returning_own_output(forward: Function) -> Function:
 
 def building_checkpoint(init: Function) -> Function:
     return lambda checkpoint, fp8=False: init(checkpoint, fp8 or None)
+
+
+def marking_experts(init: Function) -> Function:
+    def build(layer: Any, *args: Any, **kwargs: Any) -> None:
+        init(layer, *args, **kwargs)
+        if layer.config.expert_tensor_parallel_size != layer.config.tensor_model_parallel_size:
+            for param in layer.experts.parameters():
+                param.allreduce = False
+
+    return build

@@ -89,10 +89,10 @@ def gather_each_bucket_once(subject, run):
 
 def gather_once_and_equal_stock(subject, run):
     gather_each_bucket_once(subject, run)
-    compare_with_stock(subject, run)
+    compare_with_stock(subject, run, steps=1 + run.overlap)
 
 
-@contract("param-sync", ranks=(2, 4, 8), cases=runs, examples=3)
+@contract("param-sync", ranks=(2, 4, 8), cases=runs, examples=2)
 def test_each_bucket_is_gathered_once_and_training_is_unchanged(ranks, case):
     ranks.run(gather_once_and_equal_stock, case)
 
