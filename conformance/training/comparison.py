@@ -1,17 +1,20 @@
 """Compares a run with stock Megatron a step at a time, from shared state: gradients, then updates, then replicas."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from conformance import evidence, tolerances
 from conformance.compare import Mismatch, assert_identical, assert_share, rms
 from conformance.subject import Subject
 from conformance.training.description import Run
+from conformance.training.groups import host_group
 from conformance.training.job import Job
 from conformance.training.routing import Routing
 from mindspeed_npu.megatron.options import Options
@@ -55,6 +58,8 @@ def compare_with_stock(subject: Subject, run: Run, steps: int = 2, baseline: Map
 
 
 class Comparison:
+    """Its methods are collective, and raise a Mismatch on every rank or on none."""
+
     def __init__(self, candidate: Job, baseline: Job, subject: Subject) -> None:
         self.candidate, self.baseline = candidate, baseline
         if candidate.atlas.shapes != baseline.atlas.shapes:
@@ -64,6 +69,8 @@ class Comparison:
         same_gradients = arithmetic_options(ours) == arithmetic_options(theirs)
         self._same_updates = same_gradients and bool(ours.get("fused_adamw")) == bool(theirs.get("fused_adamw"))
         self._oracle = None if same_gradients else Job(subject, _in_fp32(baseline.run))
+        # This rank's mean loss at each step, on the last pipeline stage.
+        self.losses: dict[str, list[float]] = {"ours": [], "stock": []}
         self._masters = candidate.optimizer_state()
         self._assert_identical("first masters", self._masters, baseline.optimizer_state())
 
@@ -83,12 +90,15 @@ class Comparison:
             self.baseline.atlas.fill(self.baseline.state_parts("param"), self._masters)
         if self._oracle:
             self._oracle.atlas.fill(self._oracle.weight_parts(), weights)
-            self._judge_gradients(when, batch, gradients, routing, self._oracle)
+            expected_losses = self._judge_gradients(when, batch, gradients, routing, self._oracle)
             self.baseline.atlas.fill(self.baseline.gradient_parts(), gradients)
         else:
             expected_losses = self.baseline.forward_backward(batch)
             self._assert_identical(f"{when} gradient", gradients, self.baseline.gradients())
-            assert_identical(f"{when} losses", losses, expected_losses)
+            with _on_every_rank():
+                assert_identical(f"{when} losses", losses, expected_losses)
+        for name, values in (("ours", losses), ("stock", expected_losses)):
+            self.losses[name] += [values.mean().item()] if len(values) else []
         self._compare_updates(when)
 
     def finish(self) -> None:
@@ -100,11 +110,12 @@ class Comparison:
         self._assert_identical(what, weights, self._masters.to(self.candidate.run.model.dtype).float())
         return weights
 
-    def _judge_gradients(self, when: str, batch: int, gradients: Tensor, routing: Routing, oracle: Job) -> None:
+    def _judge_gradients(self, when: str, batch: int, gradients: Tensor, routing: Routing, oracle: Job) -> Tensor:
+        """Returns stock's losses."""
         stock_routing, exact_routing = Routing(routing), Routing(routing)
-        for job, replay in ((self.baseline, stock_routing), (oracle, exact_routing)):
-            with replay.following(job):
-                job.forward_backward(batch)
+        with stock_routing.following(self.baseline), exact_routing.following(oracle):
+            stock_losses = self.baseline.forward_backward(batch)
+            oracle.forward_backward(batch)
         floor = tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(self.candidate.run.model.dtype)
 
         def judge(what: str, actual: Tensor, stock: Tensor, exact: Tensor) -> None:
@@ -113,28 +124,32 @@ class Comparison:
 
         # Top-k is Megatron's own, so a token can flip only by as much as these logits err.
         logits = [seen.logits() for seen in (routing, stock_routing, exact_routing)]
-        for layer in logits[0]:
-            judge(f"router logits of layer {layer}", *(by_layer[layer] for by_layer in logits))
+        with _on_every_rank():
+            for layer in logits[0]:
+                judge(f"router logits of layer {layer}", *(by_layer[layer] for by_layer in logits))
         if logits[0]:
             evidence.current().count("routing flips", stock_routing.flips)
         wholes = [oracle.atlas.by_key(whole) for whole in (gradients, self.baseline.gradients(), oracle.gradients())]
         for key in wholes[0]:
             judge(f"gradient of {key}", *(by_key[key] for by_key in wholes))
+        return stock_losses
 
     def _compare_updates(self, when: str) -> None:
         taken, norm = self.candidate.step()
-        if not taken or norm is None:
-            raise Mismatch(f"{when} the optimizer skipped a step with finite gradients")
-        get_stock_norm = self.baseline.optimizer.get_grad_norm
+        stock_norms, get_stock_norm = [], self.baseline.optimizer.get_grad_norm
 
         # A norm summed in another order would clip by another factor, so it is judged apart and then shared.
         def shared_norm() -> float:
-            bound = self.baseline.atlas.size * tolerances.WORKING_ROUNDOFF * norm if self._oracle else 0.0
-            assert_share(f"{when} gradient norm: error", abs(norm - float(get_stock_norm())), bound)
-            return norm
+            stock_norms.append(float(get_stock_norm()))
+            return stock_norms[0] if norm is None else norm
 
         with mock.patch.object(self.baseline.optimizer, "get_grad_norm", shared_norm):
             self.baseline.step()
+        with _on_every_rank():
+            if not (taken and stock_norms) or norm is None:
+                raise Mismatch(f"{when} an optimizer skipped a step with finite gradients")
+            bound = self.baseline.atlas.size * tolerances.WORKING_ROUNDOFF * norm if self._oracle else 0.0
+            assert_share(f"{when} gradient norm: error", abs(norm - stock_norms[0]), bound)
 
         before, self._masters = self._masters, self.candidate.optimizer_state()
         expected = self.baseline.optimizer_state()
@@ -156,6 +171,20 @@ class Comparison:
         by_key = self.baseline.atlas.by_key
         for (key, ours), theirs in zip(by_key(actual).items(), by_key(expected).values(), strict=True):
             assert_identical(f"{what} of {key}", ours, theirs)
+
+
+@contextmanager
+def _on_every_rank() -> Iterator[None]:
+    """For checks of what only this rank sees: if it alone stopped, the others would wait in the next collective."""
+    message = None
+    try:
+        yield
+    except Mismatch as mismatch:
+        message = f"{mismatch} on rank {dist.get_rank()}"
+    messages: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(messages, message, group=host_group())
+    if first := next(filter(None, messages), None):
+        raise Mismatch(first)
 
 
 def _in_fp32(run: Run) -> Run:

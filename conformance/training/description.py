@@ -52,8 +52,9 @@ class Model(_Brief):
     dtype: torch.dtype = torch.bfloat16
     # A parameter is frozen if its key in a checkpoint contains one of these.
     frozen: tuple[str, ...] = ()
-    # Further keywords of TransformerConfig; they win.
+    # Further keywords of TransformerConfig and of GPTModel; they win.
     config: Mapping[str, Any] = field(default_factory=dict)
+    gpt: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)

@@ -201,17 +201,17 @@ class Job:
     def _build_model(self, stage: int) -> Any:
         layout, model = self.run.layout, self.run.model
         vp_stage = stage if layout.virtual_stages > 1 else None
-        return GPTModel(
-            self.config,
-            get_gpt_decoder_block_spec(self.config, False, model.norm, vp_stage=vp_stage),
-            vocab_size=model.vocabulary,
-            max_sequence_length=model.sequence,
-            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
-            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
-            share_embeddings_and_output_weights=model.tied_embeddings,
-            position_embedding_type="rope" if layout.cp == 1 else "learned_absolute",
-            vp_stage=vp_stage,
-        ).to(self.device)
+        keywords = {
+            "vocab_size": model.vocabulary,
+            "max_sequence_length": model.sequence,
+            "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+            "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+            "share_embeddings_and_output_weights": model.tied_embeddings,
+            "position_embedding_type": "rope" if layout.cp == 1 else "learned_absolute",
+            "vp_stage": vp_stage,
+        }
+        spec = get_gpt_decoder_block_spec(self.config, False, model.norm, vp_stage=vp_stage)
+        return GPTModel(self.config, spec, **{**keywords, **model.gpt}).to(self.device)
 
     def _initialize(self) -> None:
         """Zero biases and unit scales would hide faults, so everything is random. It is exact in bf16."""

@@ -1,6 +1,28 @@
 """The features inside Megatron. Nothing is imported from Megatron, and nothing changes, until `enable()`."""
 
+from typing import Any
+
 from mindspeed_npu.megatron.arguments import add_arguments
-from mindspeed_npu.megatron.switch import disable, enable
 
 __all__ = ["add_arguments", "disable", "enable"]
+
+
+def enable(*, device: str = "auto", **options: Any) -> None:
+    """Adapts Megatron to the device, and switches features on for what is built from now on.
+
+    Call it before or after importing Megatron. The options are MindSpeed's flag names with underscores, and all
+    are off by default. Each call replaces the earlier options; models and optimizers already built keep theirs.
+    `device` is "npu", "cuda" or "cpu"; "auto" takes the first of these that torch can use.
+    Bad options raise ValueError and change nothing.
+    """
+    # Imported late, so that flags can be read and checked without loading torch.
+    from mindspeed_npu.megatron import switch
+
+    switch.turn_on(device, options)
+
+
+def disable() -> None:
+    """Undoes every patch. Without CUDA, Megatron then no longer runs, not even a model that is already built."""
+    from mindspeed_npu.megatron import switch
+
+    switch.turn_off()

@@ -12,6 +12,7 @@ from mindspeed_npu.megatron.patching import Patch, assign, wrap
 
 _TORCH_NORM = "megatron.core.transformer.torch_norm:WrappedTorchNorm"
 _MOE_LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
+_CHECKPOINT_FUNCTION = "megatron.core.tensor_parallel.random:CheckpointFunction"
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 
@@ -35,7 +36,7 @@ _SEAMS = [
         "compresses the layer inputs that full recompute saves outside the layers",
     ),
     wrap(
-        "megatron.core.tensor_parallel.random:CheckpointFunction",
+        _CHECKPOINT_FUNCTION,
         "forward",
         fp8.replaying_scales,
         "a rerun must see the 8-bit scales of its first run",
@@ -125,6 +126,12 @@ _REPAIRS = [
         "forward",
         repairs.returning_own_output,
         "an expert adds its bias in place to a view, which autograd refuses",
+    ),
+    wrap(
+        _CHECKPOINT_FUNCTION,
+        "forward",
+        repairs.returning_no_parameter,
+        "a recomputed MLP returns its bias, which then depends on itself: backward never ends",
     ),
     wrap(
         "megatron.core.tensor_parallel.random:CheckpointWithoutOutput",

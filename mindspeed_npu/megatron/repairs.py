@@ -160,6 +160,16 @@ def building_checkpoint(init: Function) -> Function:
     return lambda checkpoint, fp8=False: init(checkpoint, fp8 or None)
 
 
+def returning_no_parameter(forward: Function) -> Function:
+    def call(*args: Any) -> Any:
+        outputs = forward(*args)
+        if not isinstance(outputs, tuple):
+            return outputs
+        return tuple(output.detach() if isinstance(output, torch.nn.Parameter) else output for output in outputs)
+
+    return call
+
+
 def marking_experts(init: Function) -> Function:
     def build(layer: Any, *args: Any, **kwargs: Any) -> None:
         init(layer, *args, **kwargs)

@@ -19,20 +19,13 @@ _applied = ExitStack()
 _device: str | None = None
 
 
-def enable(*, device: str = "auto", **options: Any) -> None:
-    """Adapts Megatron to the device, and switches features on for what is built from now on.
-
-    Call it before or after importing Megatron. The options are MindSpeed's flag names with underscores, and all
-    are off by default. Each call replaces the earlier options; models and optimizers already built keep theirs.
-    `device` is "npu", "cuda" or "cpu"; "auto" takes the first of these that torch can use.
-    Bad options raise ValueError and change nothing.
-    """
+def turn_on(device: str, options: dict[str, Any]) -> None:
     global _applied, _device
     chosen = Options.from_names(options)
     device = choose_device(device)
     seams.check_present(chosen)
     if device != _device:
-        disable()
+        turn_off()
         with ExitStack() as applied, warnings.catch_warnings():
             # Doing without these two is the point of the adaptor.
             warnings.filterwarnings("ignore", message=".*(Transformer Engine|Apex).* not installed")
@@ -43,8 +36,7 @@ def enable(*, device: str = "auto", **options: Any) -> None:
     _announce(device, chosen)
 
 
-def disable() -> None:
-    """Undoes every patch. Without CUDA, Megatron then no longer runs, not even a model that is already built."""
+def turn_off() -> None:
     global _device
     _applied.close()
     _device, seams.options = None, Options()

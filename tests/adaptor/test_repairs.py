@@ -119,12 +119,19 @@ def test_every_parameter_gets_a_gradient_that_its_replicas_agree_on(ranks, run):
         ("LayerNorm", {"layernorm_zero_centered_gamma": True, "persist_layer_norm": True}),
         ("RMSNorm", {"layernorm_zero_centered_gamma": True}),
         ("LayerNorm", {"recompute_granularity": "selective", "recompute_modules": ["layernorm"]}),
+        ("LayerNorm", {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}),
         ("RMSNorm", {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}),
     ],
-    ids=["zero-centred LayerNorm", "zero-centred RMSNorm", "selective recompute", "full recompute with dropout"],
+    ids=[
+        "zero-centred LayerNorm",
+        "zero-centred RMSNorm",
+        "recomputed norms",
+        "recomputed MLP",
+        "full recompute with dropout",
+    ],
 )
 def test_settings_that_change_no_gradient(ranks, norm, config):
-    ranks.run(same_gradients, Model(layers=1, norm=norm, dropout=0.1, dtype=torch.float32), config)
+    ranks.run(same_gradients, Model(layers=1, norm=norm, bias=True, dropout=0.1, dtype=torch.float32), config)
 
 
 def same_gradients(subject, model, config):

@@ -50,7 +50,7 @@ def keep_the_old_weights(job):
 def shift_the_logits(job):
     router = job.models[0].decoder.layers[0].mlp.router
     gating = router.gating
-    router.gating = lambda tokens: gating(tokens) + 0.05
+    router.gating = lambda tokens: gating(tokens) + 0.05 * dist.get_rank()
 
 
 def catch(subject, run, fault, message):

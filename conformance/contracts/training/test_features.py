@@ -80,7 +80,7 @@ def test_all_together_on_three_axes_at_once(ranks):
 
 def footprint(subject, run):
     """The bytes that a rank holds when backward begins, and those that it gathers in a step."""
-    memory = NewStorages()
+    memory = NewStorages(subject.device)
     job = Job(subject, run)
     job.forward_backward(0)
     with Collectives() as traffic:

@@ -8,10 +8,9 @@ from unittest import mock
 
 import pytest
 
-from conformance import tolerances
+from conformance import evidence, tolerances
 from conformance.compare import Mismatch, assert_saving
 from conformance.contract import contract
-from conformance.evidence import Evidence
 from conformance.meters import Collectives
 from conformance.training import Job, Layout, Model, Run
 from conformance.training.comparison import Comparison
@@ -29,6 +28,7 @@ def flagship(subject, sabotage=None):
     for batch in range(3):
         comparison.step(batch)
     comparison.finish()
+    evidence.current().losses = comparison.losses
     gathered = []
     for each in (stock, job):
         with Collectives() as meter:
@@ -56,7 +56,7 @@ def with_duplicate_gather(subject):
 @contract(("master-weights", "param-sync"), ranks=4, depth="default")
 def test_the_flagship_fails_with_the_duplicate_gather(subject, ranks):
     # The planted waste is not a finding about the implementation.
-    with mock.patch("conformance.evidence._current", Evidence()), pytest.raises(Mismatch, match="gathered bytes"):
+    with mock.patch.object(evidence, "_current", evidence.Evidence()), pytest.raises(Mismatch, match="gathered bytes"):
         judge(subject, ranks, with_duplicate_gather)
 
 
