@@ -1,0 +1,1 @@
+"""Contracts of the lossless codec and of activation compression."""

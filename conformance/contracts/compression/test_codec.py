@@ -1,0 +1,160 @@
+"""`compress` and `decompress` keep every bit, and make what can be made smaller smaller."""
+
+import pytest
+import torch
+
+import mindspeed_ref
+from conformance import tolerances
+from conformance.compare import assert_identical, assert_same_error, assert_saving
+from conformance.contract import contract
+from conformance.contracts.compression.samples import Sample, samples
+from conformance.differentiate import poisoned_memory, unchanged
+from conformance.meters import NewStorages
+from conformance.strategies import FLOAT_DTYPES
+
+CODEC = ("compression", "compress", "decompress")
+AWKWARD = [
+    Sample(()),
+    Sample((1,), layout="every_other"),
+    Sample((3, 0, 2), torch.float32),
+    Sample((32768,), torch.float16, "noise"),
+    Sample((65537,), kind="outlier", seed=1),
+    Sample((257, 512), torch.float32, "nearly_widened", "transposed"),
+    Sample((131073,), kind="drifting", layout="offset"),
+]
+
+
+@contract(*CODEC, portable=True, cases=samples(70_000), always=AWKWARD, examples=90)
+def test_every_bit_returns(subject, case):
+    tensor = case.make()
+    placed = subject.place(tensor)
+    with unchanged({"tensor": placed}), poisoned_memory():
+        restored = subject.impl.decompress(subject.impl.compress(placed))
+    assert restored.device == placed.device
+    assert_identical("the restored tensor", restored, tensor)
+
+
+@contract(*CODEC, "Compressed", portable=True, cases=samples(40_000), always=AWKWARD[:5], examples=45)
+def test_each_side_reads_the_others_bytes(subject, case):
+    tensor = case.make()
+    ours, theirs = subject.impl.compress(subject.place(tensor)).to_bytes(), mindspeed_ref.compress(tensor).to_bytes()
+    assert isinstance(ours, bytes)
+    assert len(ours) <= tolerances.CODEC_WORST_GROWTH * tensor.nbytes + tolerances.CODEC_HEADER_BYTES
+    assert_identical(
+        "read by the reference", mindspeed_ref.decompress(mindspeed_ref.Compressed.from_bytes(ours)), tensor
+    )
+    assert_identical(
+        "written by the reference", subject.impl.decompress(subject.impl.Compressed.from_bytes(theirs)), tensor
+    )
+
+
+@contract(*CODEC, portable=True)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+def test_every_16_bit_pattern_returns(subject, dtype):
+    patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    if dtype == torch.float32:
+        patterns = torch.stack([patterns.flip(0), patterns], dim=1).ravel()
+    # Alone they are stored raw. Among ordinary values they are rare symbols of a coded block.
+    ordinary = Sample((65536, 3), dtype).make().view(torch.int16)
+    mixed = torch.cat([patterns.view(65536, -1), ordinary], dim=1)
+    for tensor in (patterns.view(dtype), mixed.view(dtype)):
+        restored = subject.impl.decompress(subject.impl.compress(subject.place(tensor)))
+        assert_identical("the restored patterns", restored, tensor)
+
+
+@contract(*CODEC, portable=True, depth="default", devices=["cpu", "cuda"])
+def test_a_long_tensor_returns(subject):
+    tensor = Sample((2**21 + 3,), kind="drifting").make()
+    assert_identical(
+        "the restored tensor", subject.impl.decompress(subject.impl.compress(subject.place(tensor))), tensor
+    )
+
+
+@contract(*CODEC, portable=True)
+@pytest.mark.parametrize("kind", ["normal", "noise", "constant"])
+def test_a_compressed_tensor_shares_nothing(subject, kind):
+    tensor, other = Sample((32768,), kind=kind).make(), Sample((32768,), kind="drifting", seed=1).make()
+    placed = subject.place(tensor)
+    compressed = subject.impl.compress(placed)
+    placed.fill_(1)
+    subject.impl.decompress(compressed).fill_(2)
+    later = subject.impl.compress(subject.place(other))
+    assert_identical("the first tensor, decompressed again", subject.impl.decompress(compressed), tensor)
+    assert_identical("the later tensor", subject.impl.decompress(later), other)
+
+
+@contract(*CODEC)
+def test_a_tensor_in_a_graph_is_taken_as_data(subject):
+    tensor = subject.place(Sample((40, 50)).make()).requires_grad_()
+    for each in (tensor, tensor * 2, torch.nn.Parameter(tensor.detach()), tensor._neg_view()):
+        restored = subject.impl.decompress(subject.impl.compress(each))
+        assert not restored.requires_grad
+        assert_identical("the restored tensor", restored, each.resolve_neg())
+    assert tensor.untyped_storage().resizable(), "recompute can no longer free a tensor that was compressed"
+
+
+@contract(*CODEC, portable=True)
+@pytest.mark.parametrize(
+    ("sample", "share"),
+    [
+        *((Sample((512, 256), dtype), share) for dtype, share in tolerances.CODEC_NORMAL_SHARE.items()),
+        (Sample((512, 256), torch.float32, "widened"), tolerances.CODEC_NORMAL_SHARE[torch.bfloat16] / 2),
+    ],
+    ids=["bf16", "fp16", "fp32", "widened"],
+)
+def test_normal_values_shrink(subject, sample, share):
+    tensor = sample.make()
+    compressed = subject.impl.compress(subject.place(tensor))
+    assert compressed.nbytes == compressed.device_nbytes + compressed.host_nbytes
+    what = f"normal {str(sample.dtype).removeprefix('torch.')} values"
+    assert_saving(
+        subject, "compression", what, baseline=tensor.nbytes, measured=compressed.device_nbytes, at_most=share
+    )
+
+
+@contract(*CODEC, "Compressed", portable=True, ours=True)
+def test_zeros_all_but_vanish(subject):
+    tensor = torch.zeros(100_001)
+    written = subject.impl.compress(subject.place(tensor)).to_bytes()
+    assert len(written) <= tolerances.CODEC_CONSTANT_SHARE * tensor.nbytes
+
+
+@contract(*CODEC, portable=True, devices=["cpu"])
+@pytest.mark.parametrize("kind", ["normal", "noise", "outlier"])
+def test_nbytes_counts_all_that_is_held(subject, kind):
+    tensor = Sample((100_001,), kind=kind).make()
+    with NewStorages() as made:
+        compressed = subject.impl.compress(tensor)
+    assert made.live_bytes() <= compressed.nbytes == compressed.device_nbytes + compressed.host_nbytes
+    assert compressed.nbytes <= tolerances.CODEC_WORST_GROWTH * tensor.nbytes + tolerances.CODEC_HEADER_BYTES
+
+
+def emptied():
+    tensor = torch.ones(8)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+BAD_TENSORS = {
+    "list": lambda: [1.0],
+    "fp64": lambda: torch.ones(3, dtype=torch.float64),
+    "int16": lambda: torch.ones(3, dtype=torch.int16),
+    "sparse": lambda: torch.ones(3).to_sparse(),
+    "meta": lambda: torch.ones(3, device="meta"),
+}
+
+
+@contract(*CODEC)
+@pytest.mark.parametrize("bad", BAD_TENSORS)
+def test_a_bad_tensor_is_refused(subject, bad):
+    assert_same_error(subject, "tensor", lambda package: package.compress(BAD_TENSORS[bad]()))
+
+
+@contract(*CODEC, ours=True)
+def test_an_emptied_tensor_is_refused(subject):
+    assert_same_error(subject, "tensor", lambda package: package.compress(emptied()))
+
+
+@contract(*CODEC)
+def test_only_a_compressed_tensor_decompresses(subject):
+    assert_same_error(subject, "compressed", lambda package: package.decompress(b"MSLC"))
