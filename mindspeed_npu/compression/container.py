@@ -32,7 +32,7 @@ def framing_nbytes(shape: torch.Size, segments: Segments) -> int:
 def write(shape: torch.Size, dtype: torch.dtype, segments: Segments) -> bytes:
     header = _HEADER.pack(_MAGIC, _VERSION, DTYPES.index(dtype), segments.block.bit_length() - 1, len(shape))
     framing = header + struct.pack(f"<{len(shape)}Q", *shape) + segments.sizes.astype("<u4").tobytes()
-    data = np.from_dlpack(segments.data.cpu()).data
+    data = segments.data.cpu().numpy().data
     return b"".join([framing, data, _CHECKSUM.pack(zlib.crc32(data, zlib.crc32(framing)))])
 
 

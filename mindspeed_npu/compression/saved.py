@@ -109,7 +109,8 @@ class SavedStorage:
 
     def read(self, view: SavedView) -> Tensor:
         """The view's tensor, with its strides and its version counter."""
-        if self._wait_for_encoding is not None and self.device.type == "cpu":
+        # Decoding follows encoding on the side stream, so there only a storage that did not shrink has to wait.
+        if self._wait_for_encoding is not None and (self.device.type == "cpu" or self._compressed is None):
             self._wait_for_encoding()
         tensor = view.alias.detach()
         if self._compressed is None:

@@ -31,7 +31,8 @@ def start(work: Callable[[], None], tensor: Tensor, after: Collection[Stream]) -
     """
     if tensor.is_cpu:
         _shorten_backlog(_MAX_BACKLOG - 1)
-        future = _worker().submit(work)
+        # Handed over in a list, so that the worker has let go of the tensor by the time it reports that it is done.
+        future = _worker().submit(lambda box: box.pop()(), [work])
         _backlog.append(future)
         return future.result
 

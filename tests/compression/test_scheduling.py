@@ -1,6 +1,7 @@
 """When, and on which thread, saved activations are encoded and decoded."""
 
 import copy
+import gc
 import multiprocessing
 import threading
 from types import SimpleNamespace
@@ -51,6 +52,19 @@ def test_each_call_site_is_fitted_on_mindspeeds_schedule():
             fitted_at += [step] * (fit.call_count - before)
         del loss
     assert fitted_at == [1, 1, 2, 2, 3, 3, 100, 100, 200, 200]
+
+
+def test_a_long_run_keeps_nothing_from_step_to_step():
+    x, objects = leaf(), {}
+    for step in range(301):
+        with compress_activations():
+            loss = sines(x, 3)
+        if step % 3:
+            loss.backward()
+        if step in (60, 300):
+            gc.collect()
+            objects[step] = len(gc.get_objects())
+    assert objects[300] - objects[60] < 300 - 60
 
 
 class Layer(torch.nn.Module):

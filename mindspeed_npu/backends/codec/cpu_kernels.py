@@ -103,7 +103,7 @@ def _encode_segment(symbols: Bytes, levels: Bytes, scratch: Bytes, out: Bytes) -
     codes, passed_on = scratch[0], scratch[1]
     waiting, written = symbols, 0
     while levels[0] and len(waiting):
-        width = np.int64(levels[0])
+        width = _signed(levels[0])
         header = 1 << width
         end = written + header + _code_bytes(len(waiting), width)
         if end >= len(out):
@@ -131,7 +131,7 @@ def _decode_segment(segment: Bytes, scratch: Bytes, out: Bytes) -> bool:
     starts, counts = np.empty(MAX_LEVELS, np.int64), np.empty(MAX_LEVELS, np.int64)
     depth, read, count = 0, 0, len(out)
     while segment[read]:
-        width = np.int64(segment[read])
+        width = _signed(segment[read])
         if width > MAX_WIDTH or depth == MAX_LEVELS:
             return False
         end = read + (1 << width) + _code_bytes(count, width)
@@ -147,7 +147,7 @@ def _decode_segment(segment: Bytes, scratch: Bytes, out: Bytes) -> bool:
     _copy(segment[read + 1 :], known)
     for level in range(depth - 1, -1, -1):
         start, count = starts[level], counts[level]
-        width = np.int64(segment[start])
+        width = _signed(segment[start])
         first = start + (1 << width)
         _unpack(segment[first : first + _code_bytes(count, width)], width, codes)
         _look_up(codes[:count], segment[start + 1 : first + 1], known, codes if level else out)
@@ -209,7 +209,7 @@ def _name_symbols(symbols: Bytes, alphabet: Bytes, codes: Bytes, passed_on: Byte
         codes[i], passed_on[escapes] = named, symbol
         escapes += np.uint64(named == escape)
     codes[len(symbols) : len(symbols) + -len(symbols) % 64] = 0
-    return int(np.int64(escapes))
+    return _signed(escapes)
 
 
 @_compiled
@@ -282,3 +282,9 @@ def _copy(source: Bytes, target: Bytes) -> int:
     for i in range(len(source)):
         target[i] = source[i]
     return len(source)
+
+
+@_compiled
+def _signed(number: np.integer) -> int:
+    # numba's int() keeps an unsigned type, and arithmetic on mixed signs would give floats.
+    return int(np.int64(number))

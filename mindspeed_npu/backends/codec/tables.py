@@ -67,7 +67,7 @@ def spread_sample(values: Tensor, size: int) -> Tensor:
 def fit_levels(values: Tensor) -> list[Levels]:
     """Returns each plane's levels, from a sample that is read back to the host."""
     sample = spread_sample(values, _SAMPLE_SIZE).cpu()
-    return [_cheapest_levels(np.bincount(np.from_dlpack(plane), minlength=256)) for plane in to_planes(sample)]
+    return [_cheapest_levels(torch.bincount(plane, minlength=256).numpy()) for plane in to_planes(sample)]
 
 
 def _cheapest_levels(counts: NDArray[np.intp]) -> Levels:
