@@ -12,6 +12,8 @@
 
 enum { OK = 0, INVALID = 100000, NO_SUCH_DEVICE = 107001, NO_CONTEXT = 107002, OUT_OF_MEMORY = 207001, NO_MODEL = 561000 };
 enum { DEVICE_TO_HOST = 2, MAX_STREAMS = 1024, POISON = 0xFF };
+enum { CUBE_CORES = 0, VECTOR_CORES = 1, JIT_COMPILE = 2, TOTAL_MEMORY = 301, ON_HOST = 0, UNREGISTERED = 2 };
+#define DEVICE_BYTES (64ull << 30)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 #define LOCKED(statement) do { pthread_mutex_lock(&lock); statement; pthread_mutex_unlock(&lock); } while (0)
@@ -48,12 +50,39 @@ int aclrtGetDevice(int *index) { if (device < 0) return NO_CONTEXT; *index = dev
 int aclrtGetCurrentContext(uintptr_t *context) { *context = device + 1; return OK; }
 int aclrtSetCurrentContext(uintptr_t context) { device = (int)context - 1; return OK; }
 int aclrtGetPrimaryCtxState(int index, unsigned *flags, int *active) { *active = 1; return OK; }
-int aclrtGetMemInfo(int kind, size_t *available, size_t *total) { *available = *total = 64ull << 30; return OK; }
+int aclrtGetMemInfo(int kind, size_t *available, size_t *total) { *available = *total = DEVICE_BYTES; return OK; }
 const char *aclrtGetSocName(void) {
     const char *chip = getenv("MINDSPEED_EMULATED_CHIP");
     if (chip && !strcmp(chip, "950")) return "Ascend950PR_9599";
     return chip && !strcmp(chip, "a3") ? "Ascend910_9391" : "Ascend910B1";
 }
+int aclrtDeviceCanAccessPeer(int *can) { *can = 1; return OK; }
+int aclrtGetLogicDevIdByUserDevId(int index, int *logical) { *logical = index; return OK; }
+int aclrtDeviceGetUuid(int index, char *uuid) { memset(uuid, index, 16); return OK; }
+
+/* Every chip is given the cores, cache and memory of a 910B1. */
+int aclGetDeviceCapability(unsigned index, int kind, int64_t *value) {
+    *value = kind == CUBE_CORES ? 24 : kind == VECTOR_CORES ? 48 : 192 << 20;
+    return OK;
+}
+int aclrtGetResInCurrentThread(int kind, unsigned *cores) { *cores = kind == CUBE_CORES ? 24 : 48; return OK; }
+int aclrtGetDeviceResLimit(int index, int kind, unsigned *cores) { return aclrtGetResInCurrentThread(kind, cores); }
+int aclrtGetStreamResLimit(void *stream, int kind, unsigned *cores) { return aclrtGetResInCurrentThread(kind, cores); }
+int aclrtGetDeviceInfo(unsigned index, int attribute, int64_t *value) {
+    *value = attribute == TOTAL_MEMORY ? (int64_t)DEVICE_BYTES : 0;
+    return OK;
+}
+
+/* Overflow gives infinity, bf16 exists, and kernels are not compiled on demand. */
+int aclGetCannAttributeList(const int **list, size_t *count) {
+    static const int attributes[] = {0, 1, JIT_COMPILE};
+    *list = attributes;
+    *count = 3;
+    return OK;
+}
+int aclGetCannAttribute(int attribute, int *value) { *value = attribute != JIT_COMPILE; return OK; }
+int aclrtGetSysParamOpt(int option, int64_t *value) { *value = 0; return OK; }
+int aclrtGetStreamOverflowSwitch(void *stream, unsigned *on) { *on = 0; return OK; }
 int aclsysGetCANNVersion(int package, char *version) { strcpy(version, "9.0.0"); return OK; }
 int aclsysGetVersionStr(char *package, char *version) { strcpy(version, "9.0.0"); return OK; }
 size_t aclGetCompileoptSize(int option) { return sizeof "disable"; }
@@ -110,6 +139,7 @@ int aclrtRecordEvent(Event *event, Stream stream) {
 }
 int aclrtStreamWaitEvent(Stream stream, Event *event) { LOCKED(join(known[stream], event->ticks, event->length)); return OK; }
 int aclrtEventElapsedTime(float *milliseconds) { *milliseconds = 0; return OK; }
+int aclrtEventGetTimestamp(Event *event, uint64_t *time) { *time = 0; return OK; }
 
 int aclrtSynchronizeEvent(Event *event) {
     LOCKED({ emulator_host_syncs++; host_reaches(event->ticks, event->length); });
@@ -178,6 +208,12 @@ static int is_pinned(const char *pointer) {
     return 0;
 }
 int emulator_is_pinned(const char *pointer) { int answer; LOCKED(answer = is_pinned(pointer)); return answer; }
+int aclrtPointerGetAttributes(const char *pointer, struct { unsigned id, kind, page_size; } *attributes) {
+    attributes->id = 0;
+    attributes->kind = emulator_is_pinned(pointer) ? ON_HOST : UNREGISTERED;
+    attributes->page_size = 4096;
+    return OK;
+}
 
 /* After a kernel without values a copy would spread garbage, perhaps over an input that the model has yet to read. */
 int aclrtMemcpy(void *target, size_t capacity, const void *source, size_t size, int kind) {

@@ -16,7 +16,7 @@ from conformance.emulator.errors import EmulatorError
 
 TORCH_NPU_VERSION = "2.13.0"
 # The first holds all the code. The rest only depend on it, which is enough for dlsym to find it through them.
-LIBRARIES = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "opapi")
+LIBRARIES = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "opapi", "mspti")
 
 _HERE = Path(__file__).resolve().parent
 _CANN_HOMES = (Path("/usr/local/Ascend"), Path("~/Ascend"))
@@ -104,7 +104,7 @@ def _compiler() -> list[str]:
 def _source(vendor_library: Path) -> str:
     """runtime.c, and a definition for each other CANN function whose name the vendor's library holds."""
     written = (_HERE / "runtime.c").read_text()
-    found = re.findall(rb"\0((?:acl|rt[A-Z]|Msprof)\w+)(?=\0)", vendor_library.read_bytes())
+    found = re.findall(rb"\0((?:acl|rt[A-Z]|Msprof|mspti[A-Z])\w+)(?=\0)", vendor_library.read_bytes())
     names = {name.decode().removesuffix("GetWorkspaceSize") for name in found} - set(re.findall(r"\w+", written))
     return written + "".join(
         f"{'KERNEL' if name.startswith('aclnn') else 'NOTHING'}({name})\n" for name in sorted(names)

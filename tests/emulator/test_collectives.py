@@ -1,5 +1,7 @@
 """HCCL over gloo."""
 
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -104,6 +106,11 @@ def wait_indirectly(subject):
     emptied.untyped_storage().resize_(0)
     bystander = torch.zeros(4, device="npu")
     work.wait()
+    forgotten = weakref.ref(tensor := mine())
+    dist.all_reduce(tensor, async_op=True)
+    torch.npu.synchronize()
+    del tensor
+    assert forgotten() is None
     return [each[0].item() for each in (chained, synchronized, polled, bystander)]
 
 

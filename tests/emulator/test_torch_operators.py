@@ -227,6 +227,28 @@ def test_a_dispatch_mode_sees_only_the_programs_operators():
     assert y.tolist() == [2, 2]
 
 
+def test_a_gradient_scaler_skips_the_step_that_overflows():
+    weight = torch.ones(1, device="npu", requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], lr=1), torch.npu.amp.GradScaler(init_scale=2.0**16)
+    for _ in range(2):
+        optimizer.zero_grad()
+        scaler.scale(weight.half().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (weight.item(), scaler.get_scale()) == (0, 2**15)
+
+
+def test_the_runtime_answers_questions():
+    properties = torch.npu.get_device_properties(0)
+    assert (properties.total_memory, properties.vector_core_num) == (64 << 30, 48)
+    assert (torch.ones(1).is_pinned(), torch.ones(1).pin_memory().is_pinned()) == (False, True)
+
+
+def test_unsigned_integers_shift():
+    x = torch.tensor([0x8001], dtype=torch.uint16).to("npu")
+    assert ((x >> 1).item(), (x << 1).item()) == (0x4000, 2)
+
+
 def test_other_threads_get_values():
     seen = []
     thread = threading.Thread(target=lambda: seen.append(doubled()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
@@ -123,7 +124,7 @@ class Work(dist.Work):
     def __init__(self, flights: Sequence[Flight], outputs: Sequence[Tensor] = (), *, blocks_host: bool = False) -> None:
         super().__init__()
         self.flights = flights
-        self.outputs = list(outputs)
+        self.outputs = [weakref.ref(output) for output in outputs]
         self.blocks_host = blocks_host
         _unwaited.add(self)
 
@@ -136,7 +137,6 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self.released()
-        self.outputs = []
         for flight in self.flights:
             flight.land()
         if self.blocks_host:
@@ -153,10 +153,13 @@ class Work(dist.Work):
         self.wait()
         return bool(torch.get_device_module("npu").current_stream().query())
 
+    def result(self) -> list[Tensor]:
+        return [output for reference in self.outputs if (output := reference()) is not None]
+
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         """Counts as the wait, since nothing else would complete the future."""
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        outputs = self.outputs
+        outputs = self.result()
         self.wait()
         future.set_result(outputs)
         return future

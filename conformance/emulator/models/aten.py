@@ -103,9 +103,22 @@ def one_(x: Tensor) -> Tensor:
     return x.fill_(1)
 
 
+def _shift(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]:
+    """The CPU cannot shift the wider unsigned integers."""
+
+    def widened(value: Any) -> Any:
+        return value.long() if isinstance(value, Tensor) and value.dtype in (torch.uint16, torch.uint32) else value
+
+    return lambda x, bits: function(widened(x), widened(bits))
+
+
+built_in.update(dict.fromkeys(("__lshift__", "__ilshift__"), _shift(torch.bitwise_left_shift)))
+built_in.update(dict.fromkeys(("__rshift__", "__irshift__"), _shift(torch.bitwise_right_shift)))
+
+
 @models("npu_gather_backward")
 def gather_backward(grad: Tensor, shape: Sequence[int], dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
-    grad = _widened(grad)
+    grad = grad.float() if grad.dtype in HALVES else grad
     return grad.new_zeros(shape).scatter_add_(dim, index.long(), grad)
 
 
@@ -117,7 +130,7 @@ def repeat_interleave_backward(grad: Tensor, x: Tensor, repeats: Tensor | int, d
 
 
 def _mean_or_sum(grad: Tensor, x: Tensor, reduction: int) -> Tensor:
-    return _widened(grad) / (x.numel() if reduction == 1 else 1)
+    return grad.float() / (x.numel() if reduction == 1 else 1)
 
 
 @models("l1_loss_backward")

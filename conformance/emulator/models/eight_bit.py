@@ -1,6 +1,9 @@
 """The 8-bit formats, under the integers by which the vendor's operators name them."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,10 +43,11 @@ HIFLOAT8 = Format(torch.uint8, 32768.0, "round")
 _FORMATS = {1: INT8, 12: INT8, 23: E5M2, 291: E5M2, 24: E4M3, 292: E4M3, HIFLOAT8_CODE: HIFLOAT8}
 
 
-def _hifloat8() -> type[np.generic]:
+def _hifloat8() -> np.dtype[Any]:
     import en_dtypes
 
-    return np.dtype(en_dtypes.hifloat8).type
+    hifloat8: np.dtype[Any] = np.dtype(en_dtypes.hifloat8)
+    return hifloat8
 
 
 def format_named(limits: Limits, code: int) -> Format:

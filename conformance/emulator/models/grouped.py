@@ -83,7 +83,7 @@ def grouped_matmul(
     stacked = len(weight) == 1 and weight[0].dim() == 3
     _limits.require(not (stacked and isinstance(group_list, list)), "a 3-D weight needs group_list as a tensor")
     weights = list(weight[0]) if stacked else weight
-    biases = list(bias[0]) if bias and stacked else bias or [None] * len(weights)
+    biases: Sequence[Tensor | None] = list(bias[0]) if bias and stacked else bias or [None] * len(weights)
     pieces = x
     if len(x) == 1 and (group_type == _CUTS_ROWS or group_list is not None):
         _limits.axes("x", x[0], 2, 2)

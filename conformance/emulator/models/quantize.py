@@ -63,7 +63,7 @@ def dynamic_quant(
 
 def _block_amax(x: Tensor, size: int, axis: int = -1) -> Tensor:
     x = x.abs().movedim(axis, -1)
-    return pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size)).amax(-1).movedim(-1, axis)
+    return torch.unflatten(pad(x, (0, -x.shape[-1] % size)), -1, (-1, size)).amax(-1).movedim(-1, axis)
 
 
 def spread(scale: Tensor, size: int, length: int, axis: int) -> Tensor:
