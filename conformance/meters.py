@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, compress, repeat, starmap, tee
 from typing import Any
 from weakref import WeakSet
 
@@ -86,9 +87,16 @@ class Collectives(_Observer):
         return sum(call.nbytes for call in self.calls if "allgather" in call.name)
 
 
-def _python_tensors() -> Iterator[Tensor]:
-    # isinstance would wake lazy proxies and deprecation warnings.
-    return (found for found in gc.get_objects() if issubclass(type(found), Tensor))
+def _python_tensors() -> list[Tensor]:
+    # The collector lists tuples that other threads are still building, and an extra reference to one breaks its
+    # builder. So the list is made, sifted and dropped inside one call of C code, during which no other thread runs.
+    return list(_lazily_sifted_tensors())
+
+
+def _lazily_sifted_tensors() -> Iterator[Tensor]:
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    # isinstance would run the Python code of proxies.
+    return compress(objects, map(issubclass, map(type, again), repeat(Tensor)))
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:

@@ -1,3 +1,5 @@
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -32,3 +34,21 @@ def test_fresh_memory_is_poisoned_inside_the_block_only():
     with poisoned_memory():
         assert torch.empty(100).isnan().all()
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_measuring_does_not_break_a_thread_that_is_building_a_tuple():
+    measuring = threading.Event()
+
+    def slowly():
+        while measuring.is_set():
+            tuple(time.sleep(0) for _ in range(30))
+
+    measuring.set()
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(slowly)
+        ballast = [[] for _ in range(300_000)]
+        for _ in range(10):
+            NewStorages()
+        del ballast
+        measuring.clear()
+    assert building.exception() is None
