@@ -85,6 +85,7 @@ class LayerCase:
     whole_experts: bool = False
     into_main_grad: bool = False
     recompute: bool = False
+    fp8_recipe: str | None = None
     frozen: tuple[str, ...] = ()
     config: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
@@ -117,6 +118,8 @@ class LayerCase:
             config |= {"recompute_granularity": "selective", "recompute_modules": ["moe_act"], **GROUPED}
         options, dispatcher = PATHS[self.path]
         options = {**GROUPED, **options, "moe_tp_extend_ep": self.whole_experts}
+        if self.fp8_recipe:
+            options |= {"fp8_format": "hybrid", "fp8_recipe": self.fp8_recipe}
         model = Model(
             hidden=self.hidden,
             heads=self.layout.tp,

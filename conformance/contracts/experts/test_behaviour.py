@@ -117,7 +117,7 @@ def test_fusion_and_recompute_free_memory(subject):
 
     def kept(package, call):
         inputs = leaves(subject, call)
-        with NewStorages() as storages:
+        with NewStorages(subject.device) as storages:
             output = call.bind(package)(**inputs)
         return storages.live_bytes() - output.nbytes
 

@@ -1,5 +1,6 @@
 """How the experts are built, refused, saved and loaded."""
 
+import queue
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer.moe import grouped_gemm_util
 from megatron.core.transformer.spec_utils import build_module
@@ -139,7 +141,9 @@ def save_and_load(subject, model, saver, loaders, singleton, folder):
         metadata = {"dp_cp_group": group, "singleton_local_shards": singleton}
         return layer.experts.sharded_state_dict("mlp.experts.", ((0, 0, 1),), metadata)
 
-    dist_checkpointing.save(sharded(with_known_weights(saver.build(subject, model), model)), folder)
+    # Megatron's own queue starts an interpreter that imports torch again, for the sake of asynchronous saves.
+    with mock.patch.object(filesystem_async, "_get_write_results_queue", queue.Queue):
+        dist_checkpointing.save(sharded(with_known_weights(saver.build(subject, model), model)), folder)
     dist.barrier()
     for loader in loaders:
         layer = loader.build(subject, model)

@@ -19,6 +19,12 @@ from conformance.training import Layout
 EP2 = Layout(ep=2)
 
 
+def assert_same_results(by_rank, expected_by_rank):
+    for results, expected in zip(by_rank, expected_by_rank, strict=True):
+        for name in expected:
+            assert_identical(str(name), results[name], expected[name])
+
+
 def is_legal(case):
     if case.path == "bmm":
         return not case.whole_experts
@@ -82,9 +88,19 @@ def test_each_path_equals_the_formula(ranks, path):
 )
 def test_overlap_and_recompute_change_no_bit(ranks, case):
     plain = replace(case, path=case.path.removesuffix(" overlap"), recompute=False)
-    for results, expected in zip(ranks.run(run_layer, case), ranks.run(run_layer, plain), strict=True):
-        for name in expected:
-            assert_identical(str(name), results[name], expected[name])
+    assert_same_results(ranks.run(run_layer, case), ranks.run(run_layer, plain))
+
+
+@contract("experts", ranks=2, depth="default")
+@pytest.mark.parametrize(("dispatcher", "recipe"), [("alltoall", "mxfp8"), ("allgather", "delayed")])
+def test_overlap_and_recompute_change_no_bit_of_8_bit_experts(ranks, dispatcher, recipe):
+    """The second rank gets no tokens, and must still join the reduction of amax."""
+    unquantized = LayerCase(EP2, dispatcher, popular=2, into_main_grad=True)
+    plain = replace(unquantized, fp8_recipe=recipe)
+    by_rank = ranks.run(run_layer, replace(plain, path=f"{dispatcher} overlap", recompute=True))
+    assert_same_results(by_rank, ranks.run(run_layer, plain))
+    for name, tensor in ranks.run(run_layer, unquantized)[0].items():
+        assert not torch.equal(by_rank[0][name], tensor), f"{name} was not quantized"
 
 
 def trace_backward(subject, case):
@@ -116,7 +132,10 @@ def test_weight_gradients_compute_while_token_gradients_travel(ranks, dispatcher
 
 def trace_forward(subject, case):
     layer, bmm = case.build(subject), torch.bmm
-    with tracing() as trace, mock.patch.object(torch, "bmm", lambda *args: (trace.note("bmm"), bmm(*args))[1]):
+    with (
+        tracing() as trace,
+        mock.patch.object(torch, "bmm", lambda *args, out: (trace.note("bmm"), bmm(*args, out=out))[1]),
+    ):
         case.forward(subject, layer)
     return trace.events
 
@@ -133,7 +152,7 @@ def test_at_fixed_capacity_one_expert_travels_while_another_is_multiplied(ranks)
 def kept_bytes(subject, case):
     layer = case.build(subject)
     case.forward(subject, layer)  # Megatron's gather buffer is made once.
-    with NewStorages() as storages:
+    with NewStorages(subject.device) as storages:
         output = case.forward(subject, layer)[0]
     return storages.live_bytes() - output.nbytes
 

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from conformance.compare import assert_saving
 from conformance.contract import contract
 from conformance.contracts.experts.layers import GROUPED
+from conformance.meters import NewStorages
 from conformance.training import Job, Layout, Model, Run, compare_with_stock
 
 MOE = Model(layers=1, experts=4)
@@ -51,6 +53,30 @@ def test_sequential_experts_with_biases_train_bit_for_bit(ranks):
 @contract("experts", ranks=2, depth="default")
 def test_recomputing_the_activation_changes_no_bit(ranks):
     ranks.run(compare_with_stock, Run(EP2, MOE, {**GROUPED, RECOMPUTE: True}), 2, GROUPED)
+
+
+def bytes_kept_for_backward(subject, run):
+    job = Job(subject, run)
+    job.forward_backward(0)
+    with NewStorages(subject.device) as storages:
+        losses = job.forward(job.chunks[0], job.tokens(0)[0])
+    return storages.live_bytes() - losses.nbytes
+
+
+@contract("experts", ranks=1, depth="default")
+def test_the_recompute_flag_frees_the_experts_activation(subject, ranks):
+    """The checkpoint also keeps generator states, so the saving is judged by how it grows with the inner width."""
+    narrow, wide = (Run(model=replace(MOE, ffn=ffn)) for ffn in (16, 128))
+
+    def growth(**options):
+        kept = [
+            ranks.run(bytes_kept_for_backward, replace(run, options=GROUPED | options))[0] for run in (narrow, wide)
+        ]
+        return kept[1] - kept[0]
+
+    # SwiGLU keeps its gate, its up projection and its output, which is the one that goes.
+    what, plain, recomputed = "saved bytes, with recompute", growth(), growth(**{RECOMPUTE: True})
+    assert_saving(subject, "experts", what, baseline=plain, measured=recomputed, at_most=2 / 3)
 
 
 def train_and_compare_replicas(subject, run):

@@ -102,7 +102,7 @@ def _pad(operand: Tensor, plan: _Plan, groups: Groups) -> Tensor:
         batch = operand.new_zeros(groups.experts * plan.capacity, operand.shape[1])
         _move_rows(operand, plan.rows, batch, plan.slots)
         operand = batch
-    return operand.unflatten(0, (groups.experts, plan.capacity))
+    return operand.view(groups.experts, plan.capacity, -1)
 
 
 def _move_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:

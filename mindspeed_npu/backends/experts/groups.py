@@ -28,5 +28,6 @@ class Groups:
         """The running totals, int64 [E], on an accelerator. Never waits for it."""
         if self._ends is None:
             # A copy from pageable memory would drain the stream first.
-            self._ends = torch.tensor(list(accumulate(self.counts))).pin_memory().to(device, non_blocking=True)
+            pinned = torch.tensor(list(accumulate(self.counts)), device="cpu").pin_memory()
+            self._ends = pinned.to(device, non_blocking=True)
         return self._ends

@@ -55,7 +55,8 @@ def matmul_exchange(x: Tensor, weight: Tensor, exchange: Exchange) -> Tensor:
 
 
 def _multiply(weight: Tensor, part: Tensor) -> Tensor:
-    return torch.bmm(part[0], weight)[None]
+    # With `out`, autocast leaves the dtype alone.
+    return torch.bmm(part[0], weight, out=part.new_empty(*part.shape[1:3], weight.shape[2]))[None]
 
 
 class _Flight(NamedTuple):
