@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain, compress, repeat, starmap, tee
+from functools import partial
+from itertools import chain, starmap
 from typing import Any
 from weakref import WeakSet
 
@@ -90,13 +91,9 @@ class Collectives(_Observer):
 def _python_tensors() -> list[Tensor]:
     # The collector lists tuples that other threads are still building, and an extra reference to one breaks its
     # builder. So the list is made, sifted and dropped inside one call of C code, during which no other thread runs.
-    return list(_lazily_sifted_tensors())
-
-
-def _lazily_sifted_tensors() -> Iterator[Tensor]:
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    # isinstance would run the Python code of proxies.
-    return compress(objects, map(issubclass, map(type, again), repeat(Tensor)))
+    objects = chain.from_iterable(starmap(gc.get_objects, [()]))
+    found = list(filter(partial(type.__instancecheck__, Tensor), objects))
+    return [tensor for tensor in found if issubclass(type(tensor), Tensor)]  # not the proxies of tensors
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
