@@ -70,6 +70,8 @@ CALLS = [
     ),
     lambda x, i: functional.logsigmoid(x),
     lambda x, i: functional.mish(x),
+    lambda x, i: functional.prelu(x, x[0]),
+    lambda x, i: functional.batch_norm(x, x.new_zeros(8), x.new_ones(8), x[0], x[1]),
     lambda x, i: functional.glu(x),
     lambda x, i: functional.linear(x.view(2, 3, 8), x, x[:, 0]),
     lambda x, i: functional.linear(x.view(2, 3, 8), x),
@@ -247,6 +249,15 @@ def test_the_runtime_answers_questions():
 def test_unsigned_integers_shift():
     x = torch.tensor([0x8001], dtype=torch.uint16).to("npu")
     assert ((x >> 1).item(), (x << 1).item()) == (0x4000, 2)
+
+
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.BatchNorm1d])
+def test_norms_of_bf16_keep_their_statistics_in_fp32(norm):
+    x, grad = torch.randn(2, 6, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    on_npu, exact = x.to("npu").requires_grad_(), x.float().requires_grad_()
+    norm(8, device="npu", dtype=torch.bfloat16)(on_npu).backward(grad.to("npu"))
+    norm(8)(exact).backward(grad.float())
+    assert torch.equal(on_npu.grad.cpu(), exact.grad.bfloat16())
 
 
 def test_other_threads_get_values():

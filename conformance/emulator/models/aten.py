@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.emulator.memory import poison
 from conformance.emulator.models.limits import HALVES, Limits
 from conformance.emulator.registry import built_in, models
 
@@ -28,7 +29,13 @@ def _in_fp32(operator: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # The NPU keeps the statistics of a norm in fp32, whatever the dtype of its input.
-for _name in ("native_layer_norm", "native_layer_norm_backward", "native_group_norm", "native_group_norm_backward"):
+for _name in (
+    "native_layer_norm",
+    "native_layer_norm_backward",
+    "native_group_norm",
+    "native_group_norm_backward",
+    "native_batch_norm_backward",
+):
     built_in[_name] = _in_fp32(getattr(aten, _name).default)
 
 
@@ -172,10 +179,28 @@ def log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor, **_: Tensor) -
     return grad * (-x.float()).sigmoid()
 
 
+@models("native_batch_norm")
+def batch_norm(x: Tensor, *args: Any, **_: Tensor) -> tuple[Tensor | None, ...]:
+    """Outside training there are no statistics of the batch, although the NPU allocates them."""
+    widened = [*map(_widened, args)]
+    results = aten.native_batch_norm(_widened(x), *widened)
+    for running, updated in zip(args[2:4], widened[2:4], strict=True):
+        if running is not updated:
+            running.copy_(updated)
+    return tuple(each if each.numel() else None for each in results)
+
+
+@models("_prelu_kernel_backward")
+def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    grad_x, grad_weight = aten._prelu_kernel_backward(*map(_widened, (grad, x, weight)))
+    return grad_x, grad_weight.sum_to_size(weight.shape)
+
+
 @models("max_pool2d_with_indices")
-def max_pool2d(*args: Any, **_: Tensor) -> tuple[Tensor, None]:
-    """The NPU's second result is a mask in a private layout, so the backward model finds the maxima again."""
-    return aten.max_pool2d_with_indices(*args)[0], None
+def max_pool2d(*args: Any, **_: Tensor) -> tuple[Tensor, Fill]:
+    """Before the 950 the second result is a mask in a private layout, so the backward model finds the maxima again."""
+    maxima, indices = aten.max_pool2d_with_indices(*args)
+    return maxima, lambda target: target.copy_(indices) if target.shape == indices.shape else poison(target)
 
 
 @models("max_pool2d_with_indices_backward")
