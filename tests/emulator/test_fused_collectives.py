@@ -33,6 +33,10 @@ def tensor_parallel(subject):
         with pytest.raises(RefusedError, match=reason):
             npu.npu_all_gather_base_mm(*arguments, **options)
     dist.destroy_process_group(group)
+    with pytest.raises(RefusedError, match="no communicator"):
+        npu.npu_all_gather_base_mm(x, weight, name, 2)
+    npu.npu_all_gather_base_mm(x, weight, comm_name(successor := dist.new_group()), 2)
+    dist.destroy_process_group(successor)
     return [each.cpu() for each in results]
 
 

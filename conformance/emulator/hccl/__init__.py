@@ -81,6 +81,7 @@ def install() -> None:
 
     group: Any = dist.ProcessGroup
     register, start, end = group._register_backend, group._start_coalescing, group._end_coalescing
+    shut_down = group.shutdown
 
     def register_backend(self: dist.ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None) -> None:
         register(self, device, backend_type, backend)
@@ -93,6 +94,12 @@ def install() -> None:
     def end_coalescing(self: dist.ProcessGroup, device: torch.device) -> Any:
         return _backends[self].end_coalescing() if _serves(self, device) else end(self, device)
 
+    def shutdown(self: dist.ProcessGroup) -> None:
+        if self in _backends:
+            _backends[self].is_connected = False
+        shut_down(self)
+
+    group.shutdown = shutdown
     group._register_backend = register_backend
     group._start_coalescing = start_coalescing
     group._end_coalescing = end_coalescing

@@ -17,7 +17,7 @@ from conformance.emulator.registry import models
 _MIN_BYTES_MOVED = 2 * 2**20
 _MAX_TOKENS = 52_428_799
 
-# It ends with its group, as a new job's would.
+# The communicators that fused operators have used. A claim ends when its group is destroyed.
 _fusing_on_a2: WeakSet[Backend] = WeakSet()
 
 
@@ -47,7 +47,8 @@ def _check_tensor_parallel(
     )
     backend = communicator(hcom, world_size)
     if active_chip() == "a2":
-        limits.require(all(other is backend for other in _fusing_on_a2), "all fused operators must share one hcom")
+        shared = all(other is backend or not other.is_connected for other in _fusing_on_a2)
+        limits.require(shared, "all fused operators must share one hcom")
         _fusing_on_a2.add(backend)
 
 
