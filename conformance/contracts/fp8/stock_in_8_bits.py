@@ -1,0 +1,37 @@
+"""Stock Megatron with the reference's rounding around its own matmuls: how far 8-bit training may be from fp32."""
+
+from functools import partial
+
+import torch
+
+import mindspeed_ref.fp8 as reference
+
+
+def round_operands(job, recipe):
+    """Rounds the inputs, weights and output gradients of those linear layers of a stock job that ours replace."""
+    rounding = reference.QuantizedDense(recipe)
+    for model in job.models:
+        for name, module in model.named_modules():
+            is_expert = ".local_experts." in name and name.endswith(("linear_fc1", "linear_fc2"))
+            if is_expert or name.endswith(("self_attention.linear_qkv", "mlp.linear_fc1")):
+                module._forward_impl = partial(_rounded_linear, module._forward_impl, rounding)
+
+
+def _rounded_linear(linear, rounding, *, input, weight, **keywords):
+    def rounded(role, x):
+        return rounding.rounded(x.cpu().flatten(0, -2), role, -1).view(x.shape).to(x)
+
+    input, weight = _Round.apply(input, partial(rounded, "input")), _Round.apply(weight, partial(rounded, "weight"))
+    output = linear(input=input, weight=weight, **keywords)
+    output.register_hook(partial(rounded, "grad"))
+    return output
+
+
+class _Round(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, rounded):
+        return rounded(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
