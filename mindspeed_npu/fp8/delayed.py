@@ -27,7 +27,7 @@ class AmaxHistory:
         """Returns the scale for `x`. All ranks of the group must `record` together.
 
         `x` gives its own scale while there is no history. It also does if it holds a NaN or an infinity, which
-        saturation would otherwise hide from the optimizer's overflow check.
+        thus reaches the optimizer's overflow check even through a cast that saturates.
         """
         self._receive()
         own = _amax(x)

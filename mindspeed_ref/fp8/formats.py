@@ -8,6 +8,8 @@ from torch import Tensor
 
 LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "hif8": 32768.0}
 _NAN_CODE = {"e4m3": 0x7F, "e5m2": 0x7F, "hif8": 0x80}
+# E4M3 has no infinity, and this is its NaN.
+_INFINITY_CODE = {"e4m3": 0x7F, "e5m2": 0x7C, "hif8": 0x6F}
 
 
 def _ocp_magnitude(bits: str, exponent_width: int) -> float:
@@ -50,7 +52,7 @@ def decode(codes: Tensor, format: str) -> Tensor:
 
 
 def encode(x: Tensor, format: str) -> Tensor:
-    """The uint8 code of the nearest finite value. Ties go to the even code, or in HiFloat8 away from zero."""
+    """The uint8 code of the nearest finite value, if `x` is finite. Ties go to even, or in HiFloat8 away from zero."""
     magnitudes = _values(format)[:128].to(x.device)
     codes = magnitudes.isfinite().nonzero().flatten()
     magnitudes, order = magnitudes[codes].sort()
@@ -60,4 +62,5 @@ def encode(x: Tensor, format: str) -> Tensor:
         code, negative = away, x.signbit() & (away != 0)  # Its "minus zero" is the NaN.
     else:
         code, negative = torch.where(away % 2 == 0, away, toward_zero), x.signbit()
+    code = torch.where(x.isinf(), _INFINITY_CODE[format], code)
     return torch.where(x.isnan(), _NAN_CODE[format], code + 128 * negative).to(torch.uint8)

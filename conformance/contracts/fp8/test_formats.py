@@ -21,10 +21,11 @@ def oracle_values(codes, dtype):
 
 
 def oracle_codes(values, format):
-    """The oracles overflow to NaN or infinity, where a quantizer saturates."""
+    """The oracles let a finite value overflow to NaN or infinity, where a quantizer saturates."""
     largest = oracle_values(ALL_CODES, ORACLES[format]).nan_to_num(0, 0, 0).max()
+    saturated = values.float().clamp(-largest, largest).where(values.isfinite(), values.float())
     with np.errstate(invalid="ignore"):
-        return torch.from_numpy(values.float().clamp(-largest, largest).numpy().astype(ORACLES[format]).view(np.uint8))
+        return torch.from_numpy(saturated.numpy().astype(ORACLES[format]).view(np.uint8))
 
 
 def around_every_boundary(format):

@@ -55,6 +55,8 @@ def cases(rows, dtypes=None):
 
 COUNTS = st.lists(sizes(3) | sizes(140), min_size=1, max_size=6).map(tuple)
 DENSE = [Case(recipe, rows, 161, 131) for recipe in EACH_KIND for rows in (133, 0)]
+# A single row or column is transposed or not by its strides alone.
+DENSE += [Case(recipe, *shape) for recipe in CURRENT[2:4] for shape in ((1, 1, 130), (1, 130, 1), (130, 1, 1))]
 GROUPED = [Case(recipe, rows, 131, 67) for recipe in EACH_KIND for rows in ((0, 45, 1, 0, 133, 64, 0), (0, 0))]
 
 

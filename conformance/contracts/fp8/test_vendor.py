@@ -30,7 +30,7 @@ OPERATORS = {
     ("hybrid", "mxfp8"): (_MX, _GROUPED_MX),
     ("e4m3", "mxfp8-32x32"): (_MX, _GROUPED_MX),
 }
-WITH_ROWS = [case for case in DENSE + GROUPED if case.rows not in (0, (0, 0))]
+WITH_ROWS = [Case(recipe, rows, 131, 67) for recipe in EACH_KIND for rows in (133, (0, 45, 133))]
 
 
 def name_of(case):

@@ -38,7 +38,7 @@ def quantize(x: Tensor, scheme: Scheme, scale: Tensor | None = None) -> Quantize
 
 
 def dequantize(quantized: Quantized) -> Tensor:
-    if quantized.is_transposed:
+    if not quantized.codes.is_contiguous() and quantized.codes.mT.is_contiguous():
         return dequantize(quantized.transposed()).mT
     codes, scheme = quantized.codes, quantized.scheme
     values = codes.new_empty(codes.shape, dtype=torch.float32)

@@ -10,8 +10,9 @@ from mindspeed_npu.backends.fp8.tables import decoding_table, encoding_table
 def quantize(x: Tensor, scheme: Scheme, scale: Tensor | None = None) -> Quantized:
     """Divides each tile of `x` [rows, columns] or [matrices, rows, columns] by its scale in fp32, and rounds to 8 bits.
 
-    A `scale` that is given, one fp32 number for a whole matrix, replaces the measured one. Codes saturate. A tile
-    that holds a NaN or an infinity gets a measured scale that is not finite. A zero scale divides as one.
+    A `scale` that is given, one fp32 number for a whole matrix, replaces the measured one. Finite quotients
+    saturate. A tile that holds a NaN or an infinity gets a measured scale that is not finite. A zero scale
+    divides as one.
     """
     grid = scheme.grid_of(x)
     if x.numel() == 0:

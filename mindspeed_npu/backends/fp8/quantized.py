@@ -56,10 +56,6 @@ class Quantized:
     def device(self) -> torch.device:
         return self.codes.device
 
-    @property
-    def is_transposed(self) -> bool:
-        return not self.codes.is_contiguous() and self.codes.mT.is_contiguous()
-
     def transposed(self) -> "Quantized":
         """A view with the last two axes swapped."""
         tile = self.scheme.tile and (self.scheme.tile[1], self.scheme.tile[0])

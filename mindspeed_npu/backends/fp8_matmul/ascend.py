@@ -131,13 +131,20 @@ def _scales(operand: Quantized, axis: int, groups: int = 1) -> Tensor:
     scheme, scales = operand.scheme, operand.scales
     if scheme.tile is None:
         return scales.reshape(-1).expand(groups).contiguous()
-    if not scheme.microscaled:
-        return scales
     across = -3 - axis
-    if operand.is_transposed:
-        return _scales(operand.transposed(), across).transpose(-3, -2)
-    if scheme.tile[across] > 1:
-        scales = scales.repeat_interleave(scheme.tile[across], across).narrow(across, 0, operand.codes.shape[across])
-    if scales.shape[axis] % 2:
-        scales = torch.cat([scales, torch.zeros_like(scales.narrow(axis, 0, 1))], axis)
-    return scales.unflatten(axis, (-1, 2)).movedim(axis, -1).contiguous()
+    if _is_transposed(operand.codes):
+        scales = _scales(operand.transposed(), across)
+        return scales.transpose(-3, -2) if scheme.microscaled else scales.mT
+    if scheme.microscaled:
+        if (breadth := scheme.tile[across]) > 1:
+            scales = scales.repeat_interleave(breadth, across).narrow(across, 0, operand.codes.shape[across])
+        if scales.shape[axis] % 2:
+            scales = torch.cat([scales, torch.zeros_like(scales.narrow(axis, 0, 1))], axis)
+        scales = scales.unflatten(axis, (-1, 2)).movedim(axis, -1)
+    # Unlike `contiguous()`, this also resets the strides of axes of length one, which torch_npu reads too.
+    return scales.contiguous().view(-1).view(scales.shape)
+
+
+def _is_transposed(codes: Tensor) -> bool:
+    """As torch_npu sees it: a single row or column may be either."""
+    return codes.shape[-2:] != (1, 1) and codes.stride(-1) == codes.stride(-2) * codes.shape[-2]
