@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from conformance.bounds.arithmetic import Bounded
+from conformance.tolerances import WORKING_DTYPE
 
 
 def norm_linear_bounds(
@@ -40,7 +41,8 @@ def norm_linear_bounds(
         normed = (normed + given["norm_bias"]).rounded(dtype)
     output = (normed @ weight.transposed()).rounded(dtype)
     if "bias" in given:
-        output = (output + given["bias"]).rounded(dtype)
+        # The accumulator may start from the bias, which then goes through every addition.
+        output = (output + given["bias"].rounded(WORKING_DTYPE, shape[-1])).rounded(dtype)
 
     if mean is not None:
         centered, rstd = x - mean.rounded(dtype), rstd.rounded(dtype)

@@ -101,6 +101,27 @@ def test_distributed_checkpoints_cross_and_reshard(ranks, saved, loaded, tmp_pat
     ranks.run(cross, saved, loaded, str(tmp_path))
 
 
+def resume_with_the_flag(subject, folder):
+    def sharded(job, **keywords):
+        model = job.models[0].sharded_state_dict()
+        metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
+        return {"model": model, "optimizer": job.optimizer.sharded_state_dict(model, metadata=metadata, **keywords)}
+
+    stock = Job(subject, Run(model=GATED_WITH_BIASES, seed=1))
+    stock.train(0)
+    dist_checkpointing.save(sharded(stock), folder)
+    fused = Job(subject, Run(model=GATED_WITH_BIASES, options=FUSED))
+    fused.optimizer.load_state_dict(dist_checkpointing.load(sharded(fused, is_loading=True), folder)["optimizer"])
+    for name in ("param", "exp_avg", "exp_avg_sq"):
+        assert_identical(name, fused.optimizer_state(name), stock.optimizer_state(name))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.depth("default")
+def test_stocks_reshardable_optimizer_state_loads(ranks, tmp_path):
+    ranks.run(resume_with_the_flag, str(tmp_path))
+
+
 def rerun_model_parallel_dropout(subject):
     def dropout(x):
         with get_cuda_rng_tracker().fork():

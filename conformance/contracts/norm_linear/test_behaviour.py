@@ -67,7 +67,7 @@ def test_evaluation_gives_the_training_output(subject, mode):
 def kept_bytes(subject, package, case):
     """What stays alive between forward and backward, besides the inputs and the output."""
     inputs = leaves(subject, case)
-    with NewStorages() as storages:
+    with NewStorages(subject.device) as storages:
         output = case.operator(package)(**inputs)
     return storages.live_bytes() - output.untyped_storage().nbytes()
 
@@ -103,7 +103,7 @@ REFUSALS = {
     "weight-transposed": ("weight", lambda weight: weight.t()),
     "weight-vector": ("weight", lambda weight: weight[0]),
     "weight-dtype": ("weight", lambda weight: weight.float()),
-    "weight-device": ("weight", lambda weight: torch.empty_like(weight, device="meta")),
+    "weight-device": ("weight", lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta")),
     "bias-short": ("bias", lambda bias: bias[:1]),
     "bias-dtype": ("bias", lambda bias: bias.float()),
     "norm-unknown": ("norm", lambda _: "RMSNorm"),

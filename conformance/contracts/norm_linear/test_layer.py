@@ -15,8 +15,9 @@ from conformance.contracts.norm_linear.cases import FEATURE, Case, with_each_nor
 from conformance.contracts.norm_linear.layers import building, fused_layer, layer_for, run_layer
 from conformance.contracts.norm_linear.parallel import Sharded, as_a_layer, sharded_cases
 from conformance.meters import NewStorages
-from conformance.strategies import Fill
+from conformance.strategies import Fill, fills, float_dtypes, sizes
 from conformance.training import Layout, Model
+from mindspeed_npu.megatron.layernorm_linear.wgrad_accumulation import wgrad_gemm_accum_fp32
 
 RMS, LAYER = with_each_norm(Case(leading=(4, 2)))
 
@@ -132,10 +133,12 @@ def check_recompute_switch(subject):
     kept, results = [], []
     for switch in (layer.enable_recompute_norm, layer.disable_recompute_norm):
         switch()
-        with NewStorages() as storages:
+        with NewStorages(subject.device) as storages:
             output, _ = layer(x)
         kept.append(storages.live_bytes() - output.untyped_storage().nbytes())
         results.append(torch.autograd.grad(output, [x, *layer.parameters()], upstream))
+    selective = {"recompute_granularity": "selective", "recompute_modules": ["layernorm"]}
+    assert layer_for(subject, Sharded(LAYER, True), config=selective)[0].recompute_norm
     assert kept[0] == 0
     assert kept[1] >= x.nbytes
     for recomputed, plain in zip(*results, strict=True):
@@ -173,6 +176,25 @@ def test_the_weight_gradient_accumulates_into_main_grad(ranks, marks):
     assert_within("main_grad", torch.cat(totals), exact, Bounded.exact(start) + once + once, torch.float32)
     for grad, flag in zip(grads, flags, strict=True):
         assert (flag and not grad.any()) if marks else grad is None
+
+
+@contract(
+    FEATURE,
+    portable=True,
+    cases=st.tuples(sizes(70), sizes(20, 1), sizes(20, 1), float_dtypes(), st.booleans(), fills()),
+    always=[(rows, 9, 5, torch.bfloat16, True, Fill()) for rows in (0, 33)],
+    examples=15,
+)
+def test_accumulation_rounds_only_to_main_grads_dtype(subject, case):
+    rows, width, out, dtype, in_fp32, fill = case
+    x, grad = fill.make([rows, width], dtype), fill.make([rows, out], dtype, salt=1)
+    start = fill.make([out, width], torch.float32 if in_fp32 else torch.bfloat16, salt=2)
+    main_grad = subject.place(start)
+    wgrad_gemm_accum_fp32(subject.place(x), subject.place(grad), main_grad)
+    # The old value is one more term of the sum.
+    left = Bounded.exact(torch.cat([grad.t().double(), torch.eye(out)], 1))
+    bound = left @ Bounded.exact(torch.cat([x.double(), start]))
+    assert_within("main_grad", main_grad, bound.value, bound.rounded(start.dtype), start.dtype)
 
 
 @contract(FEATURE, ranks=2)

@@ -74,7 +74,7 @@ def test_many_rows_are_as_accurate_as_the_references_on_the_same_ranks(subject, 
 def kept_bytes(subject, case):
     group = case.group()
     inputs = {name: subject.place(tensor).requires_grad_() for name, tensor in case.part(group)[0].items()}
-    with NewStorages() as storages:
+    with NewStorages(subject.device) as storages:
         output = case.share.operator(subject.impl, group=group, sequence_parallel=case.sequence_parallel)(**inputs)
     return storages.live_bytes() - output.untyped_storage().nbytes()
 

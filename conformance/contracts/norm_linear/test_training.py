@@ -102,7 +102,7 @@ def kept_bytes(subject, run):
     tokens = job.tokens(0)[0]
     # The first call fills caches, such as the rotary angles.
     job.forward(job.chunks[0], tokens)
-    with NewStorages() as storages:
+    with NewStorages(subject.device) as storages:
         loss = job.forward(job.chunks[0], tokens)
     kept = storages.live_bytes()
     loss.sum().backward()

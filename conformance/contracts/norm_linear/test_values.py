@@ -31,6 +31,8 @@ AWKWARD = [
     ),
     Case(zero_centered_gamma=True),
     Case(norm="layer", absent=("norm_bias",)),
+    # Here the bias is nearly all of the output.
+    Case(leading=(), width=7, dtype=F32, eps=0.25, absent=("norm_bias",), fill=Fill(scale=1e-3)),
     # Here a variance taken as E[x^2] - E[x]^2 loses most of its digits.
     Case(norm="layer", leading=(16,), shift=1000.0, dtype=F32),
     *(

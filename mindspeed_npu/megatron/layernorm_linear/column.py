@@ -77,7 +77,8 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         self.normalization: str = config.normalization
         self.eps: float = config.layernorm_epsilon
         self.zero_centered_gamma: bool = config.layernorm_zero_centered_gamma
-        self.recompute_norm = False
+        # Megatron's own form of the flag reaches only the norms that stand alone.
+        self.recompute_norm = config.recompute_granularity == "selective" and "layernorm" in config.recompute_modules
         self.start_matmuls: StartDense = fp8.dense_starter(config, seams.options, PlainMatmuls)
 
         self.layer_norm_weight = self._norm_parameter(stock.weight, 0 if self.zero_centered_gamma else 1)
