@@ -85,6 +85,7 @@ class CheckpointWithoutOutput:
             raise TypeError(f"hook_tensor must be a tensor, not {type(hook_tensor).__name__}")
         if self._call is None or hook_tensor.grad_fn is None:
             return
+        self._call.keep(hook_tensor)
         self.discard_output()
         hook_tensor.register_hook(self.recompute)
         # A view that is later changed in place gets a new history, which passes by its hooks but not by its base's.
@@ -143,7 +144,8 @@ class _Call:
         self.function = replayable(function)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         self._constants = {position: arg for position, arg in enumerate(args) if not isinstance(arg, Tensor)}
-        self._saver: Any = _SaveArguments.apply(torch.empty(0, device="cpu", requires_grad=True), *tensors)
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        self._saver: Any = _SaveArguments.apply(anchor, *tensors)  # type: ignore[no-untyped-call]
         devices = {torch.device("cpu"), *(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, Tensor))}
         self._states = [(state, state.get()) for state in (*map(_generator, devices), *_further_states)]
         self._autocasts = [_current_autocast(device.type) for device in devices]
@@ -172,6 +174,13 @@ class _Call:
             if node is not None and node._sequence_nr() > began and storage not in borrowed:
                 self._outputs.append(_Output(position, output.detach(), output._version, storage.nbytes()))
                 _maker_of[storage] = weakref.ref(self)
+
+    def keep(self, tensor: Tensor) -> None:
+        """A consumer that does nothing, such as dropout at rate zero, returns the output's own memory."""
+        if _is_dense(tensor):
+            self._outputs = [
+                out for out in self._outputs if out.alias.untyped_storage() is not tensor.untyped_storage()
+            ]
 
     def discard(self) -> None:
         for output in self._outputs:

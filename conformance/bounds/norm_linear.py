@@ -52,10 +52,14 @@ def norm_linear_bounds(
     grad_x = scaled - unit * (scaled * unit).mean(1, keepdim=True)
     if mean is not None:
         grad_x = grad_x - scaled.mean(1, keepdim=True)
+    grad_x = (grad_x * rstd).rounded(dtype)
+    # Torch's backward goes through the raw rows, which can overflow where the normalized ones do not.
+    raw = (scaled * x).sum(1, keepdim=True) * rstd * rstd * rstd * x
+    grad_x = Bounded(grad_x.value, grad_x.error.masked_fill(~raw.error.isfinite(), torch.inf))
 
     return {
         "output": output.moved(lambda tensor: tensor.reshape(upstream.shape)),
-        "x.grad": (grad_x * rstd).rounded(dtype).moved(lambda tensor: tensor.reshape(shape)),
+        "x.grad": grad_x.moved(lambda tensor: tensor.reshape(shape)),
         "norm_weight.grad": _summed((grad_normed * unit).rounded(dtype), dtype, 1),
         "norm_bias.grad": _summed(grad_normed, dtype, 1),
         "weight.grad": (grad.transposed() @ normed).rounded(dtype),

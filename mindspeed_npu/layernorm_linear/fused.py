@@ -25,7 +25,7 @@ def norm_then_linear(
 ) -> Tensor:
     """Takes checked arguments. Saves x, one or two statistics a row and this rank's normed rows; or else x alone."""
     bias = None if bias is None else autocast(bias)
-    y: Tensor = _NormLinear.apply(x, norm_weight, norm_bias, autocast(weight), bias, kind, plan, recompute)
+    y: Tensor = _NormLinear.apply(x, norm_weight, norm_bias, autocast(weight), bias, kind, plan, recompute)  # type: ignore[no-untyped-call]
     return y
 
 

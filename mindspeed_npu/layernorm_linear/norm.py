@@ -20,7 +20,7 @@ class NormKind(NamedTuple):
 
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, kind: NormKind) -> Tensor:
     """Normalizes the last axis. The result is new and contiguous."""
-    normed: Tensor = _Normalize.apply(x, weight, bias, kind)
+    normed: Tensor = _Normalize.apply(x, weight, bias, kind)  # type: ignore[no-untyped-call]
     return normed
 
 

@@ -16,7 +16,7 @@ def row_linear(x: Tensor, weight: Tensor, group: ProcessGroup, into_main_grad: b
     """Returns this rank's part, along axis 0, of the sum of every rank's `x @ weight.T`."""
     if x.dim() < 2 or len(x) % group.size():
         raise ValueError(f"x needs a sequence axis that divides among {group.size()} ranks, not shape {list(x.shape)}")
-    y: Tensor = _RowLinear.apply(autocast(x), autocast(weight), group, into_main_grad)
+    y: Tensor = _RowLinear.apply(autocast(x), autocast(weight), group, into_main_grad)  # type: ignore[no-untyped-call]
     return y
 
 

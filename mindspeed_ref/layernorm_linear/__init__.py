@@ -41,5 +41,5 @@ def norm_linear(
     normed = normed.to(x.dtype)
 
     if group is not None:
-        normed = (Gather if sequence_parallel else Replicate).apply(normed, group)
+        normed = (Gather if sequence_parallel else Replicate).apply(normed, group)  # type: ignore[no-untyped-call]
     return F.linear(normed, weight, bias)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
+from mindspeed_npu import compress_activations
 from mindspeed_npu.recompute import CheckpointWithoutOutput, may_be_discarded, rewinding
 
 
@@ -78,6 +79,22 @@ def test_nothing_is_freed_if_no_gradient_will_come(x, weight):
     hidden = checkpoint.checkpoint(F.gelu, x)
     checkpoint.discard_output_and_register_recompute((hidden @ weight).detach())
     assert not is_freed(hidden)
+
+
+def test_an_output_that_is_also_the_consumers_result_is_kept(x):
+    checkpoint = CheckpointWithoutOutput()
+    y = checkpoint.checkpoint(F.gelu, x).view(-1)
+    checkpoint.discard_output_and_register_recompute(y)
+    assert not is_freed(y)
+
+
+def test_it_works_inside_compression():
+    x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+    with compress_activations() as stats:
+        hidden, y = through(F.gelu, x + 1, x)
+    assert is_freed(hidden)
+    assert stats.stored_bytes < stats.raw_bytes
+    assert_same_gradients(y, F.gelu(x + 1) @ x, x)
 
 
 def test_a_hooked_view_may_change_in_place(x, weight):

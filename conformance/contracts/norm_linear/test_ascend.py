@@ -9,9 +9,10 @@ from conformance.contract import contract
 from conformance.contracts.norm_linear.cases import FEATURE, Case, with_each_norm
 from conformance.contracts.norm_linear.layers import building, layer_for
 from conformance.contracts.norm_linear.parallel import Sharded
-from conformance.emulator import measure
+from conformance.emulator import active_chip, measure
 from conformance.training import Layout, Model
 from mindspeed_npu.backends import kernel_usage
+from mindspeed_npu.layernorm_linear.row import row_linear
 from mindspeed_npu.megatron.layernorm_linear import FusedRMSNorm
 from mindspeed_npu.megatron.layernorm_linear.row import OverlappedRowParallelLinear
 
@@ -106,3 +107,20 @@ def test_collectives_and_accumulation_are_fused_within_the_limits(ranks, task, e
         assert set(operators) & {GATHER, SCATTER, ACCUMULATE} == expected
         assert bool(reasons) == bool(reason)
         assert all(reason in given for given in reasons)
+
+
+def fuse_over_two_groups(subject):
+    observe_row(subject)
+    second = torch.distributed.new_group()
+    x, weight = (subject.place(RMS.inputs()[name]).requires_grad_() for name in ("x", "weight"))
+    try:
+        return observe(lambda: row_linear(x, weight, second, False), subject.place(RMS.upstream()[:2]))
+    finally:
+        torch.distributed.destroy_process_group(second)
+
+
+@contract(FEATURE, ranks=2, devices=("emulated",), depth="default")
+def test_on_a2_a_second_group_gets_the_ring(ranks):
+    for operators, reasons in ranks.run(fuse_over_two_groups):
+        assert (SCATTER in operators) == (active_chip() != "a2")
+        assert all("one process group" in reason for reason in reasons)

@@ -1,12 +1,16 @@
 """The vendor's matmuls that are fused with a collective (MC2) or with an fp32 accumulation."""
 
+from weakref import WeakSet
+
 import torch
 import torch.distributed as dist
 import torch_npu
 from torch import Tensor
 
-from mindspeed_npu.backends.ascend_operators import objection
+from mindspeed_npu.backends.ascend_operators import A2, chip_of, objection
 from mindspeed_npu.backends.dispatch import unless
+
+_fused_groups: WeakSet[dist.ProcessGroup] = WeakSet()
 
 
 def _accumulation_objection(x: Tensor, grad: Tensor, main_grad: Tensor) -> str | None:
@@ -27,6 +31,9 @@ def _fusion_objection(operator: str, rows: Tensor, matrix: Tensor, group: dist.P
     # Shapes and dtypes are the same on every rank, so all of them decide alike.
     if matrix.numel() == 0:
         return f"{operator} needs a non-empty matrix"
+    others = (other for other in _fused_groups if other is not group and other in dist.distributed_c10d._world.pg_map)
+    if chip_of(rows.device) == A2 and any(others):
+        return f"{operator} on {A2} needs the one process group that the fused operators already use"
     return objection(operator, rows, matrix, ranks=group.size())
 
 
@@ -54,4 +61,5 @@ def _dense(matrix: Tensor) -> Tensor:
 
 
 def _communicator(group: dist.ProcessGroup) -> object:
+    _fused_groups.add(group)
     return group._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())  # type: ignore[attr-defined]

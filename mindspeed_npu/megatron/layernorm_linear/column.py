@@ -89,7 +89,7 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         self.weight: Parameter = stock.weight
         self.bias: Parameter | None
         self.register_parameter("bias", stock.bias)
-        self.register_load_state_dict_pre_hook(_supply_extra_state)
+        self.register_load_state_dict_pre_hook(_supply_extra_state)  # type: ignore[no-untyped-call]
 
     def _norm_parameter(self, like: Tensor, value: int) -> Parameter:
         parameter = Parameter(like.new_full((self.input_size,), value))
