@@ -1,0 +1,98 @@
+"""The command line of `mindspeed-verify job`."""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from unittest import mock
+
+from conformance.devices import DeviceError, environment_for, find_device
+from conformance.emulator import CHIPS, EmulatorError
+from conformance.job.errors import JobError
+from conformance.job.plan import blank_report, make_plan, read_job
+from conformance.job.report import PARTIAL, JobReport
+from conformance.job.text import describe_outcome, describe_plan
+from conformance.report.files import write_text
+from conformance.report.model import CONFORMS, FAILS
+from conformance.report.page import write_page
+from conformance.settings import MOST_RANKS, Settings, positive_integer, report_path
+
+_BAD_USAGE = 2
+_STATUS = {CONFORMS: 0, PARTIAL: 0, FAILS: 1}
+
+
+def main(arguments: Sequence[str]) -> int:
+    """`arguments` are those after `job`."""
+    options, words = _parse(list(arguments))
+    try:
+        report = _check(options, words)
+    except (JobError, DeviceError, EmulatorError) as error:
+        for line in str(error).splitlines():
+            print(f"mindspeed-verify job: {line}", file=sys.stderr)
+        return _BAD_USAGE
+    print(f"\n{describe_outcome(report)}")
+    try:
+        if options.json:
+            write_text(options.json, json.dumps(report.as_document(), indent=2, allow_nan=False) + "\n")
+        if options.html:
+            write_page(report.as_document(), options.html)
+    except OSError as error:
+        print(f"mindspeed-verify job: cannot write the report: {error}", file=sys.stderr)
+        return _BAD_USAGE
+    return _STATUS.get(report.verdict, _BAD_USAGE)
+
+
+def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        prog="mindspeed-verify job",
+        usage="%(prog)s [options] -- MEGATRON_FLAGS",
+        description="Shrinks a Megatron job to this machine and trains it against stock, through a save and resume. "
+        "Among the flags, @FILE stands for those of a launch script or a file of flags. Nothing in it is executed.",
+        epilog="Exit status: 0 conforms, in full or in part; 1 does not; 2 the job is impossible, or nothing ran.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--world-size", type=positive_integer, metavar="N", help="of the real job (default: as its launcher says)")
+    add("--device", choices=("auto", "cpu", "npu", "cuda"), default="auto", help="npu is emulated where CANN is absent")
+    add("--chip", choices=CHIPS, help="the chip to emulate (default: a2)")
+    add("--require-hardware", action="store_true", help="stop unless there is a real device")
+    add("--max-ranks", type=positive_integer, default=MOST_RANKS, metavar="N", help="default and most: %(default)s")
+    add("--seed", type=int, default=0, metavar="N", help="picks the weights and the tokens (default: 0)")
+    add("--json", type=report_path, metavar="FILE", help="write the report as JSON")
+    add("--html", type=report_path, metavar="FILE", help="write the report as one self-contained page")
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    options, others = parser.parse_known_args(arguments[:end])
+    if strays := [word for word in others if not word.startswith("@")]:
+        parser.error(f"{strays[0]} is no option of this command; Megatron's flags go after --")
+    if options.json and options.json == options.html:
+        parser.error("--json and --html need different files")
+    if not 0 <= options.seed < 2**31:
+        parser.error("--seed must be from 0 to 2147483647")
+    return options, [*others, *arguments[end + 1 :]]
+
+
+def _check(options: argparse.Namespace, words: list[str]) -> JobReport:
+    start = time.monotonic()
+    job, flags = read_job(words, options.world_size, os.environ)
+    device = find_device(options.device, options.chip, options.require_hardware)
+    most_ranks = min(options.max_ranks, len(device.cards) or MOST_RANKS, MOST_RANKS)
+    settings = Settings(device=device, max_ranks=most_ranks, seed=options.seed)
+    plan = make_plan(job, most_ranks)
+    report = blank_report(job, flags, plan, settings)
+    print(describe_plan(report), end="\n\n", flush=True)
+
+    # This process only drives the ranks, and needs no device.
+    with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
+        from conformance.job.runner import Runner
+        from conformance.ranks import RankPool
+        from conformance.ranks.hosts import ThisHost
+        from conformance.subject import Subject
+
+    with mock.patch.dict(os.environ, environment_for(device)), closing(RankPool(ThisHost(settings))) as pool:
+        Runner(pool, Subject(settings, options.seed), partial(print, flush=True)).check(job, plan, report)
+    report.seconds = time.monotonic() - start
+    return report

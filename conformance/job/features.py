@@ -1,0 +1,140 @@
+"""Which options make up each feature, and how its saving on a small model carries over to the full one.
+
+An estimate is the measured saving, scaled by the ratio of one quantity in the two jobs. All are per rank.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from conformance.job.spec import Spec
+from mindspeed_npu.megatron.options import Options
+
+ACTIVATIONS = "activations of one micro-batch"
+STATE = "weights, gradients and optimizer state"
+GATHERS = "parameter all-gathers of one step"
+
+
+@dataclass(frozen=True)
+class Lever:
+    feature: str
+    quantity: str
+    # Any of these turns it on. An option whose name starts with one, or with a companion, goes with it.
+    switches: tuple[str, ...]
+    scale: Callable[[Spec], float]
+    companions: tuple[str, ...] = ()
+
+    def is_on(self, job: Spec) -> bool:
+        return not job.options.given().keys().isdisjoint(self.switches) and (
+            self.feature != "experts" or job.experts > 0
+        )
+
+    def alone(self, options: Options) -> Options:
+        names = (*self.switches, *self.companions)
+        return Options(**{name: value for name, value in options.given().items() if name.startswith(names)})
+
+
+def _parameters(job: Spec) -> tuple[float, float]:
+    """The dense and the expert parameters of a rank."""
+    mlp = job.hidden * (3 if job.activation.endswith("glu") else 2)
+    moe_layers = sum(job.moe_layers)
+    dense = job.layers * 2 * job.hidden * job.head_size * (job.heads + job.query_groups)
+    dense += mlp * ((job.layers - moe_layers) * job.ffn + moe_layers * job.shared_ffn)
+    dense += job.vocabulary * job.hidden * (1 if job.tied_embeddings and job.pp == 1 else 2)
+    experts = mlp * moe_layers * job.experts * job.expert_ffn
+    return dense / (job.tp * job.pp), experts / (job.expert_tp * job.ep * job.pp)
+
+
+def _optimized_parameters(job: Spec) -> float:
+    dense, experts = _parameters(job)
+    return dense / job.dp + experts / job.expert_dp if job.distributed else dense + experts
+
+
+def _gathered_parameters(job: Spec) -> float:
+    dense, experts = _parameters(job)
+    return dense * (job.dp > 1) + experts * (job.expert_dp > 1)
+
+
+def _recomputed_share(job: Spec) -> float:
+    """Of the layers, those that Megatron's full recompute leaves with nothing but their input."""
+    if job.config.get("recompute_granularity") != "full":
+        return 0.0
+    is_block = job.config["recompute_method"] == "block"
+    return float(min(job.config["recompute_num_layers"] / job.chunk_layers, 1.0)) if is_block else 1.0
+
+
+def _over_layers(job: Spec, width: Callable[[int], float], share: float | None = None) -> float:
+    """Values saved for a micro-batch, given those that the layer of each index saves for a token."""
+    tokens = job.sequence * job.microbatch_size / (job.tp * job.cp)
+    share = 1 - _recomputed_share(job) if share is None else share
+    return share * tokens * sum(map(width, range(job.layers))) / job.pp
+
+
+def _hidden(job: Spec) -> int:
+    """Only sequence parallelism divides these among the TP ranks."""
+    return job.hidden * (1 if job.sequence_parallel else job.tp)
+
+
+def _ffn(job: Spec, layer: int) -> int:
+    return job.top_k * job.expert_ffn + job.shared_ffn if job.moe_layers[layer] else job.ffn
+
+
+def _compressible(job: Spec) -> float:
+    keeps_scores = job.keeps_scores and job.config.get("recompute_granularity") != "selective"
+    attention = job.heads * (4 * job.head_size + 2 * job.sequence * keeps_scores)
+    selected, per_ffn = job.compressed_layers, 4 if job.activation.endswith("glu") else 2
+
+    def width(layer: int) -> float:
+        routed = job.top_k * job.hidden * job.moe_layers[layer]
+        return selected[layer] * (8 * _hidden(job) + attention + per_ffn * _ffn(job, layer) + routed)
+
+    inputs = _over_layers(job, lambda layer: selected[layer] * _hidden(job), _recomputed_share(job))
+    return _over_layers(job, width) + inputs
+
+
+def _counted_share(job: Spec, count: int | None) -> float:
+    chunks = job.virtual_stages if job.options.enable_recompute_layers_per_pp_rank else 1
+    return min(1 - _recomputed_share(job), 1.0 if count is None else count / (job.chunk_layers * chunks))
+
+
+def _activation_outputs(job: Spec) -> float:
+    share = _counted_share(job, job.options.recompute_activation_function_num_layers)
+    return _over_layers(job, lambda layer: _ffn(job, layer), share)
+
+
+def _norm_outputs(job: Spec) -> float:
+    return _over_layers(job, lambda _: _hidden(job), _counted_share(job, job.options.recompute_norm_num_layers))
+
+
+def _fused_norms(job: Spec) -> float:
+    """An MoE layer's second norm is not fused with a linear."""
+    return _over_layers(job, lambda n: _hidden(job) * (2 - (job.moe_layers[n] and not job.options.use_fused_rmsnorm)))
+
+
+def _expert_activations(job: Spec) -> float:
+    return _over_layers(job, lambda layer: job.moe_layers[layer] * job.top_k * job.expert_ffn)
+
+
+_PER_RANK = ("enable_recompute_layers_per_pp_rank",)
+LEVERS = (
+    Lever("compression", ACTIVATIONS, ("compress_activation",), _compressible),
+    Lever("compression", STATE, ("compress_optimizer",), _optimized_parameters),
+    Lever("master-weights", STATE, ("reuse_fp32_param", "fused_adamw"), _optimized_parameters),
+    Lever("experts", ACTIVATIONS, ("moe_grouped_gemm",), _expert_activations, ("moe_", "gemm_")),
+    Lever("norm-linear", ACTIVATIONS, ("fused_norm_linear", "use_fused_rmsnorm", "use_ascend_mc2"), _fused_norms),
+    Lever("activation recompute", ACTIVATIONS, ("recompute_activation_function",), _activation_outputs, _PER_RANK),
+    Lever("norm recompute", ACTIVATIONS, ("recompute_norm",), _norm_outputs, _PER_RANK),
+    Lever("param-sync", GATHERS, ("split_param_sync",), _gathered_parameters),
+)
+
+
+def features_of(job: Spec) -> list[str]:
+    return list(dict.fromkeys(lever.feature for lever in LEVERS if lever.is_on(job)))
+
+
+def estimate(lever: Lever, saved: float, small: Spec, job: Spec) -> int | None:
+    """None where the flags do not give the sizes, or where too few ranks fit to show the saving at all."""
+    if job.sizes_assumed or (lever.quantity == ACTIVATIONS and not job.sequence):
+        return None
+    if lever.quantity == GATHERS and job.ep > 1 and small.ep == 1:
+        return None
+    return round(saved * lever.scale(job) / lever.scale(small)) if lever.scale(small) else 0

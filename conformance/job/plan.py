@@ -1,0 +1,81 @@
+"""From a user's words to the small jobs that will be trained. Nothing here needs torch."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from conformance.job.features import features_of
+from conformance.job.flags import Flags, sort_flags
+from conformance.job.launch import read_launch
+from conformance.job.layouts import axes_of, choose_layouts, name_of
+from conformance.job.report import FlagList, JobReport, LayoutResult
+from conformance.job.rules import refuse_impossible
+from conformance.job.shrink import differences, shrink
+from conformance.job.spec import Spec, describe
+from conformance.settings import Settings
+
+# Enough for experts that are both spread and replicated, which is where parameter sync saves.
+_MEASURING_RANKS = 4
+_ONLY_MOVING_DATA = ("compress_", "recompute_", "enable_recompute_", "split_param_sync", "disable_gloo_", "hccl_")
+
+
+@dataclass(frozen=True)
+class Plan:
+    small_jobs: list[Spec]
+    # Savings are measured on this one. It has no pipeline, so that a rank sees every kind of layer.
+    measured: Spec
+    single_rank: Spec
+    # What the job has and no small job does.
+    left_out: list[str]
+
+
+def read_job(arguments: Sequence[str], world_size: int | None, environment: Mapping[str, str]) -> tuple[Spec, Flags]:
+    """Raises JobError if the job cannot be read, or could not run."""
+    launch = read_launch(arguments, environment)
+    flags = sort_flags(launch.words, has_unread_files=bool(launch.unread_files))
+    flags.notes[:0] = launch.notes
+    job = describe(flags, world_size or launch.world_size())
+    refuse_impossible(job, flags)
+    if job.cp > 1:
+        reason = "Megatron's own attention cannot split a sequence, so these ranks are checked as data-parallel"
+        flags.modelled.remove("--context-parallel-size")
+        flags.leave_out("--context-parallel-size", reason, changes=True)
+    return job, flags
+
+
+def make_plan(job: Spec, most_ranks: int) -> Plan:
+    left_out = []
+    if job.dtype == "float32" and not all(name.startswith(_ONLY_MOVING_DATA) for name in job.options.given()):
+        # The judge of other arithmetic is stock in fp32, so there must be something less exact to judge.
+        job = replace(job, dtype="bfloat16")
+        left_out.append("fp32 weights (no --bf16 is given, but features that round differently are judged in bf16)")
+    layouts, missing = choose_layouts(job, most_ranks)
+    if missing:
+        left_out.append(f"the axes that need more ranks than {most_ranks} ({', '.join(map(' x '.join, missing))})")
+    stage = replace(job, world_size=job.world_size // job.pp, pp=1)
+    candidates, _ = choose_layouts(stage, min(most_ranks, _MEASURING_RANKS))
+    measured = max(candidates, key=lambda layout: [axis in axes_of(layout) for axis in ("expert DP", "EP", "DP", "TP")])
+    (single_rank,), _ = choose_layouts(job, 1)
+    return Plan([shrink(job, layout) for layout in layouts], shrink(job, measured), shrink(job, single_rank), left_out)
+
+
+def blank_report(job: Spec, flags: Flags, plan: Plan, settings: Settings) -> JobReport:
+    """The report before anything has run."""
+    replay = ["mindspeed-verify", "job", "--world-size", str(job.world_size), "--device", settings.device.kind]
+    replay += ["--chip", str(settings.device.chip)] if settings.device.emulated else []
+    replay += ["--max-ranks", str(settings.max_ranks), "--seed", str(settings.seed), "--", *flags.replay_words]
+    not_modelled = list(flags.not_modelled.values())
+    return JobReport(
+        device=settings.device,
+        seed=settings.seed,
+        world_size=job.world_size,
+        features=features_of(job),
+        flags=FlagList(list(flags.modelled), flags.passed_over, not_modelled),
+        layouts=[
+            LayoutResult(name_of(small), small.world_size, features_of(small), differences(job, small))
+            for small in plan.small_jobs
+        ],
+        partial=[flag.flag for flag in not_modelled if flag.changes_computation] + plan.left_out,
+        notes=list(dict.fromkeys(flags.notes)),
+        replay=shlex.join(replay),
+    )

@@ -1,0 +1,1 @@
+"""What runs inside the ranks. Only they import these modules, which load Megatron."""

@@ -1,0 +1,178 @@
+"""Trains one small job beside stock, replaces it halfway by a copy loaded from its checkpoint, and goes on."""
+
+import math
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from conformance.compare import Mismatch
+from conformance.job.errors import JobError
+from conformance.job.ranks import checkpoints, locate
+from conformance.job.ranks.locate import Suspect
+from conformance.job.ranks.runs import run_of
+from conformance.job.ranks.traces import Trace
+from conformance.job.report import Difference
+from conformance.job.spec import Spec
+from conformance.subject import Subject
+from conformance.training import Job
+from conformance.training.comparison import Comparison
+from conformance.training.groups import host_group
+from conformance.training.routing import Routing
+
+STEPS, RESUME_AFTER = 4, 2
+# The tokens are random, so only batches that come again can make the loss fall.
+_BATCHES = 2
+_BEFORE_FORWARD, _AFTER_BACKWARD = 0, 3
+_LABELS = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "momentum_buffer": "momentum"}
+
+
+def train(subject: Subject, job: Spec, folder: Path) -> dict[str, Any]:
+    """Returns fields of a `LayoutResult`, the same on every rank. `folder` is empty, and all ranks see it."""
+    run = run_of(job, subject.seed)
+    baseline = Job(subject, replace(run, options={}))
+    try:
+        candidate = Job(subject, run)
+    except ValueError as refusal:
+        raise JobError(str(refusal)) from None
+    trial = _Trial(candidate, baseline, subject)
+    found: dict[str, Any] = {"losses": trial.curves}
+    for step in range(1, STEPS + 1):
+        # A crash or a hang returns nothing, so the step that it was in is read from here.
+        (folder / f"step-{dist.get_rank()}").write_text(str(step))
+        try:
+            trial.traced_step((step - 1) % _BATCHES)
+            if step == RESUME_AFTER:
+                trial.resume(subject, job, folder / "checkpoint")
+                found["resumed_after_step"] = step
+            if step == STEPS:
+                trial.finish()
+        except Mismatch as mismatch:
+            return {**found, "mismatch": trial.locate(step, mismatch)}
+    return found
+
+
+def train_alone(subject: Subject, job: Spec, folder: Path | None) -> None:
+    """One step, and with a folder a save and a load, without any comparison."""
+    alone = Job(subject, run_of(job, subject.seed))
+    alone.train(0)
+    if folder:
+        checkpoints.save(alone, job, folder / "checkpoint")
+        checkpoints.load(alone, job, folder / "checkpoint")
+
+
+class _Trial(Comparison):
+    def __init__(self, candidate: Job, baseline: Job, subject: Subject) -> None:
+        super().__init__(candidate, baseline, subject)
+        self.curves: dict[str, list[float | None]] = {"job": [], "stock": []}
+        self._traces: list[Trace] = []
+        self._batch, self._routing = 0, Routing()
+        self._masters_before = self._masters
+        # What was under test when a mismatch came: "gradients", "update", "checkpoint" or "weights".
+        self._phase = "gradients"
+        self._saved: dict[str, Tensor] = {}
+
+    def traced_step(self, batch: int) -> None:
+        jobs = [self.candidate, self.baseline, *([self._oracle] if self._oracle else [])]
+        self._traces = [Trace() for _ in jobs]
+        self._masters_before, self._phase = self._masters, "gradients"
+        self._batch, self._routing = batch, Routing()
+        with ExitStack() as stack:
+            stack.enter_context(self._routing.following(self.candidate))
+            for job, trace in zip(jobs, self._traces, strict=True):
+                stack.enter_context(trace.following(job))
+            self.step(batch)
+        self._note_losses()
+
+    def _compare_updates(self, *args: Any) -> None:
+        self._phase = "update"
+        super()._compare_updates(*args)
+
+    def finish(self) -> None:
+        self._phase = "weights"
+        super().finish()
+
+    def resume(self, subject: Subject, spec: Spec, folder: Path) -> None:
+        self.finish()
+        self._phase, run = "checkpoint", self.candidate.run
+        self._saved = {name: self.candidate.optimizer_state(name) for name in self._state_names()}
+        checkpoints.save(self.candidate, spec, folder)
+        # Its own first weights differ, so whatever the checkpoint lacks will show.
+        self.candidate = Job(subject, replace(run, seed=run.seed + 1))
+        self.candidate.run = run
+        checkpoints.load(self.candidate, spec, folder)
+        for name, saved in self._saved.items():
+            self._assert_identical(f"after resuming: {_LABELS[name]}", self.candidate.optimizer_state(name), saved)
+        self._checked_weights("after resuming: weights")
+
+    def locate(self, step: int, mismatch: Mismatch) -> Difference:
+        suspects = {"gradients": self._in_gradients, "update": self._in_update, "checkpoint": self._in_checkpoint}
+        first = locate.first_of_all_ranks(suspects.get(self._phase, self._in_weights)())
+        if self._phase in ("gradients", "update"):
+            self._note_losses()
+        message = re.sub(r"^step \d+: ", "", str(mismatch))
+        return Difference(message, step, *(first[1:] if first else ()))
+
+    def _in_weights(self) -> list[Suspect]:
+        job, weights = self.candidate, self._masters.to(self.candidate.run.model.dtype).float()
+        return list(locate.in_parameters(job, "", _BEFORE_FORWARD, job.weight_parts(), [weights], locate.unequal))
+
+    def _in_gradients(self) -> list[Suspect]:
+        if locate.first_of_all_ranks(weights := self._in_weights()):
+            return weights
+        self._complete_traces()
+        job, others = self.candidate, [self.baseline, *([self._oracle] if self._oracle else [])]
+        distance = locate.inaccurate(job.run.model.dtype) if self._oracle else locate.unequal
+        wholes = [other.gradients() for other in others]
+        return [
+            *locate.in_traces(self._traces[0], self._traces[1:], distance),
+            *locate.in_parameters(job, "gradient of ", _AFTER_BACKWARD, job.gradient_parts(), wholes, distance),
+        ]
+
+    def _complete_traces(self) -> None:
+        """The comparison may have stopped before stock ran at all, as when the job's replicas disagree."""
+        weights = self._masters.to(self.candidate.run.model.dtype).float()
+        for job, trace in zip((self.baseline, self._oracle), self._traces[1:], strict=False):
+            if job and not trace.tensors:
+                job.finish_gather()
+                job.atlas.fill(job.weight_parts(), weights)
+                with trace.following(job), Routing(self._routing).following(job):
+                    job.forward_backward(self._batch)
+
+    def _in_update(self) -> list[Suspect]:
+        if self._same_updates:
+            return self._in_states({name: self.baseline.optimizer_state(name) for name in self._state_names()})
+        job, wholes = self.candidate, [self.baseline.optimizer_state(), self._masters_before]
+        distance = locate.misupdated((wholes[0] - wholes[1]).abs().max().item())
+        return list(
+            locate.in_parameters(job, "master of ", _AFTER_BACKWARD, job.state_parts("param"), wholes, distance)
+        )
+
+    def _in_checkpoint(self) -> list[Suspect]:
+        return [*self._in_states(self._saved), *self._in_weights()]
+
+    def _in_states(self, expected: dict[str, Tensor]) -> list[Suspect]:
+        job, suspects = self.candidate, list[Suspect]()
+        for stage, (name, whole) in enumerate(expected.items(), _AFTER_BACKWARD):
+            what = f"{_LABELS[name]} of "
+            suspects += locate.in_parameters(job, what, stage, job.state_parts(name), [whole], locate.unequal)
+        return suspects
+
+    def _state_names(self) -> tuple[str, ...]:
+        """Moments first, since masters are made from them."""
+        return (
+            *(("exp_avg", "exp_avg_sq") if self.candidate.run.optimizer == "adam" else ("momentum_buffer",)),
+            "param",
+        )
+
+    def _note_losses(self) -> None:
+        """Only the last pipeline stage has any."""
+        totals = torch.tensor([[trace.losses.sum(), len(trace.losses)] for trace in self._traces[:2]])
+        dist.all_reduce(totals, group=host_group())
+        for curve, loss in zip(self.curves.values(), (totals[:, 0] / totals[:, 1]).tolist(), strict=True):
+            curve.append(loss if math.isfinite(loss) else None)

@@ -1,0 +1,127 @@
+"""What the check of a job found. `as_document` is the JSON that docs/job.md specifies."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from conformance.devices import Device
+from conformance.report.files import versions
+from conformance.report.model import CONFORMS, FAILS, NOT_RUN
+
+FORMAT_VERSION = 1
+PARTIAL = "partial"
+
+
+@dataclass(frozen=True)
+class Unmodelled:
+    flag: str
+    changes_computation: bool
+    reason: str
+    suggestion: str | None = None
+
+
+@dataclass(frozen=True)
+class FlagList:
+    modelled: list[str]
+    passed_over: list[str]
+    not_modelled: list[Unmodelled]
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    what: str
+    full: str
+    small: str
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where a job first parts from stock. A crash or a hang has only some of these."""
+
+    message: str
+    step: int | None = None
+    rank: int | None = None
+    module: str | None = None
+    tensor: str | None = None
+
+    @property
+    def place(self) -> str:
+        return ", ".join(
+            f"{name} {value}" for name, value in asdict(self).items() if name != "message" and value is not None
+        )
+
+
+@dataclass
+class LayoutResult:
+    name: str
+    ranks: int
+    features: list[str]
+    shrunk: list[Shrunk]
+    verdict: str = NOT_RUN
+    # None where only bits were compared.
+    worst_share_of_bound: float | None = None
+    routing_flips: int = 0
+    resumed_after_step: int | None = None
+    # Of "job" and of "stock", each step's from the same weights. None stands for a loss that is not finite.
+    losses: dict[str, list[float | None]] = field(default_factory=dict)
+    mismatch: Difference | None = None
+    # Why it did not run.
+    message: str | None = None
+
+
+@dataclass(frozen=True)
+class Saving:
+    """Bytes on an average rank: of the small model without and with the feature alone, and saved at full size."""
+
+    feature: str
+    what: str
+    layout: str
+    baseline: int
+    measured: int
+    estimated_saving_at_full_size: int | None
+
+
+@dataclass
+class JobReport:
+    device: Device
+    seed: int
+    world_size: int
+    features: list[str]
+    flags: FlagList
+    layouts: list[LayoutResult]
+    # What the job computes and the check does not.
+    partial: list[str]
+    notes: list[str]
+    replay: str
+    savings: list[Saving] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def verdict(self) -> str:
+        verdicts = {layout.verdict for layout in self.layouts}
+        if verdicts != {CONFORMS}:
+            return FAILS if FAILS in verdicts else NOT_RUN
+        return PARTIAL if self.partial else CONFORMS
+
+    @property
+    def headline(self) -> str:
+        where = f"on {self.device.label}"
+        if mismatch := next((layout.mismatch for layout in self.layouts if layout.mismatch), None):
+            return f"The job DOES NOT CONFORM {where}: it fails at {mismatch.place or 'an unknown place'}."
+        if self.verdict == NOT_RUN:
+            return f"No verdict {where}: stock Megatron itself cannot train the small job."
+        if self.verdict == PARTIAL:
+            return f"The verdict is partial {where}: what was checked conforms, without {', '.join(self.partial)}."
+        return f"The job conforms {where}: shrunk, it trains as stock Megatron does, through a save and resume."
+
+    def as_document(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "kind": "job",
+            "verdict": self.verdict,
+            "headline": self.headline,
+            **asdict(self),
+            "device": self.device.label,
+            "chip": self.device.chip,
+            "seconds": round(self.seconds, 3),
+            "versions": versions(),
+        }

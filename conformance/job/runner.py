@@ -1,0 +1,119 @@
+"""Trains a plan's small jobs on a pool of ranks, and fills in the report."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from conformance import evidence
+from conformance.job.errors import JobError
+from conformance.job.features import LEVERS, estimate
+from conformance.job.layouts import name_of
+from conformance.job.plan import Plan
+from conformance.job.report import Difference, JobReport, LayoutResult, Saving
+from conformance.job.spec import Spec
+from conformance.ranks import RankFailure, RankPool, Ranks
+from conformance.report.model import CONFORMS, FAILS
+from conformance.subject import Subject
+from mindspeed_npu.megatron.options import Options
+
+
+class Runner:
+    def __init__(self, pool: RankPool, subject: Subject, say: Callable[[str], object]) -> None:
+        self._pool, self._subject, self._say = pool, subject, say
+
+    def check(self, job: Spec, plan: Plan, report: JobReport) -> None:
+        """Raises JobError if a feature refuses the job."""
+        if self._subject.settings.device.kind == "cpu":
+            self._compile_kernels(plan.single_rank)
+        for small, result in zip(plan.small_jobs, report.layouts, strict=True):
+            self._say(f"Training {result.name} ...")
+            self._train(small, result)
+        if report.features and all(result.verdict == CONFORMS for result in report.layouts):
+            self._say("Measuring the savings ...")
+            try:
+                report.savings = self._savings(job, plan.measured)
+            except RankFailure as failure:
+                report.notes.append(f"the savings could not be measured: {_cause(failure)}")
+
+    def _run(self, small: Spec, function: str, *arguments: Any) -> list[Any]:
+        return Ranks(self._pool, small.world_size, self._subject).run(_call, function, small, *arguments)
+
+    def _compile_kernels(self, single_rank: Spec) -> None:
+        """One rank fills the cache. Otherwise, in a new installation, all eight would compile the same kernels."""
+        # Whatever fails here fails in training too, where it is reported.
+        with suppress(RankFailure):
+            self._run(single_rank, "trial.train_alone", None)
+
+    def _train(self, small: Spec, result: LayoutResult) -> None:
+        evidence.take()
+        with _checkpoint_folder() as folder:
+            try:
+                vars(result).update(self._run(small, "trial.train", folder)[0])
+            except RankFailure as failure:
+                if refusal := re.search(rf"^[\w.]*{JobError.__name__}: (.*)", str(failure), re.MULTILINE):
+                    raise JobError(refusal[1]) from None
+                if problem := self._problem_of_stock(small):
+                    result.message = problem
+                    return
+                result.mismatch = _crash(failure, folder)
+        gathered = evidence.take()
+        result.verdict = FAILS if result.mismatch else CONFORMS
+        result.worst_share_of_bound = gathered.worst_share_of_bound or None
+        result.routing_flips = gathered.counts.get("routing flips", 0)
+
+    def _problem_of_stock(self, small: Spec) -> str | None:
+        """A crash is held against the features only if the job runs without them."""
+        with _checkpoint_folder() as folder:
+            try:
+                self._run(replace(small, options=Options()), "trial.train_alone", folder)
+            except RankFailure as failure:
+                return _cause(failure)
+        return None
+
+    def _savings(self, job: Spec, small: Spec) -> list[Saving]:
+        def measure(options: Options) -> dict[str, float]:
+            by_rank = self._run(replace(small, options=options), "measure.measure")
+            return {quantity: fmean(found[quantity] for found in by_rank) for quantity in by_rank[0]}
+
+        stock, savings = measure(Options()), []
+        for lever in LEVERS:
+            if lever.is_on(small) and (before := stock[lever.quantity]):
+                after = measure(lever.alone(small.options))[lever.quantity]
+                at_full_size = estimate(lever, before - after, small, job)
+                savings.append(
+                    Saving(lever.feature, lever.quantity, name_of(small), round(before), round(after), at_full_size)
+                )
+        return savings
+
+
+def _call(subject: Subject, function: str, *arguments: Any) -> Any:
+    """Goes by name, which spares this process the seconds that Megatron takes to import."""
+    module, _, name = function.partition(".")
+    return getattr(import_module(f"{__package__}.ranks.{module}"), name)(subject, *arguments)
+
+
+@contextmanager
+def _checkpoint_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="mindspeed-job-") as name:
+        Path(name, "checkpoint").mkdir()
+        yield Path(name)
+
+
+def _crash(failure: RankFailure, folder: Path) -> Difference:
+    """The pool lists the first rank to fail first."""
+    first = re.match(r"--- rank (\d+)", str(failure))
+    progress = folder / f"step-{first[1] if first else 0}"
+    step = progress.read_text() if progress.exists() else ""
+    return Difference(str(failure), int(step) if step else None, int(first[1]) if first else None)
+
+
+def _cause(failure: RankFailure) -> str:
+    first = str(failure).split("\n--- rank ")[0]
+    errors = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", first, re.MULTILINE)
+    return errors[-1] if errors else first
