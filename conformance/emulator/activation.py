@@ -1,17 +1,17 @@
 """Turns the import of torch_npu into an emulated NPU. It starts no thread and no device, so the process can fork."""
 
-import io
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 from conformance.emulator import runtime, standins
 
 # Kernels must launch on the calling thread, and memory must come from plain allocations.
 _SETTINGS = {"TASK_QUEUE_ENABLE": "0", "ACL_OP_INIT_MODE": "1"}
-_NO_CANN_WARNING = "Warning: ASCEND_HOME_PATH environment variable is not set.\n"
+_NO_CANN_WARNING = "Warning: ASCEND_HOME_PATH environment variable is not set."
 
 
 def apply_settings() -> None:
@@ -23,19 +23,29 @@ def apply_settings() -> None:
     os.environ["PYTORCH_NPU_ALLOC_CONF"] = ",".join([*kept, "expandable_segments:False"])
 
 
+class _WithoutTheWarning:
+    """A stream that passes on all but one line. Loggers that the import sets up keep it, so it goes on working."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._dropping = False
+
+    def write(self, text: str) -> int:
+        ends_dropped_line, self._dropping = self._dropping and text == "\n", text == _NO_CANN_WARNING
+        return len(text) if ends_dropped_line or self._dropping else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 @contextmanager
 def emulating(libraries: str) -> Iterator[None]:
     """Surrounds the execution of torch_npu's `__init__`."""
     standins.refuse_beside_cann()
     runtime.load(Path(libraries))
     apply_settings()
-    printed = io.StringIO()
-    try:
-        with redirect_stdout(printed):
-            yield
-    finally:
-        if rest := printed.getvalue().replace(_NO_CANN_WARNING, ""):
-            sys.stdout.write(rest)
+    with redirect_stdout(cast(TextIO, _WithoutTheWarning(sys.stdout))):
+        yield
 
     from conformance.emulator import hccl, hooks, interception
 

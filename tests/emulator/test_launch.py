@@ -119,8 +119,8 @@ def test_torchrun_starts_emulated_ranks(run, monkeypatch):
 @pytest.mark.emulator
 @pytest.mark.depth("default")
 def test_a_race_in_a_forked_child_fails_the_command_even_if_caught(run):
-    code, _, errors = run(HIDDEN_RACE)
-    assert code == 1
+    code, output, errors = run(HIDDEN_RACE)
+    assert (code, output) == (1, "")
     assert re.search(r"(?s)device +1\n.*races +1\n.*train.py:5 in child.*train.py:8 in child", errors)
 
 
