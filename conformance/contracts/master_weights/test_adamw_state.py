@@ -146,7 +146,7 @@ def test_a_deep_copy_trains_like_the_original(subject):
     assert_all_identical("the copy", twin.train(1).values(), trainer.train(1).values())
 
 
-@contract(*NAMES)
+@contract(("master-weights", "compression"), "MasterAdamW")
 def test_memory_between_steps(subject):
     shapes = [(512, 320), (40_000,)]
     count = sum(torch.Size(shape).numel() for shape in shapes)

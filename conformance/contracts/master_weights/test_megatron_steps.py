@@ -116,6 +116,23 @@ def test_an_exception_leaves_weights_and_masters_as_they_were(ranks, failing):
     ranks.run(fail_in_the_step, Setup(((Param(70, "expert"), LARGE),), REUSE), failing)
 
 
+def step_during_a_gather(subject, setup):
+    bench, stock = Bench(subject, setup), Bench(subject, setup.stock())
+    bench.backward(0)
+    bench.chunks[0].start_param_sync()
+    bench.optimizer.step()
+    # The first ends the gather that was in flight, and the second gathers the new weights.
+    bench.finish_gather()
+    bench.finish_gather()
+    stock.train(0).finish_gather()
+    assert_same_state("after the step", bench.snapshot(), stock.snapshot())
+
+
+@contract("master-weights", ranks=2)
+def test_a_gather_in_flight_ends_before_masters_are_merged(ranks):
+    ranks.run(step_during_a_gather, Setup(((LARGE,),), REUSE, bucket_size=1000, overlap_gather=True))
+
+
 def reload_finer_weights(subject, setup):
     benches = Bench(subject, setup).train(0), Bench(subject, setup.stock()).train(0)
     finer = {name: torch.linspace(-1, 1, len(weight)) for name, weight in benches[0].models[0].state_dict().items()}
