@@ -20,7 +20,7 @@ def own_file(folder, name):
     return Path(folder, f"{name}_{parallel_state.get_model_parallel_group().rank()}.pt")
 
 
-def _sharded(rig, form, loading):
+def sharded(rig, form, loading):
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     metadata = {"distrib_optim_sharding_type": form, "dp_cp_group": group, "chained_optim_avoid_prefix": True}
     models = {f"model{index}": model.sharded_state_dict(metadata=metadata) for index, model in enumerate(rig.models)}
@@ -31,7 +31,7 @@ def save(rig, folder, form=FILES):
     rig.finish_gather()
     Path(folder).mkdir(exist_ok=True)
     if form != FILES:
-        dist_checkpointing.save(_sharded(rig, form, loading=False), str(folder))
+        dist_checkpointing.save(sharded(rig, form, loading=False), str(folder))
     else:
         saved = {f"model{index}": model.state_dict() for index, model in enumerate(rig.models)}
         saved["optimizer"] = rig.optimizer.state_dict()
@@ -45,7 +45,7 @@ def save(rig, folder, form=FILES):
 def read(rig, folder, form=FILES):
     rig.finish_gather()
     if form != FILES:
-        return dist_checkpointing.load(_sharded(rig, form, loading=True), str(folder))
+        return dist_checkpointing.load(sharded(rig, form, loading=True), str(folder))
     return torch.load(own_file(folder, "model"), map_location="cpu", weights_only=True)
 
 

@@ -16,7 +16,10 @@ from conformance.training import Job, Layout, Model, Run
 
 FEATURES = ("master-weights", "compression")
 BOTH = {**REUSE, **COMPRESS}
-CHUNKS = ((Param(1500), Param(777, "expert"), Param(50, "frozen"), Param(2100)), (Param(1300, "expert"), Param(901)))
+CHUNKS = (
+    (Param(1500), Param(777, "expert"), Param(50, "frozen"), Param(2100), Param(700, "fp32")),
+    (Param(1300, "expert"), Param(901)),
+)
 IN_DEFAULT_RUN = pytest.mark.depth("default")
 
 
@@ -28,7 +31,9 @@ def cross(subject, setup, form, folder):
     assert_same_state("after saving", ours.train(2).snapshot(), expected)
 
     fresh_stock, fresh_ours = (Bench(subject, replace(kind, seed=1)) for kind in (setup.stock(), setup))
-    checkpoints.load(fresh_stock, folder / "ours", form)
+    # Stock copies into an fp32 parameter's own shard, which autograd would refuse.
+    with torch.no_grad():
+        checkpoints.load(fresh_stock, folder / "ours", form)
     checkpoints.load(fresh_ours, folder / "stock", form)
     checkpoints.load(ours, folder / "ours", form, model_first=False)
     for what, bench in {"stock from ours": fresh_stock, "ours from stock": fresh_ours, "ours, rewound": ours}.items():
@@ -61,7 +66,8 @@ def test_files_cross_both_ways_without_data_parallelism(ranks, tmp_path):
     [
         *(pytest.param(Setup(CHUNKS, {**BOTH, **NO_GLOO}, bucket_size=1000), form, id=form) for form in SHARDED[:2]),
         pytest.param(Setup(CHUNKS, BOTH), SHARDED[2], id=SHARDED[2]),
-        pytest.param(Setup(CHUNKS, BOTH, distributed=False), SHARDED[1], id="replicated"),
+        # Megatron cannot shard this optimizer's state if it has fp32 parameters too.
+        pytest.param(Setup(CHUNKS[1:], BOTH, distributed=False), SHARDED[1], id="replicated"),
     ],
 )
 def test_distributed_checkpoints_cross_both_ways(ranks, setup, form, tmp_path):
@@ -99,25 +105,27 @@ def gathered_state(bench):
     return [member.get_parameter_state_dp_zero() for member in bench.members]
 
 
-def load_and_gather_again(subject, setup, folder):
+def load_and_gather_again(subject, setup, form, folder):
     bench = Bench(subject, setup)
-    checkpoints.load(bench, folder)
+    checkpoints.load(bench, folder, form)
     return gathered_state(bench)
 
 
 def train_and_save(subject, setup, folder):
     bench = Bench(subject, setup).train(0)
-    checkpoints.save(bench, folder)
+    for form in (FILES, *SHARDED):
+        checkpoints.save(bench, folder / form, form)
     return gathered_state(bench)
 
 
 @contract(FEATURES, ranks=3, depth="default")
-def test_a_gathered_checkpoint_loads_at_another_data_parallel_size(ranks, tmp_path):
+def test_every_format_loads_at_another_data_parallel_size(ranks, tmp_path):
     setup = Setup(CHUNKS, {**BOTH, **NO_GLOO}, bucket_size=1000)
     saved = ranks.run(train_and_save, setup, tmp_path)[0]
-    loaded = replace(ranks, size=2).run(load_and_gather_again, replace(setup, seed=1), tmp_path)[0]
-    for actual, expected in zip(*map(tree_leaves, (loaded, saved)), strict=True):
-        assert_identical("gathered state", torch.as_tensor(actual), torch.as_tensor(expected))
+    for form in (FILES, *SHARDED):
+        loaded = replace(ranks, size=2).run(load_and_gather_again, replace(setup, seed=1), form, tmp_path / form)[0]
+        for actual, expected in zip(tree_leaves(loaded), tree_leaves(saved), strict=True):
+            assert_identical(f"state loaded from {form}", torch.as_tensor(actual), torch.as_tensor(expected))
 
 
 def load_old_format(subject, setup):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core.dist_checkpointing.core import CheckpointingException
+from megatron.core import dist_checkpointing
 from torch.distributed.checkpoint import CheckpointException
 
 from conformance.contract import contract
@@ -98,7 +98,14 @@ def test_a_state_dict_damaged_on_one_rank(ranks, tmp_path):
 def load_damaged_shards(subject, setup, folder):
     form = "dp_reshardable"
     bench = prepared(subject, setup, folder, form)
-    saved = checkpoints.read(bench, folder, form)["optimizer"]
+    before = bench.snapshot()
+
+    def read():
+        # Without the model, which Megatron reads in place.
+        wanted = checkpoints.sharded(bench, form, loading=True)["optimizer"]
+        return dist_checkpointing.load({"optimizer": wanted}, str(folder))["optimizer"]
+
+    saved = read()
     if dist.get_rank() == 1:
         (buckets,) = saved[1]["param_state"][0].values()
         buckets[0][0]["exp_avg"] = buckets[0][0]["exp_avg"][:1]
@@ -108,9 +115,8 @@ def load_damaged_shards(subject, setup, folder):
         last = max(folder.glob("*.distcp"))
         last.write_bytes(last.read_bytes()[:-2000])
     dist.barrier()
-    before = bench.snapshot()
-    with pytest.raises((CheckpointException, CheckpointingException, ValueError)):
-        checkpoints.read(bench, folder, form)
+    with pytest.raises(CheckpointException):
+        read()
     assert_same_state("after a truncated file", bench.snapshot(), before)
 
 

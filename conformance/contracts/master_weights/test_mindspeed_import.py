@@ -21,14 +21,18 @@ def mindspeed_halves(master, deterministic=False):
     return (shifted >> 16).short(), shifted.short(), corrected
 
 
+def plant_ties(master, exp_avg_sq):
+    bits = master.view(torch.int32)
+    # MindSpeed itself loses a tie whose second moment is zero.
+    bits[::5] = torch.where(exp_avg_sq > 0, bits & ~0xFFFF | 0x8000, bits)[::5]
+
+
 def trained_with_ties(subject, setup):
     bench = Bench(subject, replace(setup, options=REUSE)).train(0)
     (member,) = bench.members
     state = member.get_parameter_state_dp_zero(use_gloo_comm=False, return_on_all_ranks=True)
     (tensors,) = state[0].values()
-    bits = tensors["param"].view(torch.int32)
-    # MindSpeed itself loses a tie whose second moment is zero.
-    bits[::5] = torch.where(tensors["exp_avg_sq"] > 0, bits & ~0xFFFF | 0x8000, bits)[::5]
+    plant_ties(tensors["param"], tensors["exp_avg_sq"])
     member.load_parameter_state_from_dp_zero(state)
     return bench, state
 
@@ -92,19 +96,25 @@ def test_a_gathered_checkpoint_is_imported_exactly(ranks, deterministic):
     ranks.run(import_gathered, deterministic)
 
 
-def import_replicated(subject):
+def import_replicated(subject, deterministic):
     setup = replace(SETUP, distributed=False)
     source, bench = Bench(subject, setup).train(0), Bench(subject, replace(setup, options=IMPORT, seed=1))
     saved = source.optimizer.state_dict()
-    for params, masters in zip(bench.members[0].float16_groups, saved["fp32_from_fp16_params"], strict=True):
-        for param, master in zip(params, masters, strict=True):
-            weight, residual, _ = mindspeed_halves(master)
-            param.data.copy_(weight.view(torch.bfloat16))
-            master.copy_(torch.cat([residual, weight]).view(torch.float32))
+    (masters,), (params,) = saved["fp32_from_fp16_params"], bench.members[0].float16_groups
+    states = [saved["optimizer"]["state"][index] for index in range(len(masters))]
+    for master, state in zip(masters, states, strict=True):
+        plant_ties(master, state["exp_avg_sq"])
+    source.optimizer.load_state_dict(saved)
+    for param, master, state in zip(params, masters, states, strict=True):
+        weight, residual, corrected = mindspeed_halves(master, deterministic)
+        param.data.copy_(weight.view(torch.bfloat16))
+        master.copy_(torch.cat([residual, weight]).view(torch.float32))
+        state["exp_avg_sq"] *= torch.where(corrected | (not deterministic), 1, -1)
     bench.optimizer.load_state_dict(saved)
     assert_same_state("imported", bench.snapshot(), source.snapshot())
 
 
 @contract("master-weights", ranks=1, depth="default")
-def test_a_replicated_checkpoint_is_imported_exactly(ranks):
-    ranks.run(import_replicated)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_replicated_checkpoint_is_imported_exactly(ranks, deterministic):
+    ranks.run(import_replicated, deterministic)

@@ -20,7 +20,7 @@ _OWN_STORAGE = ("optimizer_cpu_offload", "use_precision_aware_optimizer", "reuse
 def adapt_optimizer(optimizer: Any, options: Options) -> None:
     """Turns a newly built optimizer into a subclass of its own class that applies `options`."""
     if isinstance(optimizer, ChainedOptimizer):
-        optimizer.__class__ = _subclass(AdaptedChain, type(optimizer))
+        optimizer.__class__ = _subclass(AdaptedChain, optimizer.__class__)
         return
     if optimizer.is_stub_optimizer:
         return
@@ -31,7 +31,7 @@ def adapt_optimizer(optimizer: Any, options: Options) -> None:
         adapted: type = AdaptedDistributed
     else:
         adapted = AdaptedFP32 if isinstance(optimizer, FP32Optimizer) else AdaptedFloat16
-    optimizer.__class__ = _subclass(adapted, type(optimizer))
+    optimizer.__class__ = _subclass(adapted, optimizer.__class__)
     optimizer.adapt(options)
 
 

@@ -88,7 +88,8 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
                 compressed = self._options.compress_optimizer and name in MOMENTS
                 state[name] = stored_moment(tensors[name], main.device, compressed)
         else:
-            super()._set_main_param_and_optimizer_states(model_param, tensors)
+            with torch.no_grad():
+                super()._set_main_param_and_optimizer_states(model_param, tensors)
 
     def state_dict(self) -> Any:
         self._start_state(self.model_param_gbuf_map)

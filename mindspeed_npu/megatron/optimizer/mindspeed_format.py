@@ -67,14 +67,20 @@ def imported_buffers(
         for (i, _, place), master in zip(places, plain, strict=True):
             masters[i][place] = master.view(-1)
 
-    # Under --npu-deterministic, the second moment is negated wherever a tie was not corrected by one unit.
-    if any((tensors[i]["exp_avg_sq"] < 0).any() for i in split):
-        for i in split:
-            masters[i].view(torch.int32).add_(tensors[i]["exp_avg_sq"] > 0)
-    return [
-        {**saved, "param": masters[i], "exp_avg_sq": saved["exp_avg_sq"].abs()} if i in masters else saved
-        for i, saved in enumerate(tensors)
-    ]
+    plain_tensors = [{**saved, "param": masters.get(i, saved["param"])} for i, saved in enumerate(tensors)]
+    restore_ties([(masters[i], plain_tensors[i]) for i in split])
+    return plain_tensors
+
+
+def restore_ties(states: list[tuple[Tensor, dict[str, Any]]]) -> None:
+    """Corrects each imported master in place, and replaces the second moment in its state.
+
+    Under --npu-deterministic, MindSpeed takes a unit off some ties, and negates the second moment everywhere else.
+    """
+    if any((state["exp_avg_sq"] < 0).any() for _, state in states):
+        for master, state in states:
+            master.view(torch.int32).add_(state["exp_avg_sq"].cpu() > 0)
+            state["exp_avg_sq"] = state["exp_avg_sq"].abs()
 
 
 def _places(buffer: Any) -> Iterator[tuple[Tensor, slice]]:

@@ -11,31 +11,29 @@ from mindspeed_npu.master_weights.checks import require_saved
 from mindspeed_npu.master_weights.moments import MOMENTS, stored_moment
 from mindspeed_npu.megatron.optimizer.adapted import Adapted
 from mindspeed_npu.megatron.optimizer.masters import take_replicated
-from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_parameters
+from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_parameters, restore_ties
 from mindspeed_npu.megatron.options import Options
 
 _MASTERS = "fp32_from_fp16_params"
 _OLD_NAMES = {"optimizer_state_dict": "optimizer", "fp32_from_fp16": _MASTERS}
 
 
-def _prepared(saved: dict[str, Any], inner: torch.optim.Optimizer, compressed: bool) -> dict[str, Any]:
-    """Checks the inner optimizer's saved state, and returns a copy for Megatron to load, which edits it."""
+def _checked(
+    saved: dict[str, Any], inner: torch.optim.Optimizer
+) -> tuple[dict[str, Any], dict[Tensor, dict[str, Any]]]:
+    """A copy of the inner optimizer's saved state, since loading edits it, and that copy's entry for each main."""
     sizes = [len(group["params"]) for group in inner.param_groups]
     if (saved_sizes := [len(group["params"]) for group in saved["param_groups"]]) != sizes:
         raise ValueError(f"the checkpoint has groups of {saved_sizes} parameters, and this optimizer has {sizes}")
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     mains = [main for group in inner.param_groups for main in group["params"]]
-    state, is_adam = dict(saved["state"]), isinstance(inner, torch.optim.Adam)
+    state, entries = dict(saved["state"]), {}
     for index, main in zip(indices, mains, strict=True):
-        if not state.get(index):
-            continue
-        entry = state[index] = dict(state[index])
-        for name in MOMENTS if is_adam else [name for name in ("momentum_buffer",) if name in entry]:
-            require_saved(f"{name} of parameter {index}", entry.get(name), main.shape)
-            entry[name] = stored_moment(entry[name], main.device, compressed)
-        if isinstance(entry.get("step"), Tensor):
-            entry["step"] = entry["step"].clone()
-    return {**saved, "state": state, "param_groups": [dict(group) for group in saved["param_groups"]]}
+        if state.get(index):
+            entry = entries[main] = state[index] = dict(state[index])
+            for name in MOMENTS if isinstance(inner, torch.optim.Adam) else entry.keys() & {"momentum_buffer"}:
+                require_saved(f"{name} of parameter {index}", entry.get(name), main.shape)
+    return {**saved, "state": state, "param_groups": [dict(group) for group in saved["param_groups"]]}, entries
 
 
 class _Replicated(Adapted):
@@ -44,6 +42,15 @@ class _Replicated(Adapted):
         state = {index: {name: self._plain(value) for name, value in entry.items()} for index, entry in entries}
         return {**inner_state_dict, "state": state}
 
+    def _store(self, entries: dict[Tensor, dict[str, Any]]) -> None:
+        """Replaces the checkpoint's tensors by the optimizer's own. torch would keep and later change them."""
+        for main, entry in entries.items():
+            for name, value in entry.items():
+                if name in (*MOMENTS, "momentum_buffer"):
+                    entry[name] = stored_moment(value, main.device, self._options.compress_optimizer)
+                elif isinstance(value, Tensor):
+                    entry[name] = value.clone()
+
 
 class AdaptedFP32(_Replicated, FP32Optimizer):  # type: ignore[misc]
     def state_dict(self) -> dict[str, Any]:
@@ -51,7 +58,9 @@ class AdaptedFP32(_Replicated, FP32Optimizer):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self._loading():
-            super().load_state_dict(_prepared(state_dict, self.optimizer, self._options.compress_optimizer))
+            inner, entries = _checked(state_dict, self.optimizer)
+            self._store(entries)
+            super().load_state_dict(inner)
 
 
 class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: ignore[misc]
@@ -78,20 +87,23 @@ class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: i
         with self._loading() as load:
             state_dict = {_OLD_NAMES.get(name, name): value for name, value in state_dict.items()}
             masters = self._checked_masters(state_dict[_MASTERS])
-            inner = _prepared(state_dict["optimizer"], self.optimizer, self._options.compress_optimizer)
+            inner, entries = _checked(state_dict["optimizer"], self.optimizer)
+            if self._options.import_mindspeed_checkpoint and isinstance(self.optimizer, torch.optim.Adam):
+                restore_ties([(master, entries[main]) for main, master in masters.items() if main in entries])
+            self._store(entries)
             super().load_state_dict({**state_dict, "optimizer": inner, _MASTERS: []})
-            for (_, main), master in zip(self._pairs(), masters, strict=True):
-                load.commit.append(partial(self._write_master, main, master))
+            load.commit += [partial(self._write_master, main, master) for main, master in masters.items()]
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         groups = zip(self.float16_groups, self.fp32_from_float16_groups, strict=True)
         return [pair for params, mains in groups for pair in zip(params, mains, strict=True)]
 
-    def _checked_masters(self, saved_groups: list[list[Tensor]]) -> list[Tensor]:
+    def _checked_masters(self, saved_groups: list[list[Tensor]]) -> dict[Tensor, Tensor]:
         sizes = [len(group) for group in self.float16_groups]
         if (saved_sizes := [len(group) for group in saved_groups]) != sizes:
             raise ValueError(f"{_MASTERS} has groups of {saved_sizes} masters, and this optimizer has {sizes}")
         masters, params = [master for group in saved_groups for master in group], [param for param, _ in self._pairs()]
         for index, (param, master) in enumerate(zip(params, masters, strict=True)):
             require_saved(f"master {index} of {_MASTERS}", master, param.shape)
-        return imported_parameters(masters, params, self._options.import_mindspeed_checkpoint)
+        masters = imported_parameters(masters, params, self._options.import_mindspeed_checkpoint)
+        return {main: master for (_, main), master in zip(self._pairs(), masters, strict=True)}
