@@ -118,7 +118,7 @@ def _make_plain(layer: torch.nn.Module) -> None:
         for name, child in list(module.named_children()):
             if isinstance(child, DenseStarter | GroupedStarter):
                 delattr(module, name)
-                setattr(module, name, PlainDense if isinstance(child, DenseStarter) else PlainGrouped)  # type: ignore[arg-type]
+                setattr(module, name, PlainDense if isinstance(child, DenseStarter) else PlainGrouped)
 
 
 @cache

@@ -47,7 +47,7 @@ def delayed_scale(recipe: Recipe, role: str, earlier: Sequence[float], own: floa
         amax = own
     else:
         amax = max(history) if recipe.amax_compute_algo == "max" else history[-1]
-    return torch.tensor(amax, dtype=torch.float32) / (LARGEST[recipe.scheme(role, -1).format] / 2**recipe.margin)
+    return torch.tensor(amax, dtype=torch.float32) / math.ldexp(LARGEST[recipe.scheme(role, -1).format], -recipe.margin)
 
 
 def _check(recipe: Recipe) -> None:

@@ -23,7 +23,8 @@ def _rounded_linear(linear, rounding, *, input, weight, **keywords):
 
     input, weight = _Round.apply(input, partial(rounded, "input")), _Round.apply(weight, partial(rounded, "weight"))
     output = linear(input=input, weight=weight, **keywords)
-    output.register_hook(partial(rounded, "grad"))
+    if output.requires_grad:
+        output.register_hook(partial(rounded, "grad"))
     return output
 
 

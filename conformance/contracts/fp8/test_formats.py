@@ -56,14 +56,24 @@ def test_all_256_codes_decode_as_the_oracle_says(subject, format):
     assert_identical("values", ours.dequantize(quantized), expected, any_nan=True)
 
 
-@contract(BOTH_LAYERS, portable=True)
-@pytest.mark.parametrize("format", ORACLES)
-def test_every_boundary_and_16_bit_pattern_rounds_as_the_oracle_says(subject, format):
+def compare_rounding(subject, format):
     for x in (around_every_boundary(format), every_pattern(torch.bfloat16), every_pattern(torch.float16)):
         expected = oracle_codes(x, format)
         assert_same_codes(f"the reference's codes of {x.dtype}", reference.encode(x.float(), format), expected, format)
         quantized = ours.quantize(subject.place(x), ours.Scheme(format), subject.place(torch.tensor(1.0)))
         assert_same_codes(f"codes of {x.dtype}", quantized.codes, expected, format)
+
+
+@contract(BOTH_LAYERS, portable=True)
+@pytest.mark.parametrize("format", ORACLES)
+def test_every_boundary_and_16_bit_pattern_rounds_as_the_oracle_says(subject, format):
+    compare_rounding(subject, format)
+
+
+@contract(BOTH_LAYERS, ranks=1, chip="950")
+@pytest.mark.parametrize("format", ORACLES)
+def test_the_950_rounds_as_the_oracle_says(ranks, format):
+    ranks.run(compare_rounding, format)
 
 
 @contract(BOTH_LAYERS, portable=True)

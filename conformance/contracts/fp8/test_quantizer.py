@@ -61,8 +61,7 @@ def make_input(case):
     return x
 
 
-@contract(BOTH_LAYERS, portable=True, cases=CASES, always=EVERY_SCHEME, examples=120)
-def test_codes_and_scales_are_exact(subject, case):
+def compare_quantizers(subject, case):
     x, scale = make_input(case), torch.tensor(case.scale) if case.recipe.recipe == "delayed" else None
     expected = reference.quantize(x, twin(case.recipe).scheme(case.role, case.axis), scale)
     scheme, placed = case.recipe.scheme(case.role, case.axis), subject.place(x)
@@ -75,6 +74,16 @@ def test_codes_and_scales_are_exact(subject, case):
     assert_identical("the values of the codes", *codes, any_nan=True)
     assert_identical("dequantized", values, reference.dequantize(expected), any_nan=True)
     assert_identical("dequantized from the transpose", transposed.mT, reference.dequantize(expected), any_nan=True)
+
+
+@contract(BOTH_LAYERS, portable=True, cases=CASES, always=EVERY_SCHEME, examples=120)
+def test_codes_and_scales_are_exact(subject, case):
+    compare_quantizers(subject, case)
+
+
+@contract(BOTH_LAYERS, ranks=1, chip="950", cases=CASES, always=EVERY_SCHEME, examples=120)
+def test_codes_and_scales_are_exact_on_the_950(ranks, case):
+    ranks.run(compare_quantizers, case)
 
 
 @contract(BOTH_LAYERS)

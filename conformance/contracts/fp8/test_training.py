@@ -14,6 +14,7 @@ from conformance.contracts.fp8.witness import witness
 from conformance.training import Job, Layout, Model, Run
 from conformance.training.comparison import Comparison
 from conformance.training.groups import host_group
+from mindspeed_npu.backends import kernel_usage
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter
 
 DENSE = Model(norm="LayerNorm", bias=True)
@@ -92,6 +93,19 @@ def test_training_is_as_close_to_fp32_as_stock_on_rounded_operands(ranks, run):
     ranks.run(train_beside_stock, run)
 
 
+def train_on_vendor_operators(subject, run):
+    before = kernel_usage()
+    train_beside_stock(subject, run)
+    return {use.backend for use in kernel_usage() - before if use.kernel.startswith("fp8_matmul.")}
+
+
+@contract(BOTH_LAYERS, ranks=2, chip="950", depth="default")
+@pytest.mark.parametrize("options", [DELAYED, current("e4m3", "mxfp8")], ids=["delayed", "mxfp8"])
+def test_the_950_trains_on_its_own_matmuls(ranks, options):
+    run = Run(Layout(ep=2), replace(MOE, layers=1), options | ALL_TO_ALL)
+    assert ranks.run(train_on_vendor_operators, run) == 2 * [{"ascend"}]
+
+
 def train_with_and_without(subject, run, options, config):
     changed = replace(run, options={**run.options, **options}, model=replace(run.model, config=config))
     candidate, baseline = Job(subject, changed), Job(subject, run)
@@ -113,7 +127,7 @@ ROUTED = Run(Layout(ep=2), MOE, DELAYED | GROUPED)
     ("run", "options", "config"),
     [
         case("full", PIPELINED, {}, FULL, depth="quick"),
-        case("mlp", replace(PIPELINED, model=Model()), {}, SELECTIVE | {"recompute_modules": ["mlp", "core_attn"]}),
+        case("mlp", PIPELINED, {}, SELECTIVE | {"recompute_modules": ["mlp", "core_attn"]}),
         case("moe", ROUTED, {}, SELECTIVE | {"recompute_modules": ["moe", "moe_act", "layernorm"], **GROUPED}),
         case("ours", ROUTED, OURS | {"reuse_fp32_param": True}, {}),
         case("ours-in-full", PIPELINED, OURS, FULL),

@@ -53,7 +53,7 @@ def _batch(x: Tensor) -> NDArray[Any]:
     return np.from_dlpack((x[None] if x.dim() == 2 else x).contiguous())
 
 
-@_compiled
+@_compiled  # type: ignore[untyped-decorator]
 def _find_maxima(bits: Patterns, shift: np.uint32, height: int, width: int, amax: NDArray[np.uint32]) -> None:
     # Without its sign a pattern orders as its magnitude does, with NaN above infinity.
     maxima = np.empty(bits.shape[2], np.uint32)
@@ -71,7 +71,7 @@ def _find_maxima(bits: Patterns, shift: np.uint32, height: int, width: int, amax
                 amax[matrix, band, tile] = largest
 
 
-@_compiled
+@_compiled  # type: ignore[untyped-decorator]
 def _encode(
     bits: Patterns,
     shift: np.uint32,
@@ -98,7 +98,7 @@ def _encode(
                     codes[matrix, row, column] = table[sticky_halves[column]]
 
 
-@_compiled
+@_compiled  # type: ignore[untyped-decorator]
 def _decode(
     codes: NDArray[np.uint8],
     height: int,

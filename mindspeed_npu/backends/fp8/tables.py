@@ -76,5 +76,5 @@ def _hif8_codes(values: Tensor) -> Tensor:
     # Half of the smallest value rounds up to it, and so the binade below that value rounds up whole.
     underflows = bits < (127 - 23) << 23
     bits = (bits + (1 << (22 - width[binade(bits)]))).clamp(min=(127 - 22) << 23)
-    codes = first[binade(bits)] + ((bits & 0x7FFFFF) >> (23 - width[binade(bits)])) + 128 * (values < 0)
+    codes: Tensor = first[binade(bits)] + ((bits & 0x7FFFFF) >> (23 - width[binade(bits)])) + 128 * (values < 0)
     return codes.masked_fill(underflows, 0).to(torch.uint8)
