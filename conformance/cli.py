@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from conformance import emulator
@@ -13,12 +14,18 @@ from conformance.settings import add_options, usage_problem
 
 _HERE = Path(__file__).parent
 _BAD_USAGE = 2
+# Imported only when asked for, since they load torch.
+_SUBCOMMANDS = {"job": "conformance.job.command"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        return _emulate(arguments[1:]) if arguments[:1] == ["emulate"] else _verify(arguments)
+        if arguments[:1] == ["emulate"]:
+            return _emulate(arguments[1:])
+        if arguments and arguments[0] in _SUBCOMMANDS:
+            return int(import_module(_SUBCOMMANDS[arguments[0]]).main(arguments[1:]))
+        return _verify(arguments)
     except KeyboardInterrupt:
         return _BAD_USAGE
 
@@ -28,7 +35,7 @@ def _verify(arguments: list[str]) -> int:
         prog="mindspeed-verify",
         description="Judges an implementation of the five features against their formulas.",
         epilog="Exit status: 0 conforms; 1 does not; 2 bad usage or environment, or nothing ran. "
-        "See also: mindspeed-verify emulate --help",
+        f"Other commands, each with its own --help: {', '.join([*_SUBCOMMANDS, 'emulate'])}.",
         allow_abbrev=False,
     )
     add_options(parser.add_argument)

@@ -43,7 +43,9 @@ BIAS_STANDARD_ERRORS = 6.0
 
 # Training, a step at a time from shared state
 
-# Each gradient's RMS error against stock Megatron in fp32, as a multiple of stock's own in bf16.
+# Each gradient's RMS error against stock Megatron in fp32, as a multiple of stock's own in bf16. Over 2,160
+# gradients of 90 small GPTs with fused norms and grouped experts, on the CPU, that ratio had a median of 0.96, a 99th
+# percentile of 1.45 and a maximum of 1.92. Its logarithm spreads by about 0.18, so 3 lies six such spreads out.
 TRAINING_ERROR_MULTIPLE = 3.0
 # Two updates from identical gradients, in fp32 roundings of |master| + the largest update: each side takes about 12
 # operations, and carries its moments over.
