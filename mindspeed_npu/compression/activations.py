@@ -11,8 +11,7 @@ from torch import Tensor
 
 from mindspeed_npu.backends.codec import has_plain_format
 from mindspeed_npu.compression.call_sites import Region
-from mindspeed_npu.compression.container import DTYPES
-from mindspeed_npu.compression.saved import SavedTensor, SavedView, Tally, is_weight
+from mindspeed_npu.compression.saved import CODED_AS, SavedTensor, SavedView, Tally, is_weight
 from mindspeed_npu.compression.store import store
 
 # Below this, the bookkeeping outweighs the saving.
@@ -72,10 +71,8 @@ def compressing(region: Region, tally: Tally, wanted: Callable[[Tensor], bool] =
         position = next(positions)
         if not (wanted(tensor) and _is_activation(tensor)):
             return SavedTensor(tensor)
-        nbytes = tensor.untyped_storage().nbytes()
-        region.largest_storage = max(region.largest_storage, nbytes)
-        negligible = nbytes < min(_SMALL_VALUES * tensor.itemsize, _NEGLIGIBLE_SHARE * region.largest_storage)
-        worthwhile = nbytes >= _MIN_BYTES and not negligible and _can_rebuild(tensor)
+        region.largest_storage = max(region.largest_storage, tensor.untyped_storage().nbytes())
+        worthwhile = _is_worthwhile(tensor, region.largest_storage)
         return store.save(tensor, region.sites[position], tally, worthwhile) or SavedTensor(tensor)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
@@ -97,12 +94,12 @@ def _is_activation(tensor: Tensor) -> bool:
     return not is_weight(tensor) and (tensor._base is None or not is_weight(tensor._base))
 
 
-def _can_rebuild(tensor: Tensor) -> bool:
-    """Whether the storage is a row of floats, and freed with its last tensor: that of a NumPy array, say, is not."""
+def _is_worthwhile(tensor: Tensor, largest_storage: int) -> bool:
+    if tensor.dtype not in CODED_AS:
+        return False
     storage = tensor.untyped_storage()
-    return (
-        tensor.dtype in DTYPES
-        and storage.nbytes() % tensor.itemsize == 0
-        and storage.resizable()
-        and has_plain_format(tensor)
-    )
+    values, rest = divmod(storage.nbytes(), CODED_AS[tensor.dtype].itemsize)
+    negligible = values < _SMALL_VALUES and storage.nbytes() < _NEGLIGIBLE_SHARE * largest_storage
+    # Memory that cannot be resized has an owner outside torch, such as a NumPy array, and would not be freed.
+    can_free = not rest and storage.resizable() and has_plain_format(tensor)
+    return can_free and storage.nbytes() >= _MIN_BYTES and not negligible

@@ -14,7 +14,11 @@ from torch import Tensor
 
 from mindspeed_npu.compression import side_work
 from mindspeed_npu.compression.call_sites import CallSite
+from mindspeed_npu.compression.container import DTYPES
 from mindspeed_npu.compression.tensors import Compressed, compress_with, decompress_into
+
+# The codec takes any bits, so the masks of dropout and attention go through it two entries to a value.
+CODED_AS = {**{dtype: dtype for dtype in DTYPES}, torch.bool: torch.bfloat16}
 
 
 @dataclass(eq=False)
@@ -86,13 +90,13 @@ class SavedStorage:
         return released
 
     def _start_encoding(self, views: list[SavedView]) -> None:
-        values = views[0].alias.as_strided((self.nbytes // self.dtype.itemsize,), (1,), 0)
+        values = views[0].alias.as_strided((self.nbytes // self.dtype.itemsize,), (1,), 0).view(CODED_AS[self.dtype])
 
         def encode() -> None:
             compressed = compress_with(values, self._table)
             if compressed.device_nbytes < self.nbytes:
                 self._compressed, self._original = compressed, None
-                nothing = values.new_empty(0)
+                nothing = views[0].alias.new_empty(0)
                 for view in views:
                     view.alias.data = nothing
                 for tally in {view.tally for view in views}:
@@ -123,12 +127,12 @@ class SavedStorage:
         self._unread.discard(view)
         if not self._unread:
             self._restored = None
-        tensor.data = values.as_strided(*view.geometry)
+        tensor.data = values.view(self.dtype).as_strided(*view.geometry)
         return tensor
 
     def _restore(self, compressed: Compressed, beside: bool) -> tuple[Tensor, side_work.Wait | None]:
         """An accelerator always decodes `beside`: the compressed buffers then never leave the side stream."""
-        values = torch.empty(compressed.shape, dtype=self.dtype, device=self.device)
+        values = torch.empty(compressed.shape, dtype=compressed.dtype, device=self.device)
 
         def decode() -> None:
             decompress_into(compressed, values)

@@ -52,6 +52,7 @@ LAYERS = {
     "saves_one_tensor_twice": lambda x, weight: x.tanh() + x * x,
     "in_place": lambda x, weight: (x + 1).relu_(),
     "dropout": lambda x, weight: F.dropout(x, 0.3),
+    "mask": lambda x, weight: x.masked_fill(x.flip(-1) > 0, 0.5),
     "widened_norm": _widened_norm,
     "two_views": _gate,
     "transposed": lambda x, weight: (weight @ x.t()).t().sin(),

@@ -111,6 +111,14 @@ def test_saved_memory_shrinks_as_reported(subject):
         assert_share("stored_bytes against live storages: error", abs(stats.stored_bytes - ours), slack)
 
 
+@contract(*ACTIVATIONS, ours=True)
+def test_masks_shrink_too(subject):
+    network = Network(("mask",) * 3, rows=1024, width=128)
+    stock, _ = live_bytes(network, subject.device, nullcontext)
+    ours, _ = live_bytes(network, subject.device, subject.impl.compress_activations)
+    assert ours <= tolerances.ACTIVATION_SHARE * stock
+
+
 def run_and_retain(loss):
     loss.backward(retain_graph=True)
     return loss
