@@ -1,4 +1,6 @@
 import argparse
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -89,3 +91,9 @@ def test_our_flags_are_picked_out_of_a_whole_command_line():
     line = "--lr 1e-4 -h --recompute --compress-activation=2 data.txt --no-use-gmm-fp8 --hccl-slice-size 7 --reuse"
     given = Options.from_names(options_on_command_line(line.split())).given()
     assert given == {"compress_activation": "2", "use_gmm_fp8": False, "hccl_slice_size": 7}
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[2] / "docs/megatron.md").read_text()
+    flags = mindspeed_npu.add_arguments(argparse.ArgumentParser(add_help=False))._option_string_actions
+    assert set(flags) <= set(re.findall(r"`(--[a-z0-9-]+)", manual))
