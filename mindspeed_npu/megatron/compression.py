@@ -42,6 +42,38 @@ def compressing_checkpoints(checkpointed_forward: Callable[..., Any]) -> Callabl
     return forward
 
 
+def remembering_weight(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For the forward of Megatron's linear function; see `restoring_weight`."""
+
+    def remember(ctx: Any, x: Tensor, weight: Tensor, *args: Any) -> Any:
+        ctx.parameter = weight if isinstance(weight, torch.nn.Parameter) else None
+        return forward(ctx, x, weight, *args)
+
+    return remember
+
+
+def restoring_weight(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Under any saved-tensor hooks, backward gets a new tensor for the weight, without the parameter's attributes.
+
+    Megatron's linear function then returns no gradient for a fused accumulation, which overlapped reduction refuses.
+    """
+
+    def restore(ctx: Any, *grads: Tensor) -> Any:
+        return backward(ctx if getattr(ctx, "parameter", None) is None else _WithParameter(ctx), *grads)
+
+    return restore
+
+
+class _WithParameter:
+    def __init__(self, ctx: Any) -> None:
+        self._ctx = ctx
+        x, _ = ctx.saved_tensors
+        self.saved_tensors = x, ctx.parameter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+
 class _LayerCompressor:
     """Stands in for one layer's `forward`."""
 
