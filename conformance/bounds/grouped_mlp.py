@@ -2,6 +2,7 @@
 
 A kernel may store in the tokens' dtype the result of each matmul, the probability, the sigmoid or normal distribution
 inside the activation, the activation's slope, and each elementwise product. All else, and every sum, is fp32.
+The probability may multiply the input of the second matmul or its result.
 """
 
 import math
@@ -30,27 +31,38 @@ def grouped_mlp_bounds(
     def times(left: Bounded, right: Bounded | None) -> Bounded:
         return left if right is None else (left * right).rounded(dtype)
 
-    hidden, width = _project(tokens, w1, runs).rounded(dtype), w2.value.shape[1]
+    def project(rows: Bounded, weights: Bounded) -> Bounded:
+        return _project(rows, weights, runs).rounded(dtype)
+
+    hidden, width = project(tokens, w1), w2.value.shape[1]
     gate, up = hidden[:, :width], hidden[:, width:] if activation in ("swiglu", "geglu") else None
     value, slope = (part.rounded(dtype) for part in _nonlinearity(gate, activation, dtype))
-    unweighted = times(value, up)
-    inner = times(unweighted, probs)
+    inner, grad_weighted = times(value, up), project(grad_output, w2.transposed())
+    weighted = times(inner, probs)
+    bounds = {"output": project(weighted, w2), "w2.grad": _weight_grad(weighted, grad_output, runs).rounded(dtype)}
+    grad_inner = times(grad_weighted, probs)
 
-    grad_inner = _project(grad_output, w2.transposed(), runs).rounded(dtype)
-    grad_unweighted = times(grad_inner, probs)
-    grad_hidden = times(times(grad_unweighted, up), slope)
+    if probs is not None:
+        unweighted_output, grad_unweighted = project(inner, w2), times(grad_output, probs)
+        grad_probs = _either(times(grad_weighted, inner).sum(1), times(grad_output, unweighted_output).sum(1))
+        grad_inner = _either(grad_inner, project(grad_unweighted, w2.transposed()))
+        bounds = {
+            "output": _either(bounds["output"], times(unweighted_output, probs)),
+            "w2.grad": _either(bounds["w2.grad"], _weight_grad(inner, grad_unweighted, runs).rounded(dtype)),
+            "probs.grad": grad_probs.rounded(dtype).rounded(given["probs"].dtype),
+        }
+
+    grad_hidden = times(times(grad_inner, up), slope)
     if up is not None:
-        grad_hidden = Bounded.cat([grad_hidden, times(grad_unweighted, value)], dim=1)
-
-    bounds = {
-        "output": _project(inner, w2, runs).rounded(dtype),
-        "tokens.grad": _project(grad_hidden, w1.transposed(), runs).rounded(dtype),
-        "w1.grad": _weight_grad(tokens, grad_hidden, runs).rounded(dtype),
-        "w2.grad": _weight_grad(inner, grad_output, runs).rounded(dtype),
-    }
-    if "probs" in given:
-        bounds["probs.grad"] = times(grad_inner, unweighted).sum(1).rounded(dtype).rounded(given["probs"].dtype)
+        grad_hidden = Bounded.cat([grad_hidden, times(grad_inner, value)], dim=1)
+    bounds["tokens.grad"] = project(grad_hidden, w1.transposed())
+    bounds["w1.grad"] = _weight_grad(tokens, grad_hidden, runs).rounded(dtype)
     return bounds
+
+
+def _either(one: Bounded, other: Bounded) -> Bounded:
+    """One quantity, with the probability applied before the second matmul or after it."""
+    return Bounded(one.value, torch.maximum(one.error, other.error))
 
 
 def _project(rows: Bounded, weights: Bounded, runs: list[slice]) -> Bounded:

@@ -110,12 +110,14 @@ class Integers:
     call: Call
     seed: int = 0
     dense_weights: bool = True
+    # Without negative values nothing cancels, and long sums outgrow the integers that 16 bits can hold.
+    signed: bool = False
 
     def tensors(self):
         generator, call = torch.Generator().manual_seed(self.seed), self.call
 
         def draw(*leading, dense):
-            values = torch.randint(-1, 2, (*leading, call.hidden), generator=generator)
+            values = torch.randint(-self.signed, 2, (*leading, call.hidden), generator=generator)
             kept = torch.randint(call.hidden, (*leading, 3), generator=generator)
             return (values if dense else values * torch.zeros_like(values).scatter_(-1, kept, 1)).to(call.dtype)
 
@@ -137,23 +139,26 @@ class Integers:
         calls(activations=["squared_relu"], widest=130).map(lambda call: replace(call, fills={})),
         seeds(),
         st.booleans(),
+        st.booleans(),
     ),
     always=[
-        Integers(Call(routing, hidden, inner, activation="squared_relu", probs_dtype=torch.bfloat16))
-        for routing, hidden, inner in (
-            (Routing.of(4099, 0, 2), 9, 17),
-            (Routing.of(9, 8), 3, 4099),
-            (Routing.of(1100), 1027, 3),
-            (Routing(130, 2, ((0, 0), (64, 300))), 8, 8),
+        Integers(Call(routing, hidden, inner, dtype, "squared_relu", dtype))
+        for routing, hidden, inner, dtype in (
+            (Routing.of(4099, 0, 2), 9, 17, torch.bfloat16),
+            (Routing.of(9, 8), 3, 4099, torch.bfloat16),
+            (Routing.of(9, 8), 3, 4099, torch.float32),
+            (Routing.of(1100), 1027, 3, torch.bfloat16),
+            (Routing(130, 2, ((0, 0), (64, 300))), 8, 8, torch.bfloat16),
         )
     ],
 )
 def test_small_integers_are_exact(subject, case):
     """Such sums are exact in any order, so one term lost from thousands shows, as does a 16-bit accumulator."""
     call, (inputs, upstream) = case.call, case.tensors()
-    results = call.run(subject, inputs, upstream)
-    for name, exact in call.oracle(inputs, upstream).items():
-        if name == "probs.grad" and call.probs_dtype != call.dtype:
-            continue  # It may or may not pass through the tokens' dtype.
+    results, oracle = call.run(subject, inputs, upstream), call.oracle(inputs, upstream)
+    # The probabilities' gradient may be computed from the rounded output, and may pass through the tokens' dtype.
+    if call.probs_dtype != call.dtype or not torch.equal(oracle["output"], oracle["output"].to(call.dtype).double()):
+        oracle.pop("probs.grad", None)
+    for name, exact in oracle.items():
         # Adding zero gives both zeros one sign.
         assert_identical(name, None if results[name] is None else results[name] + 0, exact.to(call.dtype) + 0)
