@@ -18,7 +18,7 @@ class Outbound(Projection):
     exchange: kernels.Exchange = field(kw_only=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        output: Tensor = _SendAndMultiply.apply(x, self.weight, self)
+        output: Tensor = _SendAndMultiply.apply(x, self.weight, self)  # type: ignore[no-untyped-call]
         return output
 
 
@@ -29,7 +29,7 @@ class Homebound(Projection):
     exchange: kernels.Exchange = field(kw_only=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        output: Tensor = _MultiplyAndReturn.apply(x, self.weight, self)
+        output: Tensor = _MultiplyAndReturn.apply(x, self.weight, self)  # type: ignore[no-untyped-call]
         return output
 
 

@@ -83,7 +83,7 @@ class Projection:
     postponed: PostponedGrad | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        output: Tensor = _GroupedLinear.apply(x, self.weight, self)
+        output: Tensor = _GroupedLinear.apply(x, self.weight, self)  # type: ignore[no-untyped-call]
         return output
 
     def stacked(self, weight: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ def run_mlp(
     # The activation's input replaces its output only if backward would otherwise keep both.
     input_is_kept = hidden.requires_grad or (probs is not None and probs.requires_grad)
     if not (recompute and input_is_kept and fc2.weight.requires_grad):
-        return fc2(_Activate.apply(hidden, probs, activation))
+        return fc2(_Activate.apply(hidden, probs, activation))  # type: ignore[no-untyped-call]
     checkpoint = CheckpointWithoutOutput()
     output = fc2(checkpoint.checkpoint(_Activate.apply, hidden, probs, activation))
     checkpoint.discard_output_and_register_recompute(output)

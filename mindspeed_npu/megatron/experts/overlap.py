@@ -31,7 +31,7 @@ class OverlappedAllToAll(MoEAlltoAllTokenDispatcher):  # type: ignore[misc]
         experts.postponed = PostponedGrad(), PostponedGrad()
         route = _Route(self.ep_group, _as_list(self.input_splits), _as_list(self.output_splits))
         return (
-            _Send.apply(tokens, experts.weight1, experts.weight2, route, *experts.postponed),
+            _Send.apply(tokens, experts.weight1, experts.weight2, route, *experts.postponed),  # type: ignore[no-untyped-call]
             all_to_all(self.ep_group, probs, route.received, route.sent),
         )
 
@@ -92,7 +92,7 @@ class OverlappedAllGather(MoEAllGatherTokenDispatcher):  # type: ignore[misc]
         # With the probabilities multiplied in, the experts' input is more than a choice of gathered rows.
         experts.postponed = PostponedGrad(keeps_input=self.config.moe_apply_probs_on_input), PostponedGrad()
         self._call = _GatherCall(group, *experts.postponed)
-        gathered = _Gather.apply(tokens, experts.weight1, experts.weight2, self._call)
+        gathered = _Gather.apply(tokens, experts.weight1, experts.weight2, self._call)  # type: ignore[no-untyped-call]
         return gathered, gather_from_sequence_parallel_region(probs, group=group)
 
     def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> Any:

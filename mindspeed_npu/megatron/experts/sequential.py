@@ -61,7 +61,7 @@ def _gathered(runs: Sequence[Tensor], group: dist.ProcessGroup) -> Iterator[Tens
         current = coming
         if index + 1 < len(runs):
             coming = _ColumnGather(runs[index + 1], group)
-        yield _FinishGather.apply(rows, current)
+        yield _FinishGather.apply(rows, current)  # type: ignore[no-untyped-call]
 
 
 class _ColumnGather:
