@@ -42,11 +42,6 @@ def rewinding(get_state: Callable[[], Any], set_state: Callable[[Any], object]) 
         _further_states.remove(state)
 
 
-def may_be_discarded(tensor: Tensor) -> bool:
-    """Whether a checkpoint may still empty this tensor's storage, so that nothing else may move it or read it later."""
-    return tensor.untyped_storage() in _maker_of
-
-
 class CheckpointWithoutOutput:
     """Serves one call of one function.
 

@@ -68,7 +68,7 @@ def _recompute_activations(layer: Any) -> None:
         if hasattr(module, "recompute_activation"):
             module.recompute_activation = True
         elif isinstance(module, MLP):
-            module.__class__ = _recomputing(module.__class__)  # type: ignore[arg-type]
+            module.__class__ = _recomputing(module.__class__)
 
 
 def _recompute_norms(layer: Any) -> None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from mindspeed_npu import compress_activations
-from mindspeed_npu.recompute import CheckpointWithoutOutput, may_be_discarded, rewinding
+from mindspeed_npu.recompute import CheckpointWithoutOutput, rewinding
 
 
 @pytest.fixture
@@ -53,7 +53,6 @@ def test_memory_that_the_function_did_not_make_is_kept(kind, x, weight):
     }[kind]
     hidden, _ = through(function, x + 1, weight)
     assert not is_freed(hidden)
-    assert not may_be_discarded(hidden)
 
 
 def test_an_output_changed_in_place_is_kept(x, weight):
@@ -173,16 +172,16 @@ def test_further_state_is_rewound_and_put_back(x):
     assert torch.equal(generator.get_state(), before)
 
 
-def test_the_callers_hooks_see_the_argument_and_can_tell_the_output(x, weight):
+def test_the_callers_hooks_see_the_argument_and_nothing_that_the_function_saves(x, weight):
     seen = []
 
     def pack(tensor):
-        seen.append((tensor.data_ptr() == x.data_ptr(), may_be_discarded(tensor)))
+        seen.append(tensor.data_ptr())
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        through(lambda x: x.exp().sin(), x, weight)
-    assert sorted(seen) == [(False, False), (False, True), (True, False)]
+        CheckpointWithoutOutput().checkpoint(lambda x: x.exp().sin(), x)
+    assert seen == [x.data_ptr()]
 
 
 @pytest.mark.parametrize("backward", [False, True])
