@@ -80,7 +80,7 @@ ALL_GATHER = {**GROUPED, "moe_allgather_overlap_comm": True}
         case("delayed-pp", Run(Layout(pp=2), DENSE, DELAYED | {"fp8_interval": 2}, microbatches=3)),
         case("delayed-tp-only", Run(Layout(), replace(DENSE, config={"tp_only_amax_red": True}), DELAYED)),
         case("hif8-dp", Run(Layout(), MOE, current("hif8", "tensorwise", **FUSED))),
-        case("mxfp8-tp", Run(Layout(tp=2), MOE, current("e4m3", "mxfp8", **GROUPED))),
+        case("mxfp8-tp", Run(Layout(tp=2), MOE, current("e4m3", "mxfp8", **GROUPED)), depth="deep"),
         case(
             "blockwise-ep",
             Run(Layout(ep=2), replace(MOE, dispatcher="allgather"), current("hybrid", "blockwise", **ALL_GATHER)),
@@ -130,7 +130,7 @@ ROUTED = Run(Layout(ep=2), MOE, DELAYED | GROUPED)
         case("mlp", PIPELINED, {}, SELECTIVE | {"recompute_modules": ["mlp", "core_attn"]}),
         case("moe", ROUTED, {}, SELECTIVE | {"recompute_modules": ["moe", "moe_act", "layernorm"], **GROUPED}),
         case("ours", ROUTED, OURS | {"reuse_fp32_param": True}, {}),
-        case("ours-in-full", PIPELINED, OURS, FULL),
+        case("ours-in-full", PIPELINED, OURS, FULL, depth="deep"),
     ],
 )
 def test_recompute_changes_no_bit_and_no_history(ranks, run, options, config):
