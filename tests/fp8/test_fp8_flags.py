@@ -74,6 +74,7 @@ SHARED = {"fp8": "hybrid", "fp8_recipe": "mxfp8", "moe_shared_expert_intermediat
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.depth("default")
 @pytest.mark.parametrize(
     ("model", "options", "expected", "warning"),
     [
@@ -91,6 +92,7 @@ def test_which_matmuls_are_quantized(ranks, model, options, expected, warning):
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.depth("default")
 def test_the_first_and_last_layers_can_stay_in_16_bits(ranks):
     model = Model(layers=4, experts=2, config={"first_last_layers_bf16": True, "num_layers_at_start_in_bf16": 2})
     assert ranks.run(build, model, ON | GROUPED) == [([f"layer 3, {name}" for name in (*EXPERTS, QKV)], [])]
@@ -106,6 +108,7 @@ def compare_weight_gradients(subject):
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.depth("default")
 def test_fp8_wgrad_changes_the_weight_gradients_alone(ranks):
     experts = [f"mlp.experts.experts.linear_fc{number}.weight" for number in (1, 2)]
     assert ranks.run(compare_weight_gradients) == [[*experts, "self_attention.linear_qkv.weight"]]
