@@ -9,8 +9,6 @@ from conformance.meters import NewStorages
 
 
 class _Storages(NewStorages):
-    """Answers as an allocator would."""
-
     _peak = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -18,43 +16,43 @@ class _Storages(NewStorages):
         self._peak = max(self._peak, sum(s.nbytes() for s in self._produced if s not in self._earlier))
         return result
 
-    def memory_allocated(self):
+    def held(self):
         return self.live_bytes()
 
-    def max_memory_allocated(self):
-        return self._peak
-
-    def reset_peak_memory_stats(self):
-        self._peak = 0
+    def peak(self):
+        peak, self._peak = self._peak, 0
+        return peak
 
 
-class Meter:
-    """Bytes above the level at which it was made."""
+class _Allocator:
+    """Counts requested bytes. The blocks that serve them depend on what earlier tests left in the cache."""
 
-    def __init__(self, allocator, level):
-        self._allocator, self._level = allocator, level
+    def __init__(self, device):
+        self._module, self._level = torch.get_device_module(device), 0
+        self._level = self.held()
+        self._module.reset_peak_memory_stats()
+
+    def _read(self, statistic):
+        return self._module.memory_stats().get(f"requested_bytes.all.{statistic}", 0) - self._level
 
     def held(self):
         gc.collect()
-        return self._allocator.memory_allocated() - self._level
+        return self._read("current")
 
     def peak(self):
-        """Since it was last asked."""
-        peak = self._allocator.max_memory_allocated() - self._level
-        self._allocator.reset_peak_memory_stats()
+        peak = self._read("peak")
+        self._module.reset_peak_memory_stats()
         return peak
 
 
 @contextmanager
 def metered(subject):
+    """Yields a meter of bytes above the level at entry: `held()` now, and `peak()` since it was last asked."""
     if subject.device.type == "cpu":
         with _Storages() as storages:
-            yield Meter(storages, 0)
-        return
-    gc.collect()
-    allocator = torch.get_device_module(subject.device)
-    allocator.reset_peak_memory_stats()
-    yield Meter(allocator, allocator.memory_allocated())
+            yield storages
+    else:
+        yield _Allocator(subject.device)
 
 
 def held_bytes(subject, build):

@@ -66,6 +66,7 @@ ALWAYS = [
     ),
     Case((Param((3, 43_777), Fill(layout="transposed"), Fill(layout="padded_rows", specials=SPECIALS)),), {}, True),
     Case((Param((17,), grads=Fill(scale=1e-8), sources=("bf16_main_grad",) * 12),), lr_factor=0.5),
+    Case((Param((5,)),), {"betas": (0.9, 1 - 1e-9)}),
 ]
 
 

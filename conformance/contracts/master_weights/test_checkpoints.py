@@ -20,7 +20,7 @@ CHUNKS = (
     (Param(1500), Param(777, "expert"), Param(50, "frozen"), Param(2100), Param(700, "fp32")),
     (Param(1300, "expert"), Param(901)),
 )
-IN_DEFAULT_RUN = pytest.mark.depth("default")
+IN_DEFAULT_RUN, IN_DEEP_RUN = pytest.mark.depth("default"), pytest.mark.depth("deep")
 
 
 def cross(subject, setup, form, folder):
@@ -46,7 +46,7 @@ def cross(subject, setup, form, folder):
     [
         pytest.param(Setup(CHUNKS, BOTH, bucket_size=1000, overlap_gather=True), FILES, id="gathered"),
         pytest.param(Setup(CHUNKS, {**REUSE, **NO_GLOO}, bucket_size=1000), FILES, id="no_gloo", marks=IN_DEFAULT_RUN),
-        pytest.param(Setup(CHUNKS, NO_GLOO), FILES, id="no_gloo_alone", marks=IN_DEFAULT_RUN),
+        pytest.param(Setup(CHUNKS, NO_GLOO), FILES, id="no_gloo_alone", marks=IN_DEEP_RUN),
         pytest.param(Setup(CHUNKS, BOTH, distributed=False), FILES, id="replicated", marks=IN_DEFAULT_RUN),
         pytest.param(Setup(CHUNKS, REUSE, False, "sgd"), FILES, id="sgd", marks=IN_DEFAULT_RUN),
     ],
@@ -65,7 +65,7 @@ def test_files_cross_both_ways_without_data_parallelism(ranks, tmp_path):
     ("setup", "form"),
     [
         *(pytest.param(Setup(CHUNKS, {**BOTH, **NO_GLOO}, bucket_size=1000), form, id=form) for form in SHARDED[:2]),
-        pytest.param(Setup(CHUNKS, BOTH), SHARDED[2], id=SHARDED[2]),
+        pytest.param(Setup(CHUNKS, BOTH), SHARDED[2], id=SHARDED[2], marks=IN_DEEP_RUN),
         # Megatron cannot shard this optimizer's state if it has fp32 parameters too.
         pytest.param(Setup(CHUNKS[1:], BOTH, distributed=False), SHARDED[1], id="replicated"),
     ],
@@ -118,7 +118,7 @@ def train_and_save(subject, setup, folder):
     return gathered_state(bench)
 
 
-@contract(FEATURES, ranks=3, depth="default")
+@contract(FEATURES, ranks=3, depth="deep")
 def test_every_format_loads_at_another_data_parallel_size(ranks, tmp_path):
     setup = Setup(CHUNKS, {**BOTH, **NO_GLOO}, bucket_size=1000)
     saved = ranks.run(train_and_save, setup, tmp_path)[0]

@@ -35,7 +35,7 @@ def hold(subject, setup):
 )
 def test_only_a_residual_is_kept_of_each_master(ranks, setup):
     count = COUNT // ranks.size if setup.distributed else COUNT
-    # Allocators round each of a few tensors up.
+    # The slack is for padding to whole pieces.
     allowed = tolerances.RESIDUAL_BYTES_PER_PARAMETER / FP32 + tolerances.ALLOCATOR_SLACK
     for stock, ours in ranks.run(hold, setup):
         masters = FP32 * count
@@ -88,7 +88,12 @@ def run_for_long(subject, setup):
     return early, meter.held()
 
 
-@contract(("master-weights", "compression"), ranks=2, depth="default")
+@contract(("master-weights", "compression"), depth="default")
+@pytest.mark.parametrize(
+    "ranks",
+    [pytest.param(1, marks=ONE_RANK), pytest.param(2, marks=[pytest.mark.ranks(2), pytest.mark.depth("deep")])],
+    indirect=True,
+)
 def test_memory_does_not_grow_in_300_steps(ranks):
     setup = Setup(((Param(2**15 * ranks.size),),), {**REUSE, **COMPRESS}, bucket_size=10**6, overlap_gather=True)
     for early, late in ranks.run(run_for_long, setup):

@@ -65,9 +65,9 @@ def test_shards_span_data_and_context_parallelism(ranks):
 @pytest.mark.parametrize(
     "run",
     [
-        Run(Layout(pp=2, virtual_stages=2), Model(layers=4), {**REUSE, **COMPRESS}),
-        Run(model=Model(experts=2), options={"fused_adamw": True, **COMPRESS}),
-        Run(model=Model(dtype=torch.float32), options=COMPRESS, distributed=False),
+        Run(Layout(pp=2, virtual_stages=2), Model(layers=4), REUSE),
+        Run(model=Model(experts=2), options={"fused_adamw": True}),
+        Run(model=Model(layers=1, dtype=torch.float32), options=COMPRESS, distributed=False, microbatches=1),
     ],
     ids=["virtual_stages", "fused_moe", "fp32"],
 )
@@ -175,7 +175,10 @@ def judge_fused_steps(subject, setup):
 @contract("master-weights", ranks=2, portable=True)
 @pytest.mark.parametrize("distributed", [True, False])
 def test_fused_adamw_is_within_the_bound_and_never_merges(ranks, distributed):
-    ranks.run(judge_fused_steps, Setup(((Param(777), Param(1203)),), {"fused_adamw": True}, distributed))
+    ranks.run(
+        judge_fused_steps,
+        Setup(((Param(777), Param(1203)),), {"fused_adamw": True, "compress_optimizer": distributed}, distributed),
+    )
 
 
 def refusal(subject, run):

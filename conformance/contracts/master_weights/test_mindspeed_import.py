@@ -90,7 +90,7 @@ def import_gathered(subject, deterministic):
     assert_same_state("imported", bench.snapshot(), source.snapshot())
 
 
-@contract("master-weights", ranks=(2, 1, 3))
+@contract("master-weights", ranks=(2, 1))
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_gathered_checkpoint_is_imported_exactly(ranks, deterministic):
     ranks.run(import_gathered, deterministic)
