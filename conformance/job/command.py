@@ -13,7 +13,6 @@ from unittest import mock
 from conformance.devices import DeviceError, environment_for, find_device
 from conformance.emulator import CHIPS, EmulatorError
 from conformance.job.errors import JobError
-from conformance.job.plan import blank_report, make_plan, read_job
 from conformance.job.report import PARTIAL, JobReport
 from conformance.job.text import describe_outcome, describe_plan
 from conformance.report.files import write_text
@@ -77,6 +76,14 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def _check(options: argparse.Namespace, words: list[str]) -> JobReport:
     start = time.monotonic()
+    # These load torch, which must not look for a device here: this process only drives the ranks.
+    with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
+        from conformance.job.plan import blank_report, make_plan, read_job
+        from conformance.job.runner import Runner
+        from conformance.ranks import RankPool
+        from conformance.ranks.hosts import ThisHost
+        from conformance.subject import Subject
+
     job, flags = read_job(words, options.world_size, os.environ)
     device = find_device(options.device, options.chip, options.require_hardware)
     most_ranks = min(options.max_ranks, len(device.cards) or MOST_RANKS, MOST_RANKS)
@@ -85,14 +92,10 @@ def _check(options: argparse.Namespace, words: list[str]) -> JobReport:
     report = blank_report(job, flags, plan, settings)
     print(describe_plan(report), end="\n\n", flush=True)
 
-    # This process only drives the ranks, and needs no device.
-    with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
-        from conformance.job.runner import Runner
-        from conformance.ranks import RankPool
-        from conformance.ranks.hosts import ThisHost
-        from conformance.subject import Subject
-
     with mock.patch.dict(os.environ, environment_for(device)), closing(RankPool(ThisHost(settings))) as pool:
-        Runner(pool, Subject(settings, options.seed), partial(print, flush=True)).check(job, plan, report)
+        runner = Runner(pool, Subject(settings, options.seed), partial(print, flush=True))
+        runner.compile_kernels(plan)
+        runner.train(plan, report)
+        runner.measure(job, plan, report)
     report.seconds = time.monotonic() - start
     return report

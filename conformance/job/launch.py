@@ -18,6 +18,7 @@ _NODES = ("--nnodes", "--num-nodes")
 _TOTAL = ("--worker-num",)
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "msrun")
 _MODULE_OPTIONS = ("-m", "--module")
+_LAUNCHER_SWITCHES = ("--standalone", "--use-env", "--no-python", "-u")
 _UNREMARKABLE_VARIABLES = re.compile(r".*(PATH|HOME|DIR)|PWD|USER|HOSTNAME")
 # A word processor turns two hyphens into a dash.
 _LONG_DASH = re.compile("^-?[\u2010-\u2015\u2212]+-?(?=[a-z])")
@@ -127,7 +128,7 @@ def _without_launcher(words: list[str], launch: Launch) -> list[str]:
     end = next((index + 1 for index in range(first_flag) if _is_program(words, index)), None)
     if end is None:
         # The program's name is in a variable or has no suffix. It is the last word that is no option's value.
-        bare = (n for n in range(first_flag, 0, -1) if not any(w.startswith("-") for w in words[max(n - 2, 0) : n]))
+        bare = (index + 1 for index in reversed(range(first_flag)) if _is_bare(words, index))
         end = next(bare, 1)
     options = {}
     for word, following in zip(words[:end], [*words[1:], ""], strict=False):
@@ -138,6 +139,12 @@ def _without_launcher(words: list[str], launch: Launch) -> list[str]:
     elif any(name in options for name in _PER_NODE):
         launch.world_factors = {name: options[name] for name in (*_PER_NODE, *_NODES) if name in options}
     return words[end:]
+
+
+def _is_bare(words: list[str], index: int) -> bool:
+    before = words[index - 1].replace("_", "-") if index else ""
+    is_value = before.startswith("-") and "=" not in before and before not in _LAUNCHER_SWITCHES
+    return not (is_value or words[index].startswith("-"))
 
 
 def _is_program(words: list[str], index: int) -> bool:

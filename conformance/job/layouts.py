@@ -45,7 +45,7 @@ def _groupings(job: Spec) -> set[Axes]:
 
 def _candidates(job: Spec, most_ranks: int) -> Iterator[Spec]:
     def sizes(full: int, *small: int) -> tuple[int, ...]:
-        return (1, *(size for size in small if size <= full))
+        return (1, *small) if full > 1 else (1,)
 
     worlds = [world for world in (1, 2, 4, 8) if world <= most_ranks]
     for world, tp, pp, ep in product(worlds, sizes(job.tp, 2, 4), sizes(job.pp, 2), sizes(job.ep, 2, 4)):

@@ -1,4 +1,4 @@
-"""From a user's words to the small jobs that will be trained. Nothing here needs torch."""
+"""From a user's words to the small jobs that will be trained."""
 
 import shlex
 from collections.abc import Mapping, Sequence

@@ -24,16 +24,24 @@ from mindspeed_npu.megatron.options import Options
 
 
 class Runner:
-    def __init__(self, pool: RankPool, subject: Subject, say: Callable[[str], object]) -> None:
+    def __init__(self, pool: RankPool, subject: Subject, say: Callable[[str], object] = lambda _: None) -> None:
         self._pool, self._subject, self._say = pool, subject, say
 
-    def check(self, job: Spec, plan: Plan, report: JobReport) -> None:
-        """Raises JobError if a feature refuses the job."""
+    def compile_kernels(self, plan: Plan) -> None:
+        """One rank fills the cache. Otherwise, in a new installation, all eight would compile the same kernels."""
         if self._subject.settings.device.kind == "cpu":
-            self._compile_kernels(plan.single_rank)
+            # Whatever fails here fails in training too, where it is reported.
+            with suppress(RankFailure):
+                self._run(plan.single_rank, "trial.train_alone", None)
+
+    def train(self, plan: Plan, report: JobReport) -> None:
+        """Raises JobError if a feature refuses the job."""
         for small, result in zip(plan.small_jobs, report.layouts, strict=True):
             self._say(f"Training {result.name} ...")
             self._train(small, result)
+
+    def measure(self, job: Spec, plan: Plan, report: JobReport) -> None:
+        """Savings mean nothing unless the job conforms."""
         if report.features and all(result.verdict == CONFORMS for result in report.layouts):
             self._say("Measuring the savings ...")
             try:
@@ -43,12 +51,6 @@ class Runner:
 
     def _run(self, small: Spec, function: str, *arguments: Any) -> list[Any]:
         return Ranks(self._pool, small.world_size, self._subject).run(_call, function, small, *arguments)
-
-    def _compile_kernels(self, single_rank: Spec) -> None:
-        """One rank fills the cache. Otherwise, in a new installation, all eight would compile the same kernels."""
-        # Whatever fails here fails in training too, where it is reported.
-        with suppress(RankFailure):
-            self._run(single_rank, "trial.train_alone", None)
 
     def _train(self, small: Spec, result: LayoutResult) -> None:
         evidence.take()

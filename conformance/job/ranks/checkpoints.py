@@ -1,11 +1,14 @@
 """Saves and loads a job as Megatron's training loop does, in the format that its flags ask for."""
 
+import queue
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 
 from conformance.job.spec import Spec
 from conformance.training import Job
@@ -16,7 +19,9 @@ def save(job: Job, spec: Spec, folder: Path) -> None:
     job.activate()
     job.finish_gather()
     if spec.checkpoint_format == "torch_dist":
-        dist_checkpointing.save(_sharded_state(job, spec, loading=False), str(folder))
+        # Megatron would start a process for each rank, which imports torch, only to hold a queue for background saves.
+        with mock.patch.object(filesystem_async, "_get_write_results_queue", queue.Queue, create=True):
+            dist_checkpointing.save(_sharded_state(job, spec, loading=False), str(folder))
     else:
         models = {f"model{index}": model.state_dict() for index, model in enumerate(job.models)}
         torch.save({**models, "optimizer": job.optimizer.state_dict()}, _own_file(folder, "model"))

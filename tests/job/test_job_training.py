@@ -1,0 +1,143 @@
+"""Sound jobs conform, and a planted fault fails one at the step, rank, module and tensor where it was planted."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from conformance.job.plan import blank_report, make_plan, read_job
+from conformance.job.runner import Runner
+from conformance.job.text import describe_outcome
+from conformance.report.page import write_page
+
+pytestmark = [pytest.mark.ranks(2), pytest.mark.depth("default")]
+
+TP, PP, EP = (f"--{axis}-model-parallel-size 2" for axis in ("tensor", "pipeline", "expert"))
+BASE = "--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 2048 --bf16 --ckpt-format torch"
+MOE = "--num-experts 8 --swiglu --disable-bias-linear --moe-token-dispatcher-type alltoall --moe-grouped-gemm"
+
+
+def check(ranks, text, world_size=2, measure=False):
+    job, flags = read_job(f"{BASE} {text}".split(), world_size, {})
+    plan = make_plan(job, ranks.size)
+    report = blank_report(job, flags, plan, ranks.subject.settings)
+    runner = Runner(ranks.pool, ranks.subject)
+    runner.train(plan, report)
+    if measure:
+        runner.measure(job, plan, report)
+    return report
+
+
+def test_a_job_with_every_feature_conforms_and_saves(ranks, tmp_path):
+    features = "--compress-activation 1-3,5 --compress-optimizer --reuse-fp32-param --fused-norm-linear"
+    report = check(ranks, f"{EP} {MOE} {features} --use-distributed-optimizer --ckpt-format torch_dist", measure=True)
+    document = json.loads(json.dumps(report.as_document(), allow_nan=False))
+    (layout,) = document["layouts"]
+    assert (document["format_version"], document["verdict"]) == (1, "conforms"), describe_outcome(report)
+    assert 0 < layout["worst_share_of_bound"] <= 1
+    assert 0 < layout["resumed_after_step"] < len(layout["losses"]["job"]) == len(layout["losses"]["stock"])
+    assert layout["losses"]["job"][-1] < layout["losses"]["job"][0]
+    assert {saving["feature"] for saving in document["savings"]} == set(document["features"])
+    assert len(document["features"]) == 5
+    for saving in document["savings"]:
+        assert 0 < saving["baseline"] - saving["measured"] < saving["estimated_saving_at_full_size"], saving
+    write_page(document, tmp_path / "job.html")
+    assert document["headline"] in (tmp_path / "job.html").read_text()
+
+
+def test_context_parallelism_makes_a_conforming_job_partial(ranks):
+    report = check(ranks, "--context-parallel-size 2 --recompute-activation-function")
+    assert report.verdict == "partial"
+    assert "partial" in report.headline
+    assert "--context-parallel-size" in report.headline
+    assert report.layouts[0].worst_share_of_bound is None
+
+
+def plant(subject, fault):
+    """Faults are on rank 1, or on both."""
+    from mindspeed_npu.megatron.experts.grouped import GroupedExperts
+    from mindspeed_npu.megatron.layernorm_linear.column import LayerNormColumnParallelLinear
+    from mindspeed_npu.megatron.optimizer.distributed import AdaptedDistributed
+
+    def wrap(owner, name, change):
+        sound = getattr(owner, name)
+        mock.patch.object(owner, name, lambda *args, **kwargs: change(sound, *args, **kwargs)).start()
+
+    def unweighted(forward, experts, tokens, counts, probs):
+        return forward(experts, tokens, counts, probs * 0 + 1)
+
+    def late_nan(forward, linear, *args, **kwargs):
+        linear.calls = getattr(linear, "calls", 0) + 1
+        output, bias = forward(linear, *args, **kwargs)
+        return output * torch.nan if linear.calls > 2 else output, bias
+
+    def scaled_input_gradient(forward, experts, tokens, *args):
+        copy = tokens.clone()
+        copy.register_hook(lambda gradient: gradient * 1.5)
+        return forward(experts, copy, *args)
+
+    def scaled_norm_gradient(init, linear, *args, **kwargs):
+        init(linear, *args, **kwargs)
+        linear.layer_norm_weight.register_hook(lambda gradient: gradient * 1.5)
+
+    def forgetful(load, optimizer, *args, **kwargs):
+        load(optimizer, *args, **kwargs)
+        for state in optimizer.optimizer.state.values():
+            state["exp_avg_sq"].zero_()
+
+    def crash(forward, *args):
+        raise RuntimeError("planted crash")
+
+    if dist.get_rank() == 1:
+        wrap(
+            *{
+                "unweighted": (GroupedExperts, "forward", unweighted),
+                "late NaN": (LayerNormColumnParallelLinear, "forward", late_nan),
+                "input gradient": (GroupedExperts, "forward", scaled_input_gradient),
+                "norm gradient": (LayerNormColumnParallelLinear, "__init__", scaled_norm_gradient),
+                "forgetful": (AdaptedDistributed, "load_parameter_state", forgetful),
+                "crash": (GroupedExperts, "forward", crash),
+            }[fault]
+        )
+
+
+def uproot(subject):
+    mock.patch.stopall()
+
+
+@pytest.mark.parametrize(
+    ("fault", "text", "place"),
+    [
+        ("unweighted", f"{EP} {MOE}", (1, 1, "decoder.layers.0.mlp.experts", "output")),
+        ("late NaN", f"{PP} --fused-norm-linear", (2, 1, "decoder.layers.1.self_attention.linear_qkv", "output")),
+        ("input gradient", f"{EP} {MOE}", (1, 1, "decoder.layers.1.mlp.experts", "gradient of the input")),
+        ("norm gradient", f"{PP} --fused-norm-linear", (1, 1, "decoder.layers.1.", "gradient of layer_norm_weight")),
+        ("forgetful", "--use-distributed-optimizer --reuse-fp32-param", (2, 1, "decoder.", "exp_avg_sq of ")),
+        ("crash", f"{EP} {MOE}", (1, 1, "", "")),
+    ],
+)
+def test_a_planted_fault_is_located(ranks, fault, text, place):
+    ranks.run(plant, fault)
+    try:
+        report = check(ranks, text)
+    finally:
+        ranks.run(uproot)
+    found = report.layouts[0].mismatch
+    assert report.verdict == "fails"
+    assert (found.step, found.rank) == place[:2], found
+    assert (found.module or "").startswith(place[2]), found
+    assert (found.tensor or "").startswith(place[3]), found
+    assert found.place in report.headline
+    assert report.replay in describe_outcome(report)
+    json.dumps(report.as_document(), allow_nan=False)
+
+
+def test_a_job_that_stock_cannot_train_gets_no_verdict(ranks):
+    report = check(
+        ranks,
+        f"{MOE} --moe-layer-recompute --recompute-granularity full --recompute-method block --recompute-num-layers 1",
+    )
+    assert report.verdict == "not run"
+    assert "moe-layer-recompute" in report.layouts[0].message
