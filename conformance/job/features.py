@@ -132,8 +132,8 @@ def features_of(job: Spec) -> list[str]:
 
 
 def estimate(lever: Lever, saved: float, small: Spec, job: Spec) -> int | None:
-    """None where the flags do not give the sizes, or where too few ranks fit to show the saving at all."""
-    if job.sizes_assumed or (lever.quantity == ACTIVATIONS and not job.sequence):
+    """None where the flags do not give the sizes, nothing is saved, or too few ranks fit to show the saving."""
+    if saved < 0 or job.sizes_assumed or (lever.quantity == ACTIVATIONS and not job.sequence):
         return None
     if lever.quantity == GATHERS and job.ep > 1 and small.ep == 1:
         return None

@@ -16,6 +16,8 @@ from conformance.settings import Settings
 
 # Enough for experts that are both spread and replicated, which is where parameter sync saves.
 _MEASURING_RANKS = 4
+# So many tokens that fixed costs, such as the random state that a recompute keeps, do not skew an estimate.
+_MEASURING_MICROBATCH = 64
 _ONLY_MOVING_DATA = ("compress_", "recompute_", "enable_recompute_", "split_param_sync", "disable_gloo_", "hccl_")
 
 
@@ -40,6 +42,9 @@ def read_job(arguments: Sequence[str], world_size: int | None, environment: Mapp
         reason = "Megatron's own attention cannot split a sequence, so these ranks are checked as data-parallel"
         flags.modelled.remove("--context-parallel-size")
         flags.leave_out("--context-parallel-size", reason, changes=True)
+    if job.optimizer == "sgd" and job.checkpoint_format == "torch_dist":
+        flags.notes.append("Megatron cannot load SGD's state from --ckpt-format torch_dist, so the check uses torch")
+        job = replace(job, checkpoint_format="torch")
     return job, flags
 
 
@@ -55,8 +60,9 @@ def make_plan(job: Spec, most_ranks: int) -> Plan:
     stage = replace(job, world_size=job.world_size // job.pp, pp=1)
     candidates, _ = choose_layouts(stage, min(most_ranks, _MEASURING_RANKS))
     measured = max(candidates, key=lambda layout: [axis in axes_of(layout) for axis in ("expert DP", "EP", "DP", "TP")])
+    measured = replace(shrink(job, measured), microbatch_size=_MEASURING_MICROBATCH)
     (single_rank,), _ = choose_layouts(job, 1)
-    return Plan([shrink(job, layout) for layout in layouts], shrink(job, measured), shrink(job, single_rank), left_out)
+    return Plan([shrink(job, layout) for layout in layouts], measured, shrink(job, single_rank), left_out)
 
 
 def blank_report(job: Spec, flags: Flags, plan: Plan, settings: Settings) -> JobReport:

@@ -11,7 +11,7 @@ from conformance.job.shell.script import Script
 from conformance.job.shell.syntax import Source
 from conformance.job.shell.unresolved import is_resolved, shown
 
-SCRIPTS = r"""
+SAMPLES = r"""
 A="
   --a 1 \
   --b=$((2 * 3))
@@ -62,7 +62,8 @@ A=1; cat <<END >/dev/null
 A=2
 END
 train $A
-""".split("---\n")
+"""
+SCRIPTS = SAMPLES.split("---\n")
 
 
 def words_of(text, **environment):
@@ -138,8 +139,8 @@ def test_nothing_is_executed(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["f() { f; }; f", "A=xx" + '; A="$A$A"' * 40, "f() { :; }" + "; for a in 1 2 3; do" * 12 + " f" + "; done" * 12],
+    ["f() { f; }; f", "A=xx" + '; A="$A$A"' * 40, "f() { :; }" + "; " + "for a in 1 2 3; do " * 12 + " f" + "; done" * 12],
 )
 def test_a_script_without_end_is_refused(text):
     with pytest.raises(JobError):
-        words_of(text.replace("do;", "do"))
+        words_of(text)

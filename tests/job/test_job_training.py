@@ -32,6 +32,7 @@ def check(ranks, text, world_size=2, measure=False):
 
 def test_a_job_with_every_feature_conforms_and_saves(ranks, tmp_path):
     features = "--compress-activation 1-3,5 --compress-optimizer --reuse-fp32-param --fused-norm-linear"
+    features += " --normalization RMSNorm"
     report = check(ranks, f"{EP} {MOE} {features} --use-distributed-optimizer --ckpt-format torch_dist", measure=True)
     document = json.loads(json.dumps(report.as_document(), allow_nan=False))
     (layout,) = document["layouts"]
@@ -56,10 +57,10 @@ def test_context_parallelism_makes_a_conforming_job_partial(ranks):
 
 
 def plant(subject, fault):
-    """Faults are on rank 1, or on both."""
+    """On rank 1 alone."""
     from mindspeed_npu.megatron.experts.grouped import GroupedExperts
     from mindspeed_npu.megatron.layernorm_linear.column import LayerNormColumnParallelLinear
-    from mindspeed_npu.megatron.optimizer.distributed import AdaptedDistributed
+    from mindspeed_npu.megatron.optimizer.adapted import AdaptedChain
 
     def wrap(owner, name, change):
         sound = getattr(owner, name)
@@ -82,9 +83,9 @@ def plant(subject, fault):
         init(linear, *args, **kwargs)
         linear.layer_norm_weight.register_hook(lambda gradient: gradient * 1.5)
 
-    def forgetful(load, optimizer, *args, **kwargs):
-        load(optimizer, *args, **kwargs)
-        for state in optimizer.optimizer.state.values():
+    def forgetful(load, chain, *args, **kwargs):
+        load(chain, *args, **kwargs)
+        for state in chain.optimizer.state.values():
             state["exp_avg_sq"].zero_()
 
     def crash(forward, *args):
@@ -97,7 +98,7 @@ def plant(subject, fault):
                 "late NaN": (LayerNormColumnParallelLinear, "forward", late_nan),
                 "input gradient": (GroupedExperts, "forward", scaled_input_gradient),
                 "norm gradient": (LayerNormColumnParallelLinear, "__init__", scaled_norm_gradient),
-                "forgetful": (AdaptedDistributed, "load_parameter_state", forgetful),
+                "forgetful": (AdaptedChain, "load_parameter_state", forgetful),
                 "crash": (GroupedExperts, "forward", crash),
             }[fault]
         )

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -18,14 +19,18 @@ from mindspeed_npu.megatron.compression import activation_stats
 def measure(subject: Subject, spec: Spec) -> dict[str, int]:
     """This rank's bytes, by quantity. The job has no pipeline."""
     with _memory(subject.device) as held:
-        job = Job(subject, run_of(spec, subject.seed))
+        run = run_of(spec, subject.seed)
+        # Only the activations depend on the batch.
+        job = Job(subject, replace(run, microbatches=1, microbatch_size=1))
         job.forward_backward(0)
         with Collectives() as collectives:
             job.step()
             job.finish_gather()
         # The harness's own map of the parameters is no part of a job.
         del job.atlas
-        state, tokens = held(), job.tokens(1)[0]
+        job.run = run
+        tokens = job.tokens(1)[0]
+        state = held()
         _losses = job.forward(job.chunks[0], tokens)
         # Reading this waits for the encoder.
         _ = activation_stats(job.models[0]).stored_bytes

@@ -62,9 +62,10 @@ class Trace:
         is_rerun = torch._C._current_graph_task_id() != -1
         if not is_rerun and name not in self.fused:
             self._note(Point(name, OUTPUT), result[0] if isinstance(result, tuple) else result)
-        # A fused linear's input is not stock's, but that of its norm's placeholder is.
+        # The input of a fused linear, and of its block, is not stock's. That of the norm's placeholder is.
+        is_normed_in_stock = any(name in (linear, linear.rpartition(".")[0]) for linear in self.fused.values())
         source = args[0] if args else kwargs.get("hidden_states")
-        if isinstance(source, Tensor) and source.requires_grad and name not in self.fused.values():
+        if isinstance(source, Tensor) and source.requires_grad and not is_normed_in_stock:
             source.register_hook(partial(self._note, Point(name, INPUT_GRADIENT)))
 
     def _note(self, point: Point, tensor: Tensor | None) -> None:
