@@ -169,7 +169,8 @@ def _assume_sizes(given: dict[str, Any], options: Options) -> None:
 
 
 def _moe_layers(given: Mapping[str, Any]) -> tuple[bool, ...]:
-    layers, pattern = given["layers"], given.get("moe_frequency", 1)
+    layers: int = given["layers"]
+    pattern = given.get("moe_frequency", 1)
     if not given.get("experts"):
         return (False,) * layers
     if isinstance(pattern, int):

@@ -139,7 +139,11 @@ def test_nothing_is_executed(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["f() { f; }; f", "A=xx" + '; A="$A$A"' * 40, "f() { :; }" + "; " + "for a in 1 2 3; do " * 12 + " f" + "; done" * 12],
+    [
+        "f() { f; }; f",
+        "A=xx" + '; A="$A$A"' * 40,
+        "f() { :; }" + "; " + "for a in 1 2 3; do " * 12 + " f" + "; done" * 12,
+    ],
 )
 def test_a_script_without_end_is_refused(text):
     with pytest.raises(JobError):

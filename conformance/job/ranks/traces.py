@@ -1,7 +1,7 @@
 """Records what passes between a job's modules in one batch, so that a mismatch can be traced to its source."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -54,7 +54,7 @@ class Trace:
         if last != "experts" or job.run.options.keys().isdisjoint(("moe_tp_extend_ep", "moe_bmm_mc2")):
             stack.enter_context(module.register_forward_hook(partial(self._note_call, name), with_kwargs=True))
 
-    def _run(self, forward_backward: Any, batch: int) -> Tensor:
+    def _run(self, forward_backward: Callable[[int], Tensor], batch: int) -> Tensor:
         self.losses = forward_backward(batch)
         return self.losses
 

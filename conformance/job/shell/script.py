@@ -76,9 +76,9 @@ class Script:
             case "if_statement":
                 self._if(source, node, parts)
             case "case_statement":
-                value = _field(node, "value")
+                word = _field(node, "value")
                 items = [part for part in parts if part.type == "case_item"]
-                self._case(source, expand.string(value.start_byte, value.end_byte), items)
+                self._case(source, expand.string(word.start_byte, word.end_byte), items)
             case "for_statement" | "c_style_for_statement" | "while_statement":
                 self._loop(source, node)
             case "function_definition":

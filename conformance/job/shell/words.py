@@ -97,8 +97,8 @@ class Expander:
             # Inside quotes, the grammar counts the spaces before an expansion as part of it.
             text = self._source.text(node)
             indent = text[: len(text) - len(text.lstrip())]
-            first, *rest = self._expand(node, at + len(indent)) or [None]
-            return ([indent] if indent else []) if first is None else [indent + first, *rest], node.end_byte
+            expanded = self._expand(node, at + len(indent))
+            return [indent + "".join(expanded[:1]), *expanded[1:]] if indent else expanded, node.end_byte
         if match := _NAME.match(self._source.data, at):
             name = match[1].decode()
             values = self._variables.get(name) if name in "@*" else [self._variables.text(name)]
