@@ -5,17 +5,14 @@ They share one file because numba's cache would not notice a change to a callee 
 Indices that the compiler cannot prove non-negative are unsigned, which spares numba's wrap-around test.
 """
 
-from typing import TypeVar, cast
-
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from mindspeed_npu.backends.codec.payloads import MAX_LEVELS, MAX_WIDTH
+from mindspeed_npu.backends.compiling import compiled
 
 Bytes = NDArray[np.uint8]
 Halves = NDArray[np.uint16]
-F = TypeVar("F")
 
 # A block is judged by this many symbols. In noise, few would occur _NO_CHANCE times among them.
 _GLANCE, _NO_CHANCE = 256, 4
@@ -26,11 +23,7 @@ _GATHER = np.uint64(0x0102040810204080)
 _SPREAD = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").view(np.uint64)
 
 
-def _compiled(function: F) -> F:
-    return cast(F, njit(cache=True, nogil=True)(function))
-
-
-@_compiled
+@compiled
 def encode_blocks(halves: Halves, levels: Bytes, block: int, sizes: NDArray[np.uint32], out: Bytes) -> int:
     blocks, planes = sizes.shape
     stride = block * planes // 2
@@ -47,7 +40,7 @@ def encode_blocks(halves: Halves, levels: Bytes, block: int, sizes: NDArray[np.u
     return written
 
 
-@_compiled
+@compiled
 def decode_blocks(data: Bytes, sizes: NDArray[np.uint32], block: int, halves: Halves) -> bool:
     blocks, planes = sizes.shape
     stride = block * planes // 2
@@ -66,7 +59,7 @@ def decode_blocks(data: Bytes, sizes: NDArray[np.uint32], block: int, halves: Ha
     return True
 
 
-@_compiled
+@compiled
 def _split(halves: Halves, planes: Bytes) -> int:
     exponent, leading = planes[0], planes[1]
     if len(planes) == 2:
@@ -80,7 +73,7 @@ def _split(halves: Halves, planes: Bytes) -> int:
     return len(halves) // 2
 
 
-@_compiled
+@compiled
 def _join(planes: Bytes, halves: Halves) -> None:
     exponent, leading = planes[0], planes[1]
     if len(planes) == 2:
@@ -93,7 +86,7 @@ def _join(planes: Bytes, halves: Halves) -> None:
         halves[2 * i + 1] = (leading[i] & 0x80) << 8 | exponent[i] << 7 | leading[i] & 0x7F
 
 
-@_compiled
+@compiled
 def _encode_segment(symbols: Bytes, levels: Bytes, scratch: Bytes, out: Bytes) -> int:
     """Writes the segment to the start of `out`, which is as long as `symbols`, and returns its size."""
     if _is_constant(symbols):
@@ -118,7 +111,7 @@ def _encode_segment(symbols: Bytes, levels: Bytes, scratch: Bytes, out: Bytes) -
     return written + 1 + _copy(waiting, out[written + 1 :])
 
 
-@_compiled
+@compiled
 def _decode_segment(segment: Bytes, scratch: Bytes, out: Bytes) -> bool:
     """Fills `out`. Returns False for a corrupt segment, having read nothing outside it."""
     if len(segment) == len(out):
@@ -155,7 +148,7 @@ def _decode_segment(segment: Bytes, scratch: Bytes, out: Bytes) -> bool:
     return True
 
 
-@_compiled
+@compiled
 def _levels_for_block(symbols: Bytes, levels: Bytes) -> Bytes:
     """The tensor's levels, unless a glance at the block finds one level of its own that is a bit a symbol shorter.
 
@@ -184,7 +177,7 @@ def _levels_for_block(symbols: Bytes, levels: Bytes) -> Bytes:
     return own if own[0] else levels
 
 
-@_compiled
+@compiled
 def _bits_for(counts: NDArray[np.int64], levels: Bytes) -> int:
     bits, reaching = 0, _GLANCE
     while levels[0]:
@@ -195,7 +188,7 @@ def _bits_for(counts: NDArray[np.int64], levels: Bytes) -> int:
     return bits + 8 * reaching
 
 
-@_compiled
+@compiled
 def _name_symbols(symbols: Bytes, alphabet: Bytes, codes: Bytes, passed_on: Bytes) -> int:
     """Fills `codes` to a whole group, and returns how many symbols escape. `passed_on` may be `symbols`."""
     escape = np.uint8(len(alphabet))
@@ -212,7 +205,7 @@ def _name_symbols(symbols: Bytes, alphabet: Bytes, codes: Bytes, passed_on: Byte
     return _signed(escapes)
 
 
-@_compiled
+@compiled
 def _look_up(codes: Bytes, alphabet: Bytes, escaped: Bytes, out: Bytes) -> None:
     """`alphabet` and `escaped` each have a spare last entry, which is read and not used. `out` may be `codes`."""
     escape = np.uint8(len(alphabet) - 1)
@@ -224,7 +217,7 @@ def _look_up(codes: Bytes, alphabet: Bytes, escaped: Bytes, out: Bytes) -> None:
         taken += np.uint64(is_escape)
 
 
-@_compiled
+@compiled
 def _pack(codes: Bytes, width: int, out: Bytes) -> None:
     words = codes.view(np.uint64)
     for group in range(len(out) // (8 * width)):
@@ -234,7 +227,7 @@ def _pack(codes: Bytes, width: int, out: Bytes) -> None:
                 out[target + i] = (words[source + i] >> np.uint64(bit) & _LOW_BITS) * _GATHER >> np.uint64(56)
 
 
-@_compiled
+@compiled
 def _unpack(packed: Bytes, width: int, codes: Bytes) -> None:
     words = codes.view(np.uint64)
     words[: len(packed) // width] = 0
@@ -245,7 +238,7 @@ def _unpack(packed: Bytes, width: int, codes: Bytes) -> None:
                 words[target + i] |= _SPREAD[packed[source + i]] << np.uint64(bit)
 
 
-@_compiled
+@compiled
 def _count_escapes(packed: Bytes, width: int, count: int) -> int:
     escapes = 0
     for group in range(len(packed) // (8 * width)):
@@ -261,7 +254,7 @@ def _count_escapes(packed: Bytes, width: int, count: int) -> int:
     return escapes
 
 
-@_compiled
+@compiled
 def _is_constant(symbols: Bytes) -> bool:
     if symbols[0] != symbols[-1]:
         return False
@@ -271,12 +264,12 @@ def _is_constant(symbols: Bytes) -> bool:
     return differences == 0
 
 
-@_compiled
+@compiled
 def _code_bytes(count: int, width: int) -> int:
     return (count + 63) // 64 * 8 * width
 
 
-@_compiled
+@compiled
 def _copy(source: Bytes, target: Bytes) -> int:
     # Slice assignment would guard against overlap, and takes seconds to compile.
     for i in range(len(source)):
@@ -284,7 +277,7 @@ def _copy(source: Bytes, target: Bytes) -> int:
     return len(source)
 
 
-@_compiled
+@compiled
 def _signed(number: np.integer) -> int:
     # numba's int() keeps an unsigned type, and arithmetic on mixed signs would give floats.
     return int(np.int64(number))
