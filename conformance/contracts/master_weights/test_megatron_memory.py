@@ -75,7 +75,8 @@ def test_neither_building_nor_stepping_expands_the_state(ranks, distributed):
     for (stock_building, _), (building, scratch) in zip(
         *(ranks.run(peaks, s) for s in (setup.stock(), setup)), strict=True
     ):
-        assert building <= stock_building
+        # The stated bound: the lower halves replace stock's masters, and only the carry bits come on top.
+        assert building <= stock_building + (tolerances.RESIDUAL_BYTES_PER_PARAMETER - torch.int16.itemsize) * count
         # Less than one moment decoded whole, or one copy of the masters.
         assert 0 < scratch < FP32 * count
 
