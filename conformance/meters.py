@@ -36,7 +36,7 @@ class NewStorages(_Observer):
     """
 
     def __init__(self, device: torch.device | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._kind = device.type if device else None
         self._earlier = WeakSet(_storages(_python_tensors()))
         self._produced: WeakSet[UntypedStorage] = WeakSet()
@@ -67,7 +67,7 @@ class Collectives(_Observer):
     """Lists in `calls` the collectives that its block issues, under c10d's names ("_allgather_base_")."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Collective] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -34,7 +34,7 @@ def _failure(contract: ContractResult) -> str:
 
 
 def _table(report: Report) -> str:
-    rows = [_COLUMNS]
+    rows: list[tuple[str, ...]] = [_COLUMNS]
     for feature in report.features:
         cells = (
             [feature.name],
