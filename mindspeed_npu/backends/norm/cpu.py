@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
-from numba import float32, njit
+from numba import float32
 from torch import Tensor
 
+from mindspeed_npu.backends.compiling import compiled, compiled_in_any_order
 from mindspeed_npu.backends.cpu_floats import Bits, Floats, array_of, narrow, widen
 from mindspeed_npu.backends.dispatch import unless
 from mindspeed_npu.backends.norm.portable import gain_of
@@ -71,7 +72,7 @@ def _floats(vector: Tensor) -> Floats:
     return array_of(vector.float().contiguous()).reshape(-1)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")  # type: ignore[untyped-decorator]
+@compiled
 def _forward(
     rows: Bits,
     gain: Floats,
@@ -97,7 +98,7 @@ def _forward(
         _store(row, normed[m], form)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")  # type: ignore[untyped-decorator]
+@compiled
 def _backward(
     grads: Bits,
     rows: Bits,
@@ -132,14 +133,14 @@ def _backward(
             _move(block_bias, grad_bias)
 
 
-@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@compiled
 def _move(block: Floats, total: Floats) -> None:
     for k in range(len(block)):
         total[k] += block[k]
         block[k] = 0
 
 
-@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@compiled
 def _load(bits: Bits, row: Floats, form: int) -> None:
     if form != _FP32:
         widen(bits, row, form == _FP16)
@@ -149,7 +150,7 @@ def _load(bits: Bits, row: Floats, form: int) -> None:
         row[k] = floats[k]
 
 
-@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@compiled
 def _store(row: Floats, bits: Bits, form: int) -> None:
     if form != _FP32:
         narrow(row, bits, form == _FP16)
@@ -161,7 +162,7 @@ def _store(row: Floats, bits: Bits, form: int) -> None:
 
 # Only loops that write nothing may be reordered: the others pick a vector or a scalar form by their operands'
 # addresses, which would make a sum differ from run to run.
-@njit(cache=True, nogil=True, fastmath={"reassoc"})  # type: ignore[untyped-decorator]
+@compiled_in_any_order
 def _sum(row: Floats) -> float:
     total: float = float32(0)
     for k in range(len(row)):
@@ -169,7 +170,7 @@ def _sum(row: Floats) -> float:
     return total
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc"})  # type: ignore[untyped-decorator]
+@compiled_in_any_order
 def _dot(a: Floats, b: Floats) -> float:
     total: float = float32(0)
     for k in range(len(a)):
