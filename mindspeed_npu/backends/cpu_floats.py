@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float32, njit, uint32
+from numba import float32, uint32
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
+
+from mindspeed_npu.backends.compiling import compiled
 
 Bits = NDArray[np.uint16]
 Floats = NDArray[np.float32]
@@ -42,7 +44,7 @@ as_float = _bitcast(uint32, float32)
 as_integer = _bitcast(float32, uint32)
 
 
-@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@compiled
 def widen(bits: Bits, out: Floats, fp16: bool) -> None:
     """Fills the fp32 row `out` from a row of bf16 or fp16."""
     if not fp16:
@@ -60,7 +62,7 @@ def widen(bits: Bits, out: Floats, fp16: bool) -> None:
         out[i] = as_float(wide | uint32(uint32(bits[i] & 0x8000) << uint32(16)))
 
 
-@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@compiled
 def narrow(values: Floats, out: Bits, fp16: bool) -> None:
     """Fills a row of bf16 or fp16 from the fp32 row `values` as torch would: ties go to even, and NaN stays NaN."""
     if not fp16:

@@ -7,9 +7,10 @@ from functools import cache
 
 import numpy as np
 import torch
-from numba import float32, njit
+from numba import float32
 from torch import Tensor
 
+from mindspeed_npu.backends.compiling import compiled, compiled_in_any_order
 from mindspeed_npu.backends.cpu_floats import Bits, Floats, array_of, narrow, widen
 from mindspeed_npu.backends.dispatch import unless
 from mindspeed_npu.backends.experts import portable
@@ -60,7 +61,7 @@ def _tables(activation: str, dtype: torch.dtype) -> tuple[Floats, Floats]:
     return value.float().numpy().copy(), slope.float().numpy().copy()
 
 
-@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@compiled
 def _forward(hidden: Bits, probs: Floats, values: Floats, out: Bits, fp16: bool) -> None:
     rows, width = out.shape
     up, product = np.ones(width, np.float32), np.empty(width, np.float32)
@@ -73,7 +74,7 @@ def _forward(hidden: Bits, probs: Floats, values: Floats, out: Bits, fp16: bool)
         narrow(product, out[row], fp16)
 
 
-@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@compiled
 def _backward(
     grad: Bits,
     hidden: Bits,
@@ -105,7 +106,7 @@ def _backward(
         grad_probs[row] = _sum(terms)
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc"})  # type: ignore[untyped-decorator]
+@compiled_in_any_order
 def _sum(terms: Floats) -> float:
     total: float = float32(0)
     for i in range(len(terms)):

@@ -6,17 +6,16 @@ innermost loop runs along a whole row whatever the tile's shape.
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mindspeed_npu.backends.compiling import compiled
 from mindspeed_npu.backends.fp8.quantized import Quantized, Scheme
 from mindspeed_npu.backends.fp8.tables import decoding_table, encoding_table
 
 Patterns = NDArray[np.uint16] | NDArray[np.uint32]
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
 def quantize(x: Tensor, scheme: Scheme, scale: Tensor | None = None) -> Quantized:
@@ -53,7 +52,7 @@ def _batch(x: Tensor) -> NDArray[Any]:
     return np.from_dlpack((x[None] if x.dim() == 2 else x).contiguous())
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _find_maxima(bits: Patterns, shift: np.uint32, height: int, width: int, amax: NDArray[np.uint32]) -> None:
     # Without its sign a pattern orders as its magnitude does, with NaN above infinity.
     maxima = np.empty(bits.shape[2], np.uint32)
@@ -71,7 +70,7 @@ def _find_maxima(bits: Patterns, shift: np.uint32, height: int, width: int, amax
                 amax[matrix, band, tile] = largest
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _encode(
     bits: Patterns,
     shift: np.uint32,
@@ -98,7 +97,7 @@ def _encode(
                     codes[matrix, row, column] = table[sticky_halves[column]]
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _decode(
     codes: NDArray[np.uint8],
     height: int,
