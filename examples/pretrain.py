@@ -94,7 +94,8 @@ def update(model, optimizer, loss):
 
 def footprint(options, text):
     """The bytes that this rank holds when backward begins, and the bytes of parameters that it gathers in a step."""
-    memory = NewStorages(torch.empty(0).cuda().device)
+    gc.collect()
+    memory, allocated = NewStorages(), torch.cuda.memory_allocated()
     model, optimizer = build(options)
     update(model, optimizer, forward(model, text, 0))
     with Collectives() as traffic:
@@ -102,8 +103,7 @@ def footprint(options, text):
     with memory:
         loss = forward(model, text, 1)
     _ = activation_stats(model).stored_bytes  # Waits for the encoder, which runs on the side.
-    held = memory.live_bytes()
-    del loss
+    held = memory.live_bytes() if loss.is_cpu else torch.cuda.memory_allocated() - allocated
     return held, sum(call.nbytes for call in traffic.calls if "allgather" in call.name and len(call.ranks) > 1)
 
 
@@ -115,7 +115,7 @@ def say(message):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, metavar="FILE", help="any text (default: Python's language reference)")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     try:

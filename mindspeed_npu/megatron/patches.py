@@ -11,6 +11,7 @@ from mindspeed_npu.megatron import device as stand_in
 from mindspeed_npu.megatron.patching import Patch, assign, wrap
 
 _TORCH_NORM = "megatron.core.transformer.torch_norm:WrappedTorchNorm"
+_LINEAR_FUNCTION = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
 _MOE_LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
 _CHECKPOINT_FUNCTION = "megatron.core.tensor_parallel.random:CheckpointFunction"
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
@@ -41,6 +42,13 @@ _SEAMS = [
         fp8.replaying_scales,
         "a rerun must see the 8-bit scales of its first run",
     ),
+    wrap(
+        _LINEAR_FUNCTION,
+        "forward",
+        compression.remembering_weight,
+        "saved-tensor hooks strip the attributes of a weight, which fused accumulation reads",
+    ),
+    wrap(_LINEAR_FUNCTION, "backward", compression.restoring_weight, "so backward is given the parameter itself"),
     wrap(_TORCH_NORM, "__new__", seams.building_norm, "selects the fused RMSNorm"),
     *(
         wrap(optimizer, "__init__", seams.building_optimizer, "aliases masters and compresses moments")
@@ -113,7 +121,7 @@ _REPAIRS = [
         _DISTRIBUTED_OPTIMIZER,
         "_set_main_param_and_optimizer_states",
         repairs.writing_param_state,
-        "loading looks for a step count among the per-element tensors",
+        "loading looks for a step count among the per-element tensors, and changes fp32 parameters under autograd",
     ),
     wrap(
         _DISTRIBUTED_OPTIMIZER,

@@ -123,7 +123,9 @@ def writing_param_state(set_state: Function) -> Function:
             main_param = _main_param(optimizer, model_param)
             _start_state(optimizer.optimizer, main_param)
             tensors = {**tensors, "step": optimizer.optimizer.state[main_param]["step"]}
-        set_state(optimizer, model_param, tensors)
+        # The shard of an fp32 parameter is a view of it, and requires a gradient.
+        with torch.no_grad():
+            set_state(optimizer, model_param, tensors)
 
     return write
 

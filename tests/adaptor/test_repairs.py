@@ -51,6 +51,7 @@ def resume(subject, run, steps, sharding, folder):
     ("run", "steps", "sharding"),
     [
         pytest.param(PADDED, 2, "gathered", id="gathered"),
+        pytest.param(Run(model=Model(layers=1, dtype=torch.float32)), 1, "gathered", id="fp32"),
         pytest.param(PADDED, 0, "gathered", id="before the first step"),
         pytest.param(PADDED, 2, "fully_reshardable", id="reshardable, padded buckets"),
         pytest.param(MOE, 2, "dp_reshardable", id="by bucket, chained"),

@@ -1,4 +1,4 @@
-"""The example, run as a user runs it. Under `--device npu` it inherits the emulator."""
+"""The example, run as a user runs it. Under `--device npu` it inherits the emulator's environment."""
 
 import os
 import re
@@ -23,7 +23,8 @@ pytestmark = pytest.mark.depth("default")
 def launch(count, folder, *arguments):
     """Starts ranks as torchrun does, but with their store on loopback. Returns rank 0's status and output."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    environment = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     with ExitStack() as stack:
         if count > 1:
             listener = socket.create_server(("127.0.0.1", 0))
@@ -74,3 +75,13 @@ def test_a_text_that_is_too_short_is_refused(tmp_path):
     status, output = launch(1, tmp_path, "--data", "empty.txt")
     assert status == 2
     assert "--data: empty.txt has 0 bytes" in output
+
+
+@pytest.mark.emulator
+def test_the_unchanged_script_runs_on_the_emulated_npu(tmp_path):
+    status, output = launch(1, tmp_path, "--steps", "5")
+    assert status == 0, output
+    assert "device: npu (emulated)" in output
+    first, last = (float(loss) for loss in re.findall(r"loss (\S+)", output))
+    assert last < first
+    assert all(int(held.replace(",", "")) > 0 for held in re.findall(r"(\S+) bytes held", output)[:4]), output

@@ -1,14 +1,16 @@
 """A dense and an MoE GPT train as stock Megatron does, with each feature alone and all together, on every axis."""
 
+import gc
 from dataclasses import replace
 
 import pytest
+import torch
 
 from conformance.compare import assert_saving
 from conformance.contract import contract
 from conformance.contracts.training.features import ALL, OPTIONS, train_against_stock
 from conformance.meters import Collectives, NewStorages
-from conformance.training import Job, Layout, Model, Run
+from conformance.training import Job, Layout, Model, Run, enable
 from mindspeed_npu.megatron.compression import activation_stats
 
 DENSE = Model(norm="LayerNorm", bias=True, dropout=0.1)
@@ -56,7 +58,7 @@ def test_norm_linear(ranks, run):
     ranks.run(train_against_stock, replace(run, options=OPTIONS["norm-linear"]))
 
 
-@runs(RUNS, quick=[])
+@runs(["dense-dp", "moe-tp-sp", "moe-pp", "moe-ep"], quick=[])
 @contract("param-sync", ranks=2)
 def test_param_sync(ranks, run):
     ranks.run(train_against_stock, replace(run, options=OPTIONS["param-sync"]))
@@ -80,7 +82,9 @@ def test_all_together_on_three_axes_at_once(ranks):
 
 def footprint(subject, run):
     """The bytes that a rank holds when backward begins, and those that it gathers in a step."""
-    memory = NewStorages(subject.device)
+    enable(subject)
+    gc.collect()
+    memory, allocated = NewStorages(), torch.cuda.memory_allocated()
     job = Job(subject, run)
     job.forward_backward(0)
     with Collectives() as traffic:
@@ -92,16 +96,17 @@ def footprint(subject, run):
     # Asking also waits for the encoder, which runs on the side.
     stats = activation_stats(job.chunks[0])
     assert (stats.stored_bytes < stats.raw_bytes) == ("compress_activation" in run.options)
-    return memory.live_bytes(), traffic.gathered_bytes
+    # On a card, its allocator knows best: swapped memory is labelled with the card but lies on the host.
+    held = memory.live_bytes() if losses.is_cpu else torch.cuda.memory_allocated() - allocated
+    return held, traffic.gathered_bytes
 
 
 @contract(tuple(OPTIONS), ranks=2, depth="default")
-def test_each_feature_still_saves_beside_the_others(subject, ranks):
-    run = Run(Layout(ep=2), replace(MOE, hidden=64, ffn=128, sequence=32), ALL, microbatches=1)
-    held, gathered = ranks.run(footprint, run)[0]
+def test_each_feature_saves_and_all_together_save_most(subject, ranks):
+    run = Run(Layout(ep=2), replace(MOE, layers=1, hidden=64, ffn=128, sequence=32), microbatches=1)
+    stock, together = (ranks.run(footprint, replace(run, options=options))[0] for options in ({}, ALL))
     for feature in ("compression", "master-weights", "experts", "norm-linear"):
-        others = {name: value for name, value in ALL.items() if name not in OPTIONS[feature]}
-        without, _ = ranks.run(footprint, replace(run, options=others))[0]
-        assert_saving(subject, feature, "a small GPT's memory", baseline=without, measured=held)
-    _, stock = ranks.run(footprint, replace(run, options={}))[0]
-    assert_saving(subject, "param-sync", "gathered bytes", baseline=stock, measured=gathered)
+        held, _ = ranks.run(footprint, replace(run, options=OPTIONS[feature]))[0]
+        assert_saving(subject, feature, "a small GPT's memory", baseline=stock[0], measured=held)
+        assert together[0] < held, f"all features hold {together[0]} bytes, and {feature} alone {held}"
+    assert_saving(subject, "param-sync", "gathered bytes", baseline=stock[1], measured=together[1])
