@@ -11,7 +11,7 @@ from conformance.compare import assert_identical, assert_saving, assert_share
 from conformance.contract import contract
 from conformance.contracts.compression.memory import device_growth
 from conformance.training import Job, Layout, Model, Run
-from conformance.training.comparison import Comparison
+from conformance.training.comparison import Comparison, arithmetic_options
 from mindspeed_npu.megatron.compression import activation_stats
 
 ALL_LAYERS = {"compress_activation": "0"}
@@ -43,7 +43,7 @@ def without_compression(run):
 def train_beside_stock(subject, run):
     """Returns the bytes that the last microbatch saved, and kept."""
     job = Job(subject, run)
-    comparison = Comparison(job, Job(subject, replace(run, options={})), subject)
+    comparison = Comparison(job, Job(subject, replace(run, options=arithmetic_options(run.options))), subject)
     for batch in range(2):
         comparison.step(batch)
         job.forward_backward(batch, forward_only=True)
@@ -81,6 +81,23 @@ LAYOUTS = {
 def test_training_is_stocks_in_every_layout(ranks, layout):
     for raw, stored in ranks.run(train_beside_stock, LAYOUTS[layout]):
         assert stored < raw
+
+
+FUSED_LAYERS = {
+    "stock_linears": {},
+    "our_layers": {"fused_norm_linear": True, "moe_grouped_gemm": True, "gemm_gradient_accumulation_fusion": True},
+}
+
+
+@contract("compression", ranks=1, depth="default")
+@pytest.mark.parametrize("layers", FUSED_LAYERS)
+def test_fused_accumulation_still_finds_its_parameters(ranks, layers):
+    """Hooks give backward a bare tensor for a saved weight, and the overlapped reduction notices a missing gradient."""
+    model = replace(SMALL, layers=2, experts=2, config={"gradient_accumulation_fusion": True})
+    ((raw, stored),) = ranks.run(
+        train_beside_stock, Run(Layout(), model, ALL_LAYERS | FUSED_LAYERS[layers], overlap=True)
+    )
+    assert stored < raw
 
 
 def forward_once(subject, run, torch_checkpoint=None):
