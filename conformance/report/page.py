@@ -35,20 +35,21 @@ class Chart:
 @dataclass(frozen=True)
 class Page:
     headline: str
-    layouts: list[str]
+    layouts: list[str] = field(default_factory=list)
     # Feature, then layout: a verdict, or None where that layout does not apply.
-    verdicts: dict[str, list[str | None]]
+    verdicts: dict[str, list[str | None]] = field(default_factory=dict)
     # None stands for identical bits.
-    errors: dict[str, float | None]
-    savings: list[Document]
-    failures: list[Failure]
-    charts: list[Chart]
+    errors: dict[str, float | None] = field(default_factory=dict)
+    savings: list[Document] = field(default_factory=list)
+    faults: list[Document] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
     lists: dict[str, list[str]] = field(default_factory=dict)
 
 
 def write_page(document: Document, path: Path) -> None:
-    """`document` is what `--json` writes, for the gate or for a job."""
-    page = {"gate": _gate_page, "job": _job_page}[document["kind"]](document)
+    """`document` is what `--json` writes, for the gate, a job or the planted faults."""
+    page = {"gate": _gate_page, "job": _job_page, "faults": _faults_page}[document["kind"]](document)
     templates = Environment(
         loader=PackageLoader("conformance.report", "."),
         autoescape=True,
@@ -112,6 +113,15 @@ def _job_page(document: Document) -> Page:
             "Flags that are not modelled": ["{flag}: {reason}".format(**f) for f in document["flags"]["not_modelled"]],
             "Notes": document["notes"],
         },
+    )
+
+
+def _faults_page(document: Document) -> Page:
+    escaped = [fault for fault in document["faults"] if fault["verdict"] in ("missed", "invalid")]
+    return Page(
+        headline=document["headline"],
+        faults=document["faults"],
+        failures=[Failure(f["name"], None, f["message"] or f["symptom"], f["replay"]) for f in escaped],
     )
 
 
