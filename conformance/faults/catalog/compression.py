@@ -1,0 +1,115 @@
+"""Faults in the codec and in the compression of activations."""
+
+from conformance.faults.fault import Faults
+
+fault = Faults("compression", "compression")
+
+FAULTS = (
+    fault(
+        "layer-needs-a-gradient",
+        "a compressed layer raises whenever it runs without gradients",
+        {
+            "megatron/compression.py": {
+                "self.last_input_id = id(hidden_states)": "self.last_input_id = id(hidden_states); "
+                "self._forward(hidden_states, *args, **kwargs)[0].register_hook(lambda grad: None)"
+            }
+        },
+        "test_megatron.py::test_training_is_stocks_under_every_recompute",
+    ),
+    fault(
+        "layer-needs-the-training-loop",
+        "a compressed layer reads a field that only Megatron's schedules set",
+        {
+            "megatron/compression.py": {
+                'getattr(self._layer, "current_microbatch", 0)': "self._layer.current_microbatch"
+            }
+        },
+        "test_megatron.py::test_torch_checkpoint_around_a_layer_keeps_its_saving",
+        raises="AttributeError",
+    ),
+    fault(
+        "switched-off-layers-compress",
+        "a boolean is compared with a word, so compression is on where it was not asked for",
+        {
+            "megatron/compression.py": {
+                "compresses_layer(layer.layer_number)": 'compresses_layer(layer.layer_number) != "no"'
+            }
+        },
+        "test_megatron.py::test_layers_are_chosen_by_their_global_numbers",
+    ),
+    fault(
+        "held-tensor-is-wiped",
+        "a saved tensor loses its values while something else still holds it",
+        {
+            "compression/saved.py": {
+                "torch._C._storage_Use_Count(self.address) == len(views) + 1": "True",
+                "nothing = views[0].alias.new_empty(0)": "nothing = values.data.zero_().new_empty(0)",
+            }
+        },
+        "test_activations.py::test_weights_and_held_tensors_are_left_alone",
+    ),
+    fault(
+        "transposed-weight-is-an-activation",
+        "a view of a weight is taken for an activation",
+        {"compression/activations.py": {" and (tensor._base is None or not is_weight(tensor._base))": ""}},
+        "test_activations.py::test_weights_and_held_tensors_are_left_alone",
+    ),
+    fault(
+        "compression-never-starts",
+        "the size threshold is so high that nothing is compressed",
+        {"compression/activations.py": {"storage.nbytes() >= _MIN_BYTES": "storage.nbytes() >= _MIN_BYTES << 20"}},
+        "test_activations.py::test_saved_memory_shrinks_as_reported",
+    ),
+    fault(
+        "restored-view-loses-its-offset",
+        "a saved slice comes back from the start of its storage",
+        {"compression/saved.py": {"as_strided(*view.geometry)": "as_strided(*view.geometry[:2])"}},
+        "test_activations.py::test_gradients_are_stocks",
+    ),
+    fault(
+        "change-in-place-goes-unnoticed",
+        "backward runs on a saved tensor that has been overwritten",
+        {"compression/activations.py": {"saved.check_unchanged()": "pass"}},
+        "test_activations.py::test_a_change_in_place_raises_as_in_stock",
+    ),
+    fault(
+        "negative-zero-loses-its-sign",
+        "a strided tensor is copied by arithmetic, which changes -0.0 and NaN payloads",
+        {"compression/tensors.py": {".contiguous().view(tensor.dtype)": ".contiguous().view(tensor.dtype) + 0"}},
+        "test_codec.py::test_every_bit_returns",
+    ),
+    fault(
+        "checksum-is-not-checked",
+        "a damaged file decodes to wrong values",
+        {"compression/container.py": {"_CHECKSUM.unpack_from(data, len(body)) != (zlib.crc32(body),)": "False"}},
+        "test_format.py::test_every_cut_and_every_flipped_bit_is_refused",
+    ),
+    fault(
+        "overflow-buffer-is-too-small",
+        "the host buffer lacks the room that the vendor's codec needs for each core",
+        {"backends/codec/ascend.py": {" + _BYTES_PER_CORE * cores": ""}},
+        "test_ascend.py::test_the_vendors_codec_runs_within_its_limits_only",
+        emulated=True,
+    ),
+    fault(
+        "backward-reads-before-decoding-ends",
+        "the main stream does not wait for the side stream",
+        {"compression/side_work.py": {"current_stream(device).wait_event(done)": "None"}},
+        "test_activations.py::test_saved_memory_shrinks_as_reported",
+        emulated=True,
+    ),
+    fault(
+        "encoding-starts-before-the-producer-ends",
+        "the side stream does not wait for the main stream",
+        {"compression/side_work.py": {"side.wait_stream(stream)": "pass"}},
+        "test_activations.py::test_saved_memory_shrinks_as_reported",
+        emulated=True,
+    ),
+    fault(
+        "memory-is-reused-under-the-encoder",
+        "the allocator is not told that the side stream still reads a freed tensor",
+        {"compression/side_work.py": {"tensor.record_stream(side)": "pass"}},
+        "test_activations.py::test_saved_memory_shrinks_as_reported",
+        emulated=True,
+    ),
+)

@@ -1,0 +1,184 @@
+"""Faults in split masters, their optimizers and their checkpoints."""
+
+from conformance.faults.fault import Faults
+
+fault = Faults("master-weights", "master_weights")
+
+MERGING_EARLY = {
+    "    def _step_inner(self) -> None:": """\
+    def prepare_grads(self):
+        for region in self._masters._regions:
+            region.merge()
+        return super().prepare_grads()
+
+    def _step_inner(self) -> None:"""
+}
+
+FAULTS = (
+    fault(
+        "ties-round-away-from-zero",
+        "a master halfway between two bf16 values gives another weight than the cast",
+        {"backends/masters/portable.py": {".logical_and_(last_kept_and_low != 0x8000)": ""}},
+        "test_split.py::test_every_weight_at_every_rounding_boundary",
+    ),
+    fault(
+        "nan-wraps-to-zero",
+        "rounding by integer addition turns some NaNs into zero",
+        {
+            "backends/masters/portable.py": {
+                "torch.where(master.isnan(), (bits & 0x7F0000) == 0, past_half)": "past_half"
+            }
+        },
+        "test_split.py::test_every_weight_at_every_rounding_boundary",
+    ),
+    fault(
+        "tie-bit-is-lost",
+        "the carry is guessed from the low half, which is wrong for one master in 131,072",
+        {"backends/masters/portable.py": {".view(-1)[: len(weight)]": ".view(-1)[: len(weight)] | (low == -(2**15))"}},
+        "test_split.py::test_every_weight_at_every_rounding_boundary",
+    ),
+    fault(
+        "residual-passes-through-fp16",
+        "residual bits are treated as numbers, which changes those that spell a signalling NaN",
+        {
+            "master_weights/split.py": {
+                "flat(residual))": "flat(residual).view(torch.float16).float().half().view(torch.int16))"
+            }
+        },
+        "test_split.py::test_the_weight_is_the_cast_and_the_master_returns",
+    ),
+    fault(
+        "bias-correction-runs-ahead",
+        "the step count is one too high",
+        {"master_weights/adamw.py": {'int(state["step"]) + 1,': 'int(state["step"]) + 2,'}},
+        "test_adamw.py::test_each_step_is_within_the_bound",
+    ),
+    fault(
+        "main-grad-is-rounded",
+        "an fp32 gradient is cast to bf16 before the update",
+        {"master_weights/adamw.py": {"grad[span].to(dtype)": "grad[span].bfloat16()"}},
+        "test_adamw.py::test_each_step_is_within_the_bound",
+    ),
+    fault(
+        "reload-keeps-old-residuals",
+        "after reload_weights, masters are off by up to half a bf16 unit",
+        {"master_weights/adamw.py": {'state["residual"].zero_()': "pass"}},
+        "test_adamw_state.py::test_reload_weights_resets_the_masters_and_keeps_the_moments",
+    ),
+    fault(
+        "saved-master-has-another-dtype",
+        "a state dict holds widened masters",
+        {"master_weights/adamw.py": {'"master": self._master(param)': '"master": self._master(param).double()'}},
+        "test_adamw_state.py::test_a_run_resumes_bit_for_bit_by_way_of_the_reference",
+    ),
+    fault(
+        "megatron-reload-keeps-old-residuals",
+        "Megatron's reload_model_params does nothing",
+        {"megatron/optimizer/distributed.py": {"self._masters.reset()": "pass"}},
+        "test_any_order.py::test_every_event_in_one_run",
+    ),
+    fault(
+        "skipped-step-leaves-masters-merged",
+        "after an overflow, the model reads fp32 bytes as bf16 weights",
+        {"megatron/optimizer/adapted.py": MERGING_EARLY},
+        "test_any_order.py::test_every_event_in_one_run",
+    ),
+    fault(
+        "failed-step-leaves-masters-merged",
+        "after an exception in the step, the model reads fp32 bytes as bf16 weights",
+        {
+            "megatron/optimizer/masters.py": {
+                "        finally:\n            for": (
+                    "        except BaseException:\n            raise\n        else:\n            for"
+                )
+            }
+        },
+        "test_megatron_steps.py::test_an_exception_leaves_weights_and_masters_as_they_were",
+    ),
+    fault(
+        "shard-is-found-by-global-rank",
+        "with tensor parallelism, masters lie over another rank's shard",
+        {
+            "megatron/optimizer/masters.py": {
+                "param_data, group.rank(),": "param_data, torch.distributed.get_rank() % group.size(),"
+            }
+        },
+        "test_megatron_steps.py::test_a_gpt_trains_as_in_stock",
+    ),
+    fault(
+        "step-runs-once-for-each-bucket",
+        "work on the whole optimizer is repeated for every bucket",
+        {
+            "megatron/optimizer/adapted.py": {
+                "self.optimizer.step()": "[self.optimizer.step() for _ in self._masters._regions or [0]]"
+            }
+        },
+        "test_megatron_steps.py::test_training_is_bit_identical_to_stock",
+    ),
+    fault(
+        "only-the-last-buffer-is-repointed",
+        "a stale loop variable leaves all buffers but one without their masters",
+        {
+            "megatron/optimizer/masters.py": {
+                "_move_buffer(optimizer, buffer, slots)": (
+                    "buffer is buffers[-1][0] and _move_buffer(optimizer, buffer, slots)"
+                )
+            }
+        },
+        "test_megatron_steps.py::test_training_is_bit_identical_to_stock",
+    ),
+    fault(
+        "checkpoint-drops-residuals",
+        "a checkpoint holds the weights in place of the masters",
+        {
+            "megatron/optimizer/adapted.py": {
+                "self._masters.read(value)": "self._masters.read(value).bfloat16().float()"
+            }
+        },
+        "test_checkpoints.py::test_files_cross_both_ways_without_data_parallelism",
+    ),
+    fault(
+        "checkpoint-nests-masters-too-deep",
+        "saved masters are wrapped in one more list than Megatron reads",
+        {
+            "megatron/optimizer/replicated.py": {
+                "[[self._plain(main) for main in group] for": "[[[self._plain(main) for main in group]] for"
+            }
+        },
+        "test_checkpoints.py::test_files_cross_both_ways_without_data_parallelism",
+        raises="AttributeError",
+    ),
+    fault(
+        "stock-checkpoint-loads-as-garbage",
+        "fp32 masters are read as if their halves were a weight and a residual",
+        {
+            "megatron/optimizer/adapted.py": {
+                "self._masters.write(main, master)": (
+                    "self._masters.write(main, master.contiguous().view(-1, "
+                    "1).view(torch.int16).flip(1).view(torch.float32))"
+                )
+            }
+        },
+        "test_checkpoints.py::test_files_cross_both_ways_without_data_parallelism",
+    ),
+    fault(
+        "legacy-keyword-is-mandatory",
+        "a gathered checkpoint does not load through Megatron's sharded loader",
+        {
+            "megatron/optimizer/distributed.py": {
+                "state_dict: Any, *, update_legacy_format: bool = False": (
+                    "state_dict: Any, *, update_legacy_format: bool"
+                )
+            }
+        },
+        "test_checkpoints.py::test_distributed_checkpoints_cross_both_ways",
+        raises="TypeError",
+    ),
+    fault(
+        "bad-checkpoint-strands-the-other-ranks",
+        "the first rank refuses a checkpoint, and the others wait for it for ever",
+        {"megatron/optimizer/loading.py": {"error = raised": "raise ValueError(str(raised))"}},
+        "test_damaged_checkpoints.py::test_a_damaged_gathered_checkpoint",
+        hangs=True,
+    ),
+)
