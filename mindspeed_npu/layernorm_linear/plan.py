@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_npu.backends import linear as kernels
+from mindspeed_npu.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.matmuls import DenseMatmuls, StartDense
 
 
@@ -55,13 +56,7 @@ def autocast(operand: Tensor) -> Tensor:
 
 def weight_gradient(matmuls: DenseMatmuls, x: Tensor, grad: Tensor, parameter: Tensor | None) -> Tensor | None:
     """What autograd is to get for the weight. If `parameter` has a `main_grad`, the gradient goes there instead."""
-    holder: Any = parameter
-    # Megatron's FSDP makes its buffer only when it is handed a gradient.
-    if getattr(holder, "main_grad", None) is None or hasattr(holder, "__fsdp_param__"):
+    if parameter is None or (main_grad := main_grad_of(parameter)) is None:
         return matmuls.wgrad(x, grad)
-    matmuls.accumulate_wgrad(x, grad, holder.main_grad)
-    if not hasattr(holder, "grad_added_to_main_grad"):
-        return None
-    # Megatron's hook insists on a gradient, and reads it only for a weight that has another use as well.
-    holder.grad_added_to_main_grad = True
-    return torch.zeros_like(holder) if getattr(holder, "zero_out_wgrad", False) else torch.empty_like(holder)
+    matmuls.accumulate_wgrad(x, grad, main_grad)
+    return placeholder_grad(parameter)
