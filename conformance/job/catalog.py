@@ -31,12 +31,12 @@ def _named_alike(group: str, parse: Callable[[str], Any] | None, names: str) -> 
 
 _LAYOUT = {
     "--tensor-model-parallel-size": Flag("tp", count),
-    "--pipeline-model-parallel-size": Flag("pp", count),
+    "--pipeline-model-parallel-size": Flag("pp", values.layer_count),
     "--expert-model-parallel-size": Flag("ep", count),
     "--expert-tensor-parallel-size": Flag("expert_tp", count),
     "--context-parallel-size": Flag("cp", count),
-    "--num-virtual-stages-per-pipeline-rank": Flag("virtual_stages", count),
-    "--num-layers-per-virtual-pipeline-stage": Flag("layers_per_virtual_stage", count),
+    "--num-virtual-stages-per-pipeline-rank": Flag("virtual_stages", values.layer_count),
+    "--num-layers-per-virtual-pipeline-stage": Flag("layers_per_virtual_stage", values.layer_count),
     "--sequence-parallel": Flag("sequence_parallel"),
     "--use-distributed-optimizer": Flag("distributed"),
     **_named_alike("ddp", None, "overlap-grad-reduce overlap-param-gather"),

@@ -1,6 +1,7 @@
 """Finds the training command among the user's words and files, and the world size that its launcher asks for."""
 
 import math
+import os.path
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,7 +50,7 @@ def read_launch(arguments: Sequence[str], environment: Mapping[str, str]) -> Lau
     else:
         for argument in arguments:
             if argument.startswith("@"):
-                path = Path(argument[1:]).expanduser()
+                path = Path(os.path.expanduser(argument[1:]))
                 words += _read(str(path), read_text(path), environment, launch)
             elif argument.endswith(".sh") and not any(word.startswith("-") for word in words):
                 raise JobError(f"to read the flags of {argument}, write @{argument}")

@@ -91,6 +91,8 @@ def _experts(job: Spec) -> Iterator[str | None]:
         yield f"{wider}, as --moe-tp-extend-ep needs"
     if job.top_k > job.experts:
         yield f"--moe-router-topk {job.top_k} is above --num-experts {job.experts}"
+    if job.top_k == 1 and config.get("moe_router_score_function") != "sigmoid":
+        yield _needs("--moe-router-topk 1", True, "--moe-router-pre-softmax", config.get("moe_router_pre_softmax"))
     if chosen := config.get("moe_router_group_topk"):
         groups = config.get("moe_router_num_groups", 0)
         yield _needs(f"--moe-router-group-topk {chosen}", True, "as many --moe-router-num-groups", groups >= chosen)

@@ -1,6 +1,7 @@
 """Flags are read as people save and type them, and each one is accounted for."""
 
 import codecs
+import random
 import shlex
 from pathlib import Path
 
@@ -154,6 +155,18 @@ def test_flags_cut_off_from_the_command_are_reported(saved):
 def test_a_bad_file_is_refused_with_its_cause(saved, content, message):
     with pytest.raises(JobError, match=message):
         read(saved(content))
+
+
+def test_a_damaged_script_gives_a_job_or_a_message(saved):
+    draw, text, outcomes = random.Random(0), SCRIPT.read_text(encoding="utf-8"), set()
+    for _ in range(200):
+        at = draw.randrange(len(text))
+        damage = draw.choice([*"\"'`$(){}[]\\#=|&;\n 0-é", "$(", "${", "$((", ""])
+        try:
+            outcomes.add(report_of(saved(text[:at] + damage + text[at + draw.choice([0, 1, 9]) :])).world_size > 0)
+        except JobError:
+            outcomes.add(False)
+    assert outcomes == {True, False}
 
 
 def test_a_missing_file_is_named(tmp_path):

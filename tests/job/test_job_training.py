@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from conformance import tolerances
 from conformance.job.plan import blank_report, make_plan, read_job
 from conformance.job.runner import Runner
 from conformance.job.text import describe_outcome
@@ -44,6 +45,9 @@ def test_a_job_with_every_feature_conforms_and_saves(ranks, tmp_path):
     assert len(document["features"]) == 5
     for saving in document["savings"]:
         assert 0 < saving["baseline"] - saving["measured"] < saving["estimated_saving_at_full_size"], saving
+    # A bf16 weight and its master take 6 bytes apart and 4.125 as one, beside 12 of moments and gradient.
+    (masters,) = (saving for saving in document["savings"] if saving["feature"] == "master-weights")
+    assert masters["measured"] / masters["baseline"] >= (4.125 + 12) / (6 + 12) - tolerances.ALLOCATOR_SLACK
     write_page(document, tmp_path / "job.html")
     assert document["headline"] in (tmp_path / "job.html").read_text()
 

@@ -18,10 +18,16 @@ from mindspeed_npu.megatron.compression import activation_stats
 
 def measure(subject: Subject, spec: Spec) -> dict[str, int]:
     """This rank's bytes, by quantity. The job has no pipeline."""
+    run = run_of(spec, subject.seed)
+    # Only the activations depend on the batch.
+    brief = replace(run, microbatches=1, microbatch_size=1)
+    if subject.device.type != "cpu":
+        # An allocator's total also moves with first-use workspaces, and as Megatron drops an earlier job's buffers.
+        earlier = Job(subject, brief)
+        earlier.train(0)
+        earlier.finish_gather()
     with _memory(subject.device) as held:
-        run = run_of(spec, subject.seed)
-        # Only the activations depend on the batch.
-        job = Job(subject, replace(run, microbatches=1, microbatch_size=1))
+        job = Job(subject, brief)
         job.forward_backward(0)
         with Collectives() as collectives:
             job.step()

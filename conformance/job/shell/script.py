@@ -3,6 +3,7 @@
 A branch whose condition cannot be known is followed both ways, and what differs between them becomes unknown.
 """
 
+import os.path
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -149,12 +150,11 @@ class Script:
 
     def _include(self, name: str) -> None:
         paths = [Path(name), self._folder / name] if is_resolved(name) else []
-        if path := next((path for path in paths if path.is_file()), None):
-            source = Source.parse(str(path), read_text(path))
-            if not source.first_error():
-                self._run(source, source.root)
-                return
-        self.unread.append(shown(name))
+        source = next(filter(None, map(_readable_source, paths)), None)
+        if source:
+            self._run(source, source.root)
+        else:
+            self.unread.append(shown(name))
 
     def _and_or(self, source: Source, node: Node) -> Outcome:
         left, sign, right = [part for part in node.children if part.type != "comment"]
@@ -216,6 +216,14 @@ class Script:
         after_then, self.variables.values = self.variables.values, before
         otherwise()
         self.variables.merge(after_then, f"the condition at {place}")
+
+
+def _readable_source(path: Path) -> Source | None:
+    try:
+        source = Source.parse(str(path), read_text(path)) if os.path.isfile(path) else None
+    except JobError:
+        return None
+    return None if source is None or source.first_error() else source
 
 
 def _code_in(words: list[str]) -> str | None:
