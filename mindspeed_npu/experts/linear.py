@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import experts as kernels
+from mindspeed_npu.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.matmuls import GroupedMatmuls
 
 
@@ -92,15 +93,11 @@ class Projection:
 
     def weight_grad(self, x: Tensor, grad: Tensor) -> Tensor | None:
         """Computes the weight's gradient, and returns what autograd is to get."""
-        weight: Any = self.weight
-        if not self.into_main_grad or getattr(weight, "main_grad", None) is None:
-            return self.matmuls.wgrad(x, grad).view(weight.shape)
-        self.matmuls.accumulate_wgrad(x, grad, self.stacked(weight.main_grad))
-        if not hasattr(weight, "grad_added_to_main_grad"):
-            return None
-        # Megatron's reduction hook insists on a gradient, but with this mark reads it only under `zero_out_wgrad`.
-        weight.grad_added_to_main_grad = True
-        return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
+        main_grad = main_grad_of(self.weight) if self.into_main_grad else None
+        if main_grad is None:
+            return self.matmuls.wgrad(x, grad).view(self.weight.shape)
+        self.matmuls.accumulate_wgrad(x, grad, self.stacked(main_grad))
+        return placeholder_grad(self.weight)
 
 
 class _GroupedLinear(torch.autograd.Function):
