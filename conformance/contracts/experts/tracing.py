@@ -45,3 +45,10 @@ def tracing():
             patches.enter_context(mock.patch.object(dist, function, trace.watching(name, getattr(dist, function))))
         yield trace
     trace.note()
+
+
+def kernels_of(function):
+    """The kernel calls that `function()` makes, and its result."""
+    before = kernel_usage()
+    result = function()
+    return kernel_usage() - before, result
