@@ -55,16 +55,16 @@ def with_implied(options: Options, config: Any) -> Options:
 
 def dense_starter(config: Any, options: Options, plain: StartDense) -> StartDense:
     """The starter for a norm + linear layer: `plain`, unless 8-bit floats are asked for."""
-    if (recipe := recipe_of(config, options)) is None:
+    if (recipe := _recipe_of_our_layer(config, options)) is None:
         return plain
-    return DenseStarter(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
+    return DenseStarter(recipe, _amax_group(config, recipe), None if config.fp8_wgrad else plain)
 
 
 def grouped_starter(config: Any, options: Options, plain: StartGrouped) -> StartGrouped:
     """The starter for one projection of the grouped experts: `plain`, unless 8-bit floats are asked for."""
-    if (recipe := recipe_of(config, options)) is None or not options.use_gmm_fp8 or options.moe_bmm_mc2:
+    if (recipe := _recipe_of_our_layer(config, options)) is None or not options.use_gmm_fp8 or options.moe_bmm_mc2:
         return plain
-    return GroupedStarter(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
+    return GroupedStarter(recipe, _amax_group(config, recipe), None if config.fp8_wgrad else plain)
 
 
 def adapt_layer(layer: Any, options: Options) -> None:
@@ -91,18 +91,33 @@ def replaying_scales(forward: Callable[..., Any]) -> Callable[..., Any]:
     return lambda ctx, run_function, *args: forward(ctx, replayable(run_function), *args)
 
 
+def _recipe_of_our_layer(config: Any, options: Options) -> Recipe | None:
+    recipe = recipe_of(config, options)
+    if config.fp8:
+        _warn_once(
+            f"config.fp8 is left to TransformerEngine, so mindspeed_npu's layers stay unquantized: "
+            f"give {spell('fp8_format')} to mindspeed_npu too"
+        )
+    return recipe
+
+
 def _setting(name: str, config: Any, options: Options) -> Any:
     value = getattr(config if getattr(options, name) is None else options, name)
     # Megatron's recipe may be a member of an enum.
     return getattr(value, "value", value)
 
 
-def _amax_group(config: Any) -> Any:
+def _amax_group(config: Any, recipe: Recipe) -> Any:
     """All ranks that run this layer: TP x CP x DP, which also spans its experts. Or TP x CP, if the config says so."""
     from megatron.core import parallel_state
 
     if not parallel_state.model_parallel_is_initialized():
         return None
+    if config.tp_only_amax_red and recipe.recipe == "delayed" and parallel_state.get_data_parallel_world_size() > 1:
+        _warn_once(
+            f"under {spell('tp_only_amax_red')} each data-parallel rank has its own amax history, and a checkpoint "
+            f"keeps only one: a run with {spell('fp8_format')} will not resume bit for bit"
+        )
     return parallel_state.get_amax_reduction_group(with_context_parallel=True, tp_only_amax_red=config.tp_only_amax_red)
 
 

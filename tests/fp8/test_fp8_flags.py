@@ -11,7 +11,7 @@ from megatron.core.transformer import TransformerConfig
 
 from conformance.compare import assert_identical
 from conformance.contracts.fp8.test_training import starters_of
-from conformance.training import Job, Model, Run
+from conformance.training import Job, Layout, Model, Run
 from mindspeed_npu.fp8 import Recipe
 from mindspeed_npu.megatron import fp8
 from mindspeed_npu.megatron.options import Options
@@ -58,11 +58,37 @@ def test_what_needs_transformer_engine_is_refused_by_both_names(name):
         fp8.recipe_of(config(fp8="e4m3", **{name: True}), Options())
 
 
-def build(subject, model, options):
+def with_warnings(function, *arguments):
     fp8._warn_once.cache_clear()
     with mock.patch.object(logging.getLogger("mindspeed_npu"), "warning") as warning:
-        job = Job(subject, Run(model=model, options=options))
-    said = [call.args[0] for call in warning.call_args_list if "fp8_format" in call.args[0]]
+        result = function(*arguments)
+    return result, [call.args[0] for call in warning.call_args_list if "fp8_format" in call.args[0]]
+
+
+@pytest.mark.parametrize("starter", [fp8.dense_starter, fp8.grouped_starter])
+def test_our_layers_say_that_transformer_engine_does_not_quantize_them(starter):
+    with mock.patch.object(fp8, "find_spec", return_value=object()):
+        chosen, (said,) = with_warnings(starter, config(fp8="hybrid"), Options(), mock.sentinel.plain)
+    assert chosen is mock.sentinel.plain
+    assert "unquantized" in said
+
+
+def warnings_of_local_histories(subject, layout, recipe):
+    run = Run(layout, Model(layers=1, config={"tp_only_amax_red": True}), ON | {"fp8_recipe": recipe})
+    return ["resume" in message for message in with_warnings(Job, subject, run)[1]]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.depth("default")
+@pytest.mark.parametrize(
+    ("tp", "recipe", "expected"), [(1, "delayed", [True]), (2, "delayed", []), (1, "tensorwise", [])]
+)
+def test_histories_that_a_checkpoint_would_lose_are_announced(ranks, tp, recipe, expected):
+    assert ranks.run(warnings_of_local_histories, Layout(tp=tp), recipe) == 2 * [expected]
+
+
+def build(subject, model, options):
+    job, said = with_warnings(Job, subject, Run(model=model, options=options))
     assert job.train(0).isfinite().all()
     return sorted(starters_of(job)), said
 
