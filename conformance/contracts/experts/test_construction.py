@@ -104,6 +104,23 @@ def test_a_model_that_cannot_work_is_refused_on_every_rank(ranks, flag, layout, 
         assert setting in message
 
 
+def refuse_without_grouping(subject):
+    marked = {"prof_file": "unused"}
+    with pytest.raises(ValueError, match=r"moe_apply_probs_on_input.*moe_router_topk"):
+        moe_layer(subject, EP2, replace(MODEL, config={"moe_apply_probs_on_input": True}), marked)
+    for options in (marked,):
+        with (
+            mock.patch.object(grouped_gemm_util, "grouped_gemm", None),
+            pytest.raises(ValueError, match=r"enable\(moe_grouped_gemm=True\)"),
+        ):
+            moe_layer(subject, EP2, MODEL, options, grouped_spec=True)
+
+
+@contract("experts", ranks=2)
+def test_other_experts_that_cannot_work_are_refused_too(ranks):
+    ranks.run(refuse_without_grouping)
+
+
 @dataclass(frozen=True)
 class Holder:
     """A layer of "ours", "whole" (ours under --moe-tp-extend-ep), "SequentialMLP" or "GroupedMLP"."""

@@ -103,7 +103,8 @@ def profiled_ranges(subject):
     case = Case()
     module, (tokens, probs, _) = case.build(subject, MARKED), case.batch(subject)
     with torch.autograd.profiler.profile() as profile:
-        module(tokens, torch.tensor(case.counts), probs)
+        output, _ = module(tokens, torch.tensor(case.counts), probs)
+    assert_identical("the profiled output", output, module(tokens, torch.tensor(case.counts), probs)[0])
     return [event.name for event in profile.function_events if event.name.startswith("expert")]
 
 

@@ -9,14 +9,14 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from mindspeed_npu.megatron.experts.checks import check_model
+from mindspeed_npu.megatron.experts.checks import check_model, check_probs_on_input, check_stock_spec
 from mindspeed_npu.megatron.experts.fixed_capacity import ExchangingExperts, LocalDispatcher
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
 from mindspeed_npu.megatron.experts.overlap import OverlappedAllGather, OverlappedAllToAll
 from mindspeed_npu.megatron.experts.sequential import SequentialExperts
 from mindspeed_npu.megatron.options import Options
 
-__all__ = ["GroupedExperts", "SequentialExperts", "build_moe_layer"]
+__all__ = ["GroupedExperts", "SequentialExperts", "build_moe_layer", "check_stock_spec"]
 
 
 def build_moe_layer(
@@ -38,8 +38,12 @@ def build_moe_layer(
         check_model(config, options, groups)
         module = ExchangingExperts if options.moe_bmm_mc2 else GroupedExperts
         experts = ModuleSpec(module=module, params={"options": options})
-    elif getattr(experts, "module", None) is SequentialMLP:
+    # Where TransformerEngine quantizes, SequentialMLP pads its rows, which ours does not.
+    elif getattr(experts, "module", None) is SequentialMLP and not (config.fp8 or config.fp4):
+        check_probs_on_input(config)
         experts = replace(experts, module=SequentialExperts)
+    else:
+        check_stock_spec(submodules)
     stock_init(layer, config, replace(submodules, experts=experts), layer_number, groups, **kwargs)
 
     arguments = layer.num_local_experts, layer.local_expert_indices, config, groups

@@ -1,8 +1,9 @@
-"""Models and layouts that the grouped experts refuse. Every rank sees the same config, so all of them raise."""
+"""Models and layouts that the experts refuse. Every rank sees the same config, so all of them raise."""
 
 from typing import Any
 
 import torch.nn.functional as F
+from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.utils import get_pg_size
 
 from mindspeed_npu.megatron.options import Options, spell
@@ -59,6 +60,25 @@ def check_model(config: Any, options: Options, groups: Any) -> None:
         )
 
 
+def check_probs_on_input(config: Any) -> None:
+    """Megatron allows this only where a token meets one expert."""
+    if config.moe_apply_probs_on_input and config.moe_router_topk != 1:
+        raise ValueError(f"{spell('moe_apply_probs_on_input')} needs {spell('moe_router_topk')} 1")
+
+
+def check_stock_spec(submodules: Any) -> None:
+    """Names our flag where Megatron would ask for a CUDA library to be installed."""
+    if getattr(submodules.experts, "module", None) is not stock_experts.GroupedMLP:
+        return
+    try:
+        stock_experts.gg.assert_grouped_gemm_is_available()
+    except AssertionError:
+        raise ValueError(
+            "the spec asks for Megatron's GroupedMLP, which needs the CUDA library grouped_gemm. For grouped experts "
+            "without it, call mindspeed_npu.enable(moe_grouped_gemm=True) or pass --moe-grouped-gemm"
+        ) from None
+
+
 def _check_experts(config: Any, tp_size: int) -> None:
     flag = spell("moe_grouped_gemm")
     if config.add_bias_linear:
@@ -67,8 +87,7 @@ def _check_experts(config: Any, tp_size: int) -> None:
     for name, neutral in _NEUTRAL.items():
         if getattr(config, name, neutral) != neutral:
             raise ValueError(f"{flag} cannot be combined with {spell(name)}")
-    if config.moe_apply_probs_on_input and config.moe_router_topk != 1:
-        raise ValueError(f"{spell('moe_apply_probs_on_input')} needs {spell('moe_router_topk')} 1")
+    check_probs_on_input(config)
     if config.moe_ffn_hidden_size % tp_size:
         raise ValueError(
             f"{spell('moe_ffn_hidden_size')} is {config.moe_ffn_hidden_size}, "
