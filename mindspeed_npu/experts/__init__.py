@@ -8,6 +8,7 @@ from torch import Tensor
 from mindspeed_npu.experts.checks import check_arguments
 from mindspeed_npu.experts.linear import PlainMatmuls, Projection
 from mindspeed_npu.experts.mlp import run_mlp
+from mindspeed_npu.layernorm_linear.plan import autocast
 
 __all__ = ["grouped_mlp"]
 
@@ -29,7 +30,9 @@ def grouped_mlp(
     the device; its values are checked only on the host. An expert with no tokens gets zero gradients.
 
     `recompute` frees the [T, F] activation until backward and changes no bit. There is no second derivative.
+    Under autocast the matmuls narrow, as torch's do.
     """
     check_arguments(tokens, w1, w2, tokens_per_expert, probs, activation)
+    tokens, w1, w2 = map(autocast, (tokens, w1, w2))
     matmuls = PlainMatmuls(tokens_per_expert)
     return run_mlp(tokens, probs, Projection(w1, matmuls), Projection(w2, matmuls), activation, recompute)

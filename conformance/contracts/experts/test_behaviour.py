@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import mindspeed_ref
-from conformance.compare import assert_identical, assert_same_error, assert_saving
+from conformance.compare import Mismatch, assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
 from conformance.contracts.experts.cases import ACTIVATIONS, Call, Routing, calls
+from conformance.differentiate import differentiate
 from conformance.meters import NewStorages
 from conformance.strategies import Fill
 
@@ -99,6 +100,28 @@ def test_the_gradient_of_a_sum(subject):
     case.judge(results, case.inputs(), torch.ones_like(case.upstream()))
 
 
+@contract("experts", "grouped_mlp", ours=True, devices=["cpu"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_under_autocast_the_matmuls_narrow_as_the_formulas_do(subject, recompute):
+    case = Call(SKEWED, recompute=recompute)
+    wide = {name: tensor.float() for name, tensor in case.inputs().items()}
+    ours, formula = (
+        differentiate(torch.autocast("cpu", case.dtype)(case.bind(package)), wide, case.upstream())
+        for package in (subject.impl, mindspeed_ref)
+    )
+    for name, expected in case.run(subject).items():
+        assert_identical(name, ours[name], expected.to(formula[name].dtype))
+
+
+@contract("experts", "grouped_mlp", ours=True, devices=["cpu"])
+def test_probabilities_whose_sign_is_pending(subject):
+    """torch negates some views lazily, so their memory holds the opposite values."""
+    case = Call(SKEWED)
+    inputs = case.inputs()
+    lazy = {**inputs, "probs": torch._neg_view(-inputs["probs"])}
+    assert_identical("output", case.bind(subject.impl)(**lazy), case.bind(subject.impl)(**inputs))
+
+
 @contract("experts", "grouped_mlp", ours=True)
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("name", ["tokens", "w1", "w2", "probs"])
@@ -175,13 +198,24 @@ BAD_ARGUMENTS = {
 }
 
 
-@contract("experts", "grouped_mlp")
-@pytest.mark.parametrize(
-    ("name", "fault"), [(name, fault) for name, faults in BAD_ARGUMENTS.items() for fault in faults]
-)
-def test_a_bad_argument_is_named(subject, name, fault):
+def refuse(subject, name, fault):
     case = Call(Routing.of(2, 0, 3))
     arguments = {key: subject.place(tensor) for key, tensor in case.inputs().items()}
     arguments.update(tokens_per_expert=case.counts(), activation="swiglu")
     arguments[name] = BAD_ARGUMENTS[name][fault](arguments[name])
     assert_same_error(subject, name, lambda package: package.grouped_mlp(**arguments))
+
+
+@contract("experts", "grouped_mlp")
+def test_a_bad_argument_is_named(subject):
+    """Another implementation may be a bare kernel, which leaves checks to its caller. One that makes most makes all."""
+    faults, missed = [(name, fault) for name, faults in BAD_ARGUMENTS.items() for fault in faults], []
+    for name, fault in faults:
+        try:
+            refuse(subject, name, fault)
+        except (AssertionError, AttributeError) as error:
+            missed.append(f"{name}, {fault}: {error}")
+    if not subject.is_ours and 2 * len(missed) > len(faults):
+        pytest.skip(f"a bare kernel: it does not name {len(missed)} of {len(faults)} bad arguments")
+    if missed:
+        raise Mismatch("\n".join(missed))

@@ -51,7 +51,7 @@ def _rows(tensor: Tensor) -> Bits:
 
 
 def _scales(probs: Tensor | None, rows: int) -> Floats:
-    return np.ones(rows, np.float32) if probs is None else array_of(probs.float().contiguous())
+    return np.ones(rows, np.float32) if probs is None else array_of(probs.float().resolve_neg().contiguous())
 
 
 @cache
