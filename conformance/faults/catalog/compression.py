@@ -24,7 +24,7 @@ FAULTS = (
                 'getattr(self._layer, "current_microbatch", 0)': "self._layer.current_microbatch"
             }
         },
-        "test_megatron.py::test_torch_checkpoint_around_a_layer_keeps_its_saving",
+        "test_megatron.py::test_live_memory_shrinks_as_reported",
         raises="AttributeError",
     ),
     fault(

@@ -110,7 +110,7 @@ FAULTS = (
         "extending-ep-changes-shared-groups",
         "building one layer overrides the process groups of all the others",
         {"megatron/experts/__init__.py": {"copy.copy(groups)": "groups"}},
-        "test_construction.py::test_extending_ep_changes_no_shared_state_even_when_it_fails",
+        "test_callers_groups.py",
     ),
     fault(
         "extending-ep-leaves-experts-sliced",
@@ -121,7 +121,10 @@ FAULTS = (
     fault(
         "expert-replicas-diverge",
         "without EP, whole experts on TP ranks are reduced over the dense group",
-        {"megatron/experts/grouped.py": {" and tp_size == config.tensor_model_parallel_size": ""}},
+        {
+            "megatron/experts/grouped.py": {" and tp_size == config.tensor_model_parallel_size": ""},
+            "megatron/repairs.py": {"param.allreduce = False": "pass"},
+        },
         "test_training.py::test_whole_experts_on_tp_ranks_stay_replicas",
     ),
     fault(

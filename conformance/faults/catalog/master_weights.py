@@ -103,7 +103,7 @@ FAULTS = (
                 "param_data, group.rank(),": "param_data, torch.distributed.get_rank() % group.size(),"
             }
         },
-        "test_megatron_steps.py::test_a_gpt_trains_as_in_stock",
+        "test_strided_groups.py::test_masters_lie_in_their_own_ranks_shard",
     ),
     fault(
         "step-runs-once-for-each-bucket",
@@ -145,7 +145,7 @@ FAULTS = (
                 "[[self._plain(main) for main in group] for": "[[[self._plain(main) for main in group]] for"
             }
         },
-        "test_checkpoints.py::test_files_cross_both_ways_without_data_parallelism",
+        "test_checkpoints.py::test_files_cross_both_ways[replicated]",
         raises="AttributeError",
     ),
     fault(
@@ -171,7 +171,7 @@ FAULTS = (
                 )
             }
         },
-        "test_checkpoints.py::test_distributed_checkpoints_cross_both_ways",
+        "test_strided_groups.py::test_the_sharded_loader_can_hand_over_a_gathered_state",
         raises="TypeError",
     ),
     fault(

@@ -80,12 +80,12 @@ FAULTS = (
                 )
             }
         },
-        "test_layer.py",
+        "training/test_missing_keys.py",
     ),
     fault(
         "accumulation-assumes-main-grad",
         "backward raises for a weight that has no main_grad",
-        {"layernorm_linear/plan.py": {'getattr(holder, "main_grad", None) is None': "holder is None"}},
+        {"main_grad.py": {'getattr(weight, "main_grad", None)': "weight.main_grad"}},
         "test_layer.py::test_accumulation_needs_no_main_grad",
         raises="AttributeError",
     ),

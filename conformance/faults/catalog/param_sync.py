@@ -72,7 +72,7 @@ FAULTS = (
         "selector-outlives-the-step",
         "later syncs reach only one group",
         {_MEGATRON: {"setattr(chunk, attribute, buckets)": 'group == "dense" and setattr(chunk, attribute, buckets)'}},
-        "test_megatron.py::test_the_selector_picks_a_group_and_refuses_an_unknown_one",
+        "test_megatron.py::test_each_bucket_is_gathered_once_and_training_is_unchanged",
     ),
     fault(
         "selector-outlives-a-failed-step",
