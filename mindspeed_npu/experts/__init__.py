@@ -5,6 +5,7 @@ Shapes: T tokens, H hidden width, F inner width, E experts.
 
 from torch import Tensor
 
+from mindspeed_npu.eager import eager
 from mindspeed_npu.experts.checks import check_arguments
 from mindspeed_npu.experts.linear import PlainMatmuls, Projection
 from mindspeed_npu.experts.mlp import run_mlp
@@ -13,6 +14,7 @@ from mindspeed_npu.layernorm_linear.plan import autocast
 __all__ = ["grouped_mlp"]
 
 
+@eager
 def grouped_mlp(
     tokens: Tensor,
     w1: Tensor,

@@ -113,6 +113,16 @@ def test_under_autocast_the_matmuls_narrow_as_the_formulas_do(subject, recompute
         assert_identical(name, ours[name], expected.to(formula[name].dtype))
 
 
+@contract("experts", "grouped_mlp", ours=True, devices=["cpu"], depth="default")
+def test_a_caller_may_be_compiled(subject):
+    case = Call(SKEWED, recompute=True)
+    # An earlier contract's `enable()` may have turned compilation off.
+    with torch.compiler.set_stance("default"):
+        results = differentiate(torch.compile(case.bind(subject.impl), backend="eager"), case.inputs(), case.upstream())
+    for name, expected in case.run(subject).items():
+        assert_identical(name, results[name], expected)
+
+
 @contract("experts", "grouped_mlp", ours=True, devices=["cpu"])
 def test_probabilities_whose_sign_is_pending(subject):
     """torch negates some views lazily, so their memory holds the opposite values."""
