@@ -74,7 +74,7 @@ class Projection:
     """One call of a grouped linear map.
 
     `weight` is [E, K, N], or a contiguous parameter that is read as `shape`. With `into_main_grad`, a weight that has
-    a `main_grad` gets its gradient added there.
+    a `main_grad` gets its gradient added there. With `DenseMatmuls`, it is one expert's map, and `weight` is [N, K].
     """
 
     weight: Tensor

@@ -68,9 +68,9 @@ def grouped_starter(config: Any, options: Options, plain: StartGrouped) -> Start
 
 
 def adapt_layer(layer: Any, options: Options) -> None:
-    """Returns the first and last layers to 16 bits where the config asks, and says what else stays there."""
+    """Quantizes sequential experts, or returns the layer to 16 bits if the config asks. Says what else stays there."""
     config = layer.config
-    if recipe_of(config, options) is None:
+    if (recipe := recipe_of(config, options)) is None:
         return
     if config.first_last_layers_bf16 and not (
         config.num_layers_at_start_in_bf16 < layer.layer_number <= config.num_layers - config.num_layers_at_end_in_bf16
@@ -78,9 +78,11 @@ def adapt_layer(layer: Any, options: Options) -> None:
         _make_plain(layer)
         return
     experts = getattr(layer.mlp, "experts", None)
-    if experts is not None and options.use_gmm_fp8 and not _is_quantized(experts):
-        cause = f"under {spell('moe_bmm_mc2')}" if options.moe_bmm_mc2 else f"without {spell('moe_grouped_gemm')}"
-        _warn_once(f"{spell('fp8_format')} leaves the experts unquantized {cause}")
+    if experts is not None and options.use_gmm_fp8:
+        _quantize_sequential(experts, recipe)
+        if not _is_quantized(experts):
+            cause = f"under {spell('moe_bmm_mc2')}" if options.moe_bmm_mc2 else f"without {spell('moe_grouped_gemm')}"
+            _warn_once(f"{spell('fp8_format')} leaves the experts unquantized {cause}")
     for block in (layer.self_attention, layer.mlp) if experts is None else (layer.self_attention,):
         if next(block.parameters(), None) is not None and not _is_quantized(block):
             _warn_once(f"{spell('fp8_format')} finds no norm + linear to quantize in {type(block).__name__}")
@@ -119,6 +121,15 @@ def _amax_group(config: Any, recipe: Recipe) -> Any:
             f"keeps only one: a run with {spell('fp8_format')} will not resume bit for bit"
         )
     return parallel_state.get_amax_reduction_group(with_context_parallel=True, tp_only_amax_red=config.tp_only_amax_red)
+
+
+def _quantize_sequential(experts: Any, recipe: Recipe) -> None:
+    from mindspeed_npu.layernorm_linear.plan import PlainMatmuls
+    from mindspeed_npu.megatron.experts.quantized import quantize_linears
+
+    # A history for each expert would cost six all-reduces an expert, and say little about its next few tokens.
+    current = Recipe(recipe.format, "tensorwise") if recipe.recipe == "delayed" else recipe
+    quantize_linears(experts, lambda: DenseStarter(current, None, None if experts.config.fp8_wgrad else PlainMatmuls))
 
 
 def _is_quantized(block: torch.nn.Module) -> bool:

@@ -95,6 +95,8 @@ def build(subject, model, options):
 
 QKV, FC1 = "self_attention.linear_qkv.start_matmuls", "mlp.linear_fc1.start_matmuls"
 EXPERTS = ["mlp.experts.start_fc1", "mlp.experts.start_fc2"]
+SEQUENTIAL = [f"mlp.experts.local_experts.{expert}.linear_fc{n}.start_matmuls" for expert in (0, 1) for n in (1, 2)]
+CAPACITY = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
 ON, GROUPED = {"fp8_format": "e4m3"}, {"moe_grouped_gemm": True}
 SHARED = {"fp8": "hybrid", "fp8_recipe": "mxfp8", "moe_shared_expert_intermediate_size": 16}
 
@@ -107,9 +109,10 @@ SHARED = {"fp8": "hybrid", "fp8_recipe": "mxfp8", "moe_shared_expert_intermediat
         (Model(layers=1, config={"fp8": "e4m3"}), {}, [FC1, QKV], None),
         (Model(layers=1, experts=2, config=SHARED), GROUPED, [*EXPERTS, QKV], None),
         (Model(layers=1, experts=2), ON | GROUPED | {"use_gmm_fp8": False}, [QKV], None),
-        (Model(layers=1, experts=2, config={"fp8": "e4m3"}), {}, [QKV], "moe_grouped_gemm"),
+        (Model(layers=1, experts=2, config={"fp8": "e4m3"}), {}, [*SEQUENTIAL, QKV], None),
+        (Model(layers=1, experts=2, config=CAPACITY), ON | GROUPED | {"moe_bmm_mc2": True}, [QKV], "moe_bmm_mc2"),
     ],
-    ids=["by the config alone", "with shared experts", "experts kept out", "sequential experts"],
+    ids=["by the config alone", "with shared experts", "experts kept out", "sequential experts", "fixed capacity"],
 )
 def test_which_matmuls_are_quantized(ranks, model, options, expected, warning):
     ((names, said),) = ranks.run(build, model, options)
@@ -124,9 +127,9 @@ def test_the_first_and_last_layers_can_stay_in_16_bits(ranks):
     assert ranks.run(build, model, ON | GROUPED) == [([f"layer 3, {name}" for name in (*EXPERTS, QKV)], [])]
 
 
-def compare_weight_gradients(subject):
+def compare_weight_gradients(subject, options):
     """One layer's activations and their gradients do not depend on how its weight gradients are computed."""
-    model, options = Model(layers=1, experts=2), ON | GROUPED
+    model = Model(layers=1, experts=2)
     jobs = [Job(subject, Run(model=replace(model, config={"fp8_wgrad": on}), options=options)) for on in (True, False)]
     assert_identical("losses", *(job.forward_backward(0) for job in jobs))
     quantized, plain = (job.atlas.by_key(job.gradients()) for job in jobs)
@@ -135,6 +138,7 @@ def compare_weight_gradients(subject):
 
 @pytest.mark.ranks(1)
 @pytest.mark.depth("default")
-def test_fp8_wgrad_changes_the_weight_gradients_alone(ranks):
+@pytest.mark.parametrize("options", [ON | GROUPED, ON], ids=["grouped", "sequential"])
+def test_fp8_wgrad_changes_the_weight_gradients_alone(ranks, options):
     experts = [f"mlp.experts.experts.linear_fc{number}.weight" for number in (1, 2)]
-    assert ranks.run(compare_weight_gradients) == [[*experts, "self_attention.linear_qkv.weight"]]
+    assert ranks.run(compare_weight_gradients, options) == [[*experts, "self_attention.linear_qkv.weight"]]

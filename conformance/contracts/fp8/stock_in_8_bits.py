@@ -22,7 +22,8 @@ def _rounded_linear(linear, rounding, *, input, weight, **keywords):
         return rounding.rounded(x.cpu().flatten(0, -2), role, -1).view(x.shape).to(x)
 
     input, weight = _Round.apply(input, partial(rounded, "input")), _Round.apply(weight, partial(rounded, "weight"))
-    output = linear(input=input, weight=weight, **keywords)
+    # The rounded weight has no main_grad.
+    output = linear(input=input, weight=weight, **{**keywords, "gradient_accumulation_fusion": False})
     if output.requires_grad:
         output.register_hook(partial(rounded, "grad"))
     return output

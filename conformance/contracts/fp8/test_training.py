@@ -50,7 +50,8 @@ def train_beside_stock(subject, run):
     candidate, stock = Job(subject, run), Job(subject, replace(run, options={}))
     testimonies = {name: witness(starter) for name, starter in starters_of(candidate).items()}
     layers = run.model.layers // run.layout.pp
-    assert len(testimonies) == layers * (3 if run.model.experts else 2), "a layer is not in 8 bits"
+    groups = 1 if "moe_grouped_gemm" in run.options else (run.model.experts or 0) // run.layout.ep
+    assert len(testimonies) == layers * (1 + 2 * groups if run.model.experts else 2), "a layer is not in 8 bits"
     round_operands(stock, next(iter(testimonies.values())).recipe)
     comparison = Comparison(candidate, stock, subject)
     for batch in range(2):
@@ -66,6 +67,8 @@ def train_beside_stock(subject, run):
         testimony.judge(name, [amaxes[name] for amaxes in everyones if name in amaxes])
 
 
+BIASED = replace(MOE, layers=1, bias=True)
+ACCUMULATING = replace(MOE, layers=1, experts=2, config={"gradient_accumulation_fusion": True})
 FUSED = {**GROUPED, "gemm_gradient_accumulation_fusion": True}
 ALL_TO_ALL = {**FUSED, "moe_alltoall_overlap_comm": True}
 ALL_GATHER = {**GROUPED, "moe_allgather_overlap_comm": True}
@@ -79,6 +82,8 @@ ALL_GATHER = {**GROUPED, "moe_allgather_overlap_comm": True}
         case("delayed-tp-mc2", Run(Layout(tp=2), DENSE, DELAYED | {"use_ascend_mc2": True})),
         case("delayed-pp", Run(Layout(pp=2), DENSE, DELAYED | {"fp8_interval": 2}, microbatches=3)),
         case("delayed-tp-only", Run(Layout(), replace(DENSE, config={"tp_only_amax_red": True}), DELAYED)),
+        case("sequential-ep", Run(Layout(ep=2), BIASED, DELAYED | {"recompute_activation_function": True})),
+        case("sequential-tp", Run(Layout(tp=2), ACCUMULATING, current("hybrid", "mxfp8", prof_file="unused"))),
         case("hif8-dp", Run(Layout(), MOE, current("hif8", "tensorwise", **FUSED))),
         case("mxfp8-tp", Run(Layout(tp=2), MOE, current("e4m3", "mxfp8", **GROUPED)), depth="deep"),
         case(
