@@ -1,19 +1,48 @@
 """Runs a child in the foreground, as a shell would."""
 
+import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+
+_WITNESS_SECONDS = 0.5
 
 
 def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Returns the child's exit status. It outlives neither Ctrl-C nor a request to terminate this process."""
-    with subprocess.Popen(command, env=environment) as child:
-        handlers = {
-            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
-            signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: child.send_signal(signal.SIGINT)),
-        }
-        try:
-            return child.wait()
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+    """Returns the child's exit status. Ctrl-C, or a request to terminate, reaches it and its children exactly once.
+
+    Once, because a second would interrupt their clean-up. A terminal signals the whole process group and `kill` only
+    this process. An idle witness in the group tells the two apart, by dying or not.
+    """
+    with ExitStack() as stack:
+
+        def new_witness() -> subprocess.Popen[bytes]:
+            idle = stack.enter_context(subprocess.Popen(["/bin/sh", "-c", "read line"], stdin=subprocess.PIPE))
+            stack.callback(idle.kill)
+            return idle
+
+        def pass_on(number: int, _: object) -> None:
+            try:
+                witnesses[-1].wait(_WITNESS_SECONDS)
+            except subprocess.TimeoutExpired:
+                _signal_within_our_group(child.pid, number)
+            else:
+                witnesses.append(new_witness())
+
+        witnesses = [new_witness()]
+        child = stack.enter_context(subprocess.Popen(command, env=environment))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        return child.wait()
+
+
+def _signal_within_our_group(child: int, number: int) -> None:
+    """Signals the child, and those of its descendants that a terminal would."""
+    import psutil  # The installer imports this module before psutil is there.
+
+    with suppress(psutil.NoSuchProcess):
+        for pid in [child, *(process.pid for process in psutil.Process(child).children(recursive=True))]:
+            with suppress(ProcessLookupError):
+                if pid == child or os.getpgid(pid) == os.getpgrp():
+                    os.kill(pid, number)

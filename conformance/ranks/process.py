@@ -1,5 +1,6 @@
 """One rank's process, seen from outside."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -8,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from multiprocessing import forkserver
+from multiprocessing import forkserver, util
 from pathlib import Path
 from typing import Protocol
 from unittest import mock
@@ -106,3 +107,17 @@ def _start_fork_server(settings: Settings) -> None:
     # Thread pools read this when they load, and do not survive a fork.
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", PYTHONWARNINGS="ignore"):
         forkserver.ensure_running()
+    _end_fork_server_at_exit()
+
+
+@functools.cache
+def _end_fork_server_at_exit() -> None:
+    """Left to itself, the server would spend seconds unloading torch after this process has gone."""
+
+    def end() -> None:
+        if pid := forkserver._forkserver._forkserver_pid:  # type: ignore[attr-defined]
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+    # A negative priority runs after multiprocessing has joined the server's children.
+    util.Finalize(None, end, exitpriority=-1)
