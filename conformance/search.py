@@ -35,11 +35,17 @@ def search(
     def attempt(case: Case) -> None:
         trial.run(case)
 
-    if not subject.settings.replay_token:
-        for case in always:
+    # A listed case cannot shrink. So its failure is held back, in case a drawn one fails too.
+    listed = () if subject.settings.replay_token else always
+    try:
+        for case in listed:
             attempt(case)
+    except Exception:
+        if not trial.has_failed:
+            raise
     with _keeping_replay_token():
         _seeded(subject, _settings(subject, examples)(hypothesis.given(case=cases)(attempt)))()
+    trial.raise_first_failure()
 
 
 def search_machine(subject: Subject, make: Callable[[], RuleBasedStateMachine], *, examples: int, steps: int) -> None:
@@ -52,7 +58,7 @@ def search_machine(subject: Subject, make: Callable[[], RuleBasedStateMachine], 
 
     settings = hypothesis.settings(_settings(subject, examples), stateful_step_count=steps)
     with _keeping_replay_token():
-        run_state_machine_as_test(_seeded(subject, counted), settings=settings)  # type: ignore[no-untyped-call]
+        run_state_machine_as_test(_seeded(subject, counted), settings=settings)  # type: ignore[arg-type]
 
 
 class _Trial(Generic[Case]):
@@ -62,6 +68,10 @@ class _Trial(Generic[Case]):
         self._check = check
         self._failures: dict[str, Exception] = {}
         self._stop_shrinking_at = math.inf
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failures)
 
     def run(self, case: Case) -> None:
         description = repr(case)
@@ -82,6 +92,11 @@ class _Trial(Generic[Case]):
             # Hypothesis tries the smallest failing case last.
             evidence.current().smallest_case = description
             raise self._failures[description]
+
+    def raise_first_failure(self) -> None:
+        for description, failure in self._failures.items():
+            evidence.current().smallest_case = description
+            raise failure
 
 
 def _settings(subject: Subject, examples: int) -> hypothesis.settings:
