@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -13,16 +14,18 @@ from conformance import emulator
 _PROBE_SECONDS = 300
 _EMULATED_CARDS = 8
 _VISIBLE_CARDS = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
+# Drivers print to the same stream.
+_MARK = "cards and chip: "
 _PROBES = {
-    "npu": """
-import torch, torch_npu
+    "npu": f"""
+import json, torch, torch_npu
 from mindspeed_npu.backends.ascend_operators import chip_of
 count = torch.npu.device_count()
-print(f'\\n[{count}, "{chip_of(torch.device("npu", 0)) if count else ""}"]')
+print("\\n{_MARK}" + json.dumps([count, chip_of(torch.device("npu", 0)) if count else None]))
 """,
-    "cuda": """
-import torch
-print(f'\\n[{torch.cuda.device_count()}, null]')
+    "cuda": f"""
+import json, torch
+print("\\n{_MARK}" + json.dumps([torch.cuda.device_count(), None]))
 """,
 }
 
@@ -105,15 +108,21 @@ def _hardware(kind: str) -> Device:
             [sys.executable, "-c", _PROBES[kind]],
             capture_output=True,
             text=True,
+            errors="replace",
             timeout=_PROBE_SECONDS,
             env=environment,
         )
     except subprocess.TimeoutExpired:
         raise DeviceError(f"the {kind} driver did not answer within {_PROBE_SECONDS} s") from None
     if probe.returncode:
-        cause = (probe.stderr.strip().splitlines() or [f"exit status {probe.returncode}"])[-1]
+        cause = _first_error(probe.stderr) or f"exit status {probe.returncode}"
         advice = "source CANN's set_env.sh, and install matching torch, torch-npu and CANN releases"
         raise DeviceError(f"torch cannot reach the {kind} ({cause}){': ' + advice if kind == 'npu' else ''}")
-    # Drivers print to the same stream.
-    count, chip = json.loads(next(line for line in reversed(probe.stdout.splitlines()) if line[1:2].isdigit()))
+    (count, chip), _ = json.JSONDecoder().raw_decode(probe.stdout.partition(_MARK)[2])
     return Device(kind, False, chip, _card_names(kind, count))
+
+
+def _first_error(output: str) -> str:
+    """The root of a chain of exceptions: the last only says that torch's automatic import of torch_npu failed."""
+    found = re.search(r"^[\w.]*(Error|Exception): .*", output, re.MULTILINE)
+    return found[0].strip() if found else output.strip().rpartition("\n")[2]

@@ -17,11 +17,13 @@ TORCH = "torch==2.13.0"
 TESTED_STACK = {"": [TORCH, "megatron-core==0.16.1"], "npu": ["torch-npu==2.13.0"]}
 CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 PIP_SECONDS = 3600
+OWN_PACKAGES = sysconfig.get_path("purelib")
+BORROWING = Path(OWN_PACKAGES, "installed_stack.pth")
 
 # Run by other interpreters, without importing torch.
 DESCRIBE_STACK = """
 import importlib.util, json, site, sys
-folders = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
+folders = [folder for folder in sys.path if folder in (*site.getsitepackages(), site.getusersitepackages())]
 found = [name for name in ("torch", "torch_npu", "megatron") if importlib.util.find_spec(name)]
 print(json.dumps({"version": sys.version_info[:2], "folders": folders, "found": found}))
 """
@@ -42,6 +44,7 @@ def main(extras: list[str]) -> None:
 
 
 def install_tested_stack(extras: list[str]) -> None:
+    BORROWING.unlink(missing_ok=True)
     # PyPI's torch for Linux is a CUDA build of several gigabytes, so try the CPU wheel first: on disk, then online.
     sources = (["--no-index"], ["--index-url", CPU_WHEELS, "--retries", "1", "--timeout", "15"])
     if not any(pip("--no-deps", *source, TORCH, optional=True) for source in sources):
@@ -56,25 +59,28 @@ def borrow_installed_stack() -> None:
         sys.exit("CANN is installed, but no Python on PATH has torch-npu: activate the environment that you train in")
     if tuple(stack["version"]) != sys.version_info[:2]:
         sys.exit("tox runs on another Python than torch-npu: install tox in the environment that you train in")
-    lines = [f"import site; site.addsitedir({folder!r})\n" for folder in stack["folders"]]
-    Path(sysconfig.get_path("purelib"), "installed_stack.pth").write_text("".join(lines))
+    kept = ("torch", "megatron-core") if "megatron" in stack["found"] else ("torch",)
+    # An earlier run, before set_env.sh was sourced, installed the tested releases. They would hide the borrowed ones.
+    if hiding := [name for name in (*kept, "torch-npu", "numpy") if installed(name, [OWN_PACKAGES])]:
+        pip("--yes", *hiding, action="uninstall")
+    BORROWING.write_text("".join(f"import site; site.addsitedir({folder!r})\n" for folder in stack["folders"]))
 
     pip("--no-deps", "--editable", str(ROOT))
-    kept = ("torch", "megatron-core") if "megatron" in stack["found"] else ("torch",)
-    (project,) = metadata.distributions(name="mindspeed-conformance", path=[sysconfig.get_path("purelib")])
+    (project,) = installed("mindspeed-conformance", [OWN_PACKAGES])
     wanted = [need for need in project.requires or [] if "extra ==" not in need and not need.startswith(kept)]
     # CANN's own Python tools are built against the installed numpy.
-    held = [
-        f"{name}=={found.version}"
-        for name in ("torch", "numpy")
-        for found in list(metadata.distributions(name=name, path=stack["folders"]))[:1]
-    ]
+    held = [f"{name}=={found.version}" for name in ("torch", "numpy") for found in installed(name, stack["folders"])]
     pip(*wanted, *held)
+
+
+def installed(name: str, folders: list[str]) -> list[metadata.Distribution]:
+    """The release that an import from these folders would get, if any."""
+    return list(metadata.distributions(name=name, path=folders))[:1]
 
 
 def other_interpreters() -> list[Path]:
     candidates = [Path(folder, "python3") for folder in os.get_exec_path()]
-    return [path for path in candidates if path.is_file() and path.parent != Path(sys.executable).parent]
+    return [path for path in candidates if os.access(path, os.X_OK) and path.parent != Path(sys.executable).parent]
 
 
 def describe(interpreter: Path) -> dict[str, list[str]]:
@@ -82,8 +88,8 @@ def describe(interpreter: Path) -> dict[str, list[str]]:
     return json.loads(answer.stdout.splitlines()[-1]) if answer.returncode == 0 else {"found": []}
 
 
-def pip(*arguments: str, optional: bool = False) -> bool:
-    command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
+def pip(*arguments: str, action: str = "install", optional: bool = False) -> bool:
+    command = [sys.executable, "-m", "pip", action, "--quiet", *arguments]
     status = subprocess.run(command, capture_output=optional, timeout=PIP_SECONDS).returncode
     if status and not optional:
         sys.exit(status)
