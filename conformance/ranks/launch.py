@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from conformance.devices import Device
 from conformance.ranks.cards import CardLease
@@ -113,6 +113,7 @@ class _Agent:
     def serve(self) -> int:
         for number in itertools.count(1):
             method, arguments = self._mailbox.take(f"call/{number}")
+            answer: tuple[Any, str | None]
             try:
                 answer = (getattr(self, method)(*arguments), None)
             except Exception:  # noqa: BLE001 - the caller raises it
@@ -147,9 +148,9 @@ class _Agent:
 class _Mailbox:
     """One agent's numbered calls and answers."""
 
-    def __init__(self, index: int, store: dist.Store) -> None:
+    def __init__(self, index: int, store: Store) -> None:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"mindspeed-verify/{attempt}/{index}", store)
+        self._store = PrefixStore(f"mindspeed-verify/{attempt}/{index}", store)
 
     def call(self, method: str, *arguments: Any) -> Any:
         number = self._store.add("calls", 1)
@@ -184,13 +185,13 @@ def _address() -> tuple[str, int]:
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
-def _connect(timeout: timedelta, hosting: bool = False) -> dist.Store:
+def _connect(timeout: timedelta, hosting: bool = False) -> Store:
     host, port = _address()
     listener = None
     # Left alone, the store would listen on every interface.
     if hosting and (host == "localhost" or _is_loopback_address(host)):
         listener = socket.create_server((host, port)).detach()
-    store = dist.TCPStore(
+    store = TCPStore(
         host, port, is_master=hosting, timeout=_ANSWER_TIMEOUT, wait_for_workers=False, master_listen_fd=listener
     )
     store.set_timeout(timeout)

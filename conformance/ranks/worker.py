@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from conformance import evidence
 from conformance.subject import Subject
@@ -34,10 +35,10 @@ class World:
     name: str
     address: tuple[str, int] | None = None
 
-    def store(self) -> dist.Store:
+    def store(self) -> Store:
         if self.address is None:
-            return dist.FileStore(self.name, self.size)
-        return dist.PrefixStore(self.name, dist.TCPStore(*self.address, timeout=_COLLECTIVE_TIMEOUT))
+            return FileStore(self.name, self.size)
+        return PrefixStore(self.name, TCPStore(*self.address, timeout=_COLLECTIVE_TIMEOUT))
 
 
 @dataclass(frozen=True)
