@@ -39,12 +39,23 @@ class _WithoutTheWarning:
 
 
 @contextmanager
+def _without_variable(name: str) -> Iterator[None]:
+    value = os.environ.pop(name, None)
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ[name] = value
+
+
+@contextmanager
 def emulating(libraries: str) -> Iterator[None]:
     """Surrounds the execution of torch_npu's `__init__`."""
     standins.refuse_beside_cann()
     runtime.load(Path(libraries))
     apply_settings()
-    with redirect_stdout(cast(TextIO, _WithoutTheWarning(sys.stdout))):
+    # If torch_npu saw LD_PRELOAD, it would warn, and change how it looks CANN's functions up.
+    with redirect_stdout(cast(TextIO, _WithoutTheWarning(sys.stdout))), _without_variable("LD_PRELOAD"):
         yield
 
     from conformance.emulator import hccl, hooks, interception

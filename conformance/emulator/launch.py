@@ -34,7 +34,7 @@ def run_command(command: Sequence[str], chip: str) -> int:
     """
     if not command:
         raise ValueError("command is empty")
-    variables = environment(chip)
+    variables = {**environment(chip), **_keeping_hook(standins.built())}
     with tempfile.TemporaryDirectory(prefix="mindspeed-emulate-") as folder:
         try:
             code = run_to_end(command, {**variables, REPORT_VARIABLE: folder})
@@ -44,6 +44,15 @@ def run_command(command: Sequence[str], chip: str) -> int:
         races = [path.read_text(encoding="utf-8") for path in reports]
         print(_summary(chip, Path(folder), races), file=sys.stderr)
     return 128 - code if code < 0 else code or int(bool(races))
+
+
+def _keeping_hook(folder: Path) -> dict[str, str]:
+    """The variables that keep the emulator in a child whose PYTHONPATH was replaced."""
+    library = str(folder / f"lib{standins.HOOK_KEEPER}.so")
+    if " " in library:  # LD_PRELOAD cannot quote.
+        return {}
+    preloaded = f"{os.environ.get('LD_PRELOAD', '')} {library}".lstrip()
+    return {"LD_PRELOAD": preloaded, "MINDSPEED_EMULATOR_HOOK": str(folder / "site")}
 
 
 def _summary(chip: str, folder: Path, races: list[str]) -> str:

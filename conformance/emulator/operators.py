@@ -174,7 +174,7 @@ class Operator:
             return [self._on_host(each, writes, touches) for each in value]
         if type(value) is torch.device:
             return _CPU
-        return None if type(value) is torch.Generator else value
+        return None if isinstance(value, torch.Generator) else value
 
     def _compute(self, args: list[Any], kwargs: dict[str, Any], result: Any, seed: int | None) -> Any:
         if seed is not None:

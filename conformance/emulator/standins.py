@@ -17,9 +17,11 @@ from conformance.emulator.errors import EmulatorError
 TORCH_NPU_VERSION = "2.13.0"
 # The first holds all the code. The rest only depend on it, which is enough for dlsym to find it through them.
 LIBRARIES = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "opapi", "mspti")
+HOOK_KEEPER = "keep_hook"
 
 _HERE = Path(__file__).resolve().parent
 _CANN_HOMES = (Path("/usr/local/Ascend"), Path("~/Ascend"))
+_CANN_PACKAGES = ("ascend-toolkit/latest", "nnae/latest", "nnrt/latest", "cann")
 
 
 def cann_installed() -> bool:
@@ -29,7 +31,7 @@ def cann_installed() -> bool:
         if os.environ.get(variable):
             folders.append(Path(os.environ[variable], "lib64"))
     for home in _CANN_HOMES:
-        folders += [Path(os.path.expanduser(home), name, "lib64") for name in ("ascend-toolkit/latest", "cann")]
+        folders += [Path(os.path.expanduser(home), name, "lib64") for name in _CANN_PACKAGES]
     return any(os.path.exists(folder / "libascendcl.so") for folder in folders)
 
 
@@ -47,7 +49,7 @@ def built() -> Path:
     vendor_library = _vendor_library()
     status = vendor_library.stat()
     digest = hashlib.sha256(f"{_HERE} {vendor_library} {status.st_size} {status.st_mtime_ns}".encode())
-    for name in ("runtime.c", "standins.py", "startup.py"):
+    for name in ("runtime.c", "keep_hook.c", "standins.py", "startup.py"):
         digest.update((_HERE / name).read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mindspeed-conformance"
     folder = cache / f"emulator-{digest.hexdigest()[:16]}"
@@ -112,12 +114,12 @@ def _source(vendor_library: Path) -> str:
 
 
 def _build(folder: Path, vendor_library: Path, compiler: list[str]) -> None:
-    for name in LIBRARIES:
-        is_main = name == LIBRARIES[0]
-        links = ["-pthread"] if is_main else ["-Wl,--no-as-needed", "-L.", f"-l{LIBRARIES[0]}"]
+    sources = {LIBRARIES[0]: _source(vendor_library), HOOK_KEEPER: (_HERE / f"{HOOK_KEEPER}.c").read_text()}
+    for name in (*LIBRARIES, HOOK_KEEPER):
+        links = ["-pthread"] if name in sources else ["-Wl,--no-as-needed", "-L.", f"-l{LIBRARIES[0]}"]
         result = subprocess.run(
             [*compiler, "-shared", "-fPIC", "-w", "-xc", "-", f"-Wl,-soname,lib{name}.so", f"-olib{name}.so", *links],
-            input=_source(vendor_library) if is_main else "",
+            input=sources.get(name, ""),
             cwd=folder,
             capture_output=True,
             text=True,

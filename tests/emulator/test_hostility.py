@@ -110,3 +110,10 @@ def test_an_upload_from_pinned_memory_does_not_stop_the_host():
         uploaded = pinned.to("npu", non_blocking=True)
     assert measured.host_syncs == 0
     assert uploaded.tolist() == [0, 1, 2, 3]
+
+
+def test_a_subclass_of_generator_draws_the_same_numbers():
+    # transfer_to_npu replaces torch.Generator by a subclass.
+    kinds = (torch.Generator, type("Proxy", (torch.Generator,), {}))
+    plain, proxied = (torch.rand(4, device="npu", generator=kind("npu").manual_seed(1)) for kind in kinds)
+    assert torch.equal(plain, proxied)

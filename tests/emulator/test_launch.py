@@ -3,12 +3,14 @@
 import importlib.metadata
 import os
 import re
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from conformance import emulator
 from conformance.emulator import standins
@@ -51,7 +53,7 @@ import torch, torch.distributed as dist
 
 os.environ["TASK_QUEUE_ENABLE"] = "2"
 torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("hccl")
+dist.init_process_group("hccl", f"file://{os.getcwd()}/meeting", rank=int(os.environ["RANK"]), world_size=2)
 x = torch.ones(1 << 18, device="npu")
 dist.all_reduce(x)
 print(f"<{torch.npu.get_device_name()} {x.device} of {torch.npu.device_count()} {x.frexp()[1][0].item()}>")
@@ -103,13 +105,12 @@ def test_a_transformers_llama_trains_and_generates_as_on_the_cpu(run):
 def test_torchrun_starts_emulated_ranks(run, monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5,7")
     monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
-    launcher = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    )
+    # torchrun's own stores would listen on every interface.
+    listener = socket.create_server(("127.0.0.1", 0))
+    meeting = dist.TCPStore("127.0.0.1", listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach())
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-conf=is_host=0"]
+    launcher.append(f"--rdzv-endpoint=127.0.0.1:{meeting.port}")
     code, output, errors = run(ALL_REDUCE, *launcher, "--local-addr=127.0.0.1", chip="a3")
     assert code == 0, errors
     assert sorted(re.findall("<(.*?)>", output)) == [f"Ascend910_9391 npu:{rank} of 3 2" for rank in range(2)]
@@ -121,6 +122,7 @@ def test_torchrun_starts_emulated_ranks(run, monkeypatch):
 def test_a_race_in_a_forked_child_fails_the_command_even_if_caught(run):
     code, output, errors = run(HIDDEN_RACE)
     assert (code, output) == (1, "")
+    assert "LD_PRELOAD" not in errors
     assert re.search(r"(?s)device +1\n.*races +1\n.*train.py:5 in child.*train.py:8 in child", errors)
 
 
@@ -136,12 +138,23 @@ def test_the_command_keeps_its_exit_code_and_its_sitecustomize(run, tmp_path, mo
 
 
 @pytest.mark.emulator
+@pytest.mark.parametrize("change", ["export PYTHONPATH=own", "export PYTHONPATH=own:$PYTHONPATH", "unset PYTHONPATH"])
+def test_a_launch_script_may_set_its_own_pythonpath(tmp_path, monkeypatch, change):
+    monkeypatch.chdir(tmp_path)
+    Path("own").mkdir()
+    Path("own", "sitecustomize.py").write_text("ANSWER = 42")
+    check = "import sys; assert any(hasattr(finder, 'stand_in_libraries') for finder in sys.meta_path)"
+    check += "; from sitecustomize import ANSWER" * ("own" in change)
+    assert emulator.run_command(["sh", "-c", f'{change}; "$0" -c "$1"', sys.executable, check], "a2") == 0
+
+
+@pytest.mark.emulator
 def test_concurrent_first_starts_share_one_build(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with ThreadPoolExecutor(3) as pool:
         (folder,) = set(pool.map(lambda _: standins.built(), range(3)))
     assert list(folder.parent.iterdir()) == [folder]
-    assert len(list(folder.glob("*.so"))) == len(standins.LIBRARIES)
+    assert len(list(folder.glob("*.so"))) == len({*standins.LIBRARIES, standins.HOOK_KEEPER})
 
 
 @pytest.mark.emulator
@@ -177,6 +190,14 @@ def test_stand_ins_are_never_offered_beside_cann(tmp_path, monkeypatch, variable
     assert emulator.cann_installed()
     with pytest.raises(emulator.EmulatorError, match="CANN is installed"):
         emulator.environment("a2")
+
+
+@pytest.mark.parametrize("package", ["ascend-toolkit/latest", "nnae/latest", "cann"])
+def test_cann_is_found_before_its_set_env_is_sourced(tmp_path, monkeypatch, package):
+    (tmp_path / "Ascend" / package / "lib64").mkdir(parents=True)
+    (tmp_path / "Ascend" / package / "lib64" / "libascendcl.so").touch()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert emulator.cann_installed()
 
 
 def test_the_package_imports_no_torch():
