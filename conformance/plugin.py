@@ -5,6 +5,7 @@ It imports no torch, because the emulated NPU has to be in place first.
 
 import dataclasses
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -54,6 +55,7 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up and report, as after Ctrl-C
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
     from_controller = getattr(config, "workerinput", None)
