@@ -70,6 +70,7 @@ def building_moe_layer(init: Function) -> Function:
         if experts := next(_active(options, "experts"), None):
             experts.build_moe_layer(init, options, layer, config, *args, **kwargs)
         else:
+            import_module(f"{__package__}.experts").check_stock_spec(args[0] if args else kwargs["submodules"])
             init(layer, config, *args, **kwargs)
 
     return build

@@ -108,7 +108,7 @@ def refuse_without_grouping(subject):
     marked = {"prof_file": "unused"}
     with pytest.raises(ValueError, match=r"moe_apply_probs_on_input.*moe_router_topk"):
         moe_layer(subject, EP2, replace(MODEL, config={"moe_apply_probs_on_input": True}), marked)
-    for options in (marked,):
+    for options in ({}, marked):
         with (
             mock.patch.object(grouped_gemm_util, "grouped_gemm", None),
             pytest.raises(ValueError, match=r"enable\(moe_grouped_gemm=True\)"),
