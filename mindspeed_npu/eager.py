@@ -17,7 +17,7 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         chosen: Callable[P, R] = function
         if torch.compiler.is_dynamo_compiling():
-            chosen = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+            chosen = torch.compiler.disable(function)
         return chosen(*args, **kwargs)
 
     return run

@@ -14,12 +14,13 @@ from mindspeed_npu.matmuls import StartDense
 def quantize_linears(experts: Any, new_starter: Callable[[], StartDense]) -> None:
     """Gives each stock linear a starter. Parameters and checkpoints stay as they are."""
     for linear in list(experts.modules()):
-        if isinstance(linear, ColumnParallelLinear | RowParallelLinear) and linear.is_expert and linear.skip_bias_add:
+        # A subclass may compute something else.
+        if type(linear) in (ColumnParallelLinear, RowParallelLinear) and linear.is_expert and linear.skip_bias_add:
             linear.start_matmuls = new_starter()
             linear.forward = partial(_forward, linear)
 
 
-def _forward(linear: Any, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+def _forward(linear: Any, input_: Tensor) -> tuple[Tensor, Tensor | None]:
     # An expert's linear leaves all communication to the dispatcher, and its bias to the MLP.
     fused = linear.gradient_accumulation_fusion
-    return Projection(linear.weight, linear.start_matmuls(), into_main_grad=fused)(rows), linear.bias
+    return Projection(linear.weight, linear.start_matmuls(), into_main_grad=fused)(input_), linear.bias
