@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mindspeed_ref
-from conformance.compare import Mismatch, assert_identical, assert_same_error, assert_saving
+from conformance.compare import assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
 from conformance.contracts.experts.cases import ACTIVATIONS, Call, Routing, calls
 from conformance.differentiate import differentiate
@@ -208,24 +208,13 @@ BAD_ARGUMENTS = {
 }
 
 
-def refuse(subject, name, fault):
+@contract("experts", "grouped_mlp")
+@pytest.mark.parametrize(
+    ("name", "fault"), [(name, fault) for name, faults in BAD_ARGUMENTS.items() for fault in faults]
+)
+def test_a_bad_argument_is_named(subject, name, fault):
     case = Call(Routing.of(2, 0, 3))
     arguments = {key: subject.place(tensor) for key, tensor in case.inputs().items()}
     arguments.update(tokens_per_expert=case.counts(), activation="swiglu")
     arguments[name] = BAD_ARGUMENTS[name][fault](arguments[name])
     assert_same_error(subject, name, lambda package: package.grouped_mlp(**arguments))
-
-
-@contract("experts", "grouped_mlp")
-def test_a_bad_argument_is_named(subject):
-    """Another implementation may be a bare kernel, which leaves checks to its caller. One that makes most makes all."""
-    faults, missed = [(name, fault) for name, faults in BAD_ARGUMENTS.items() for fault in faults], []
-    for name, fault in faults:
-        try:
-            refuse(subject, name, fault)
-        except (AssertionError, AttributeError) as error:
-            missed.append(f"{name}, {fault}: {error}")
-    if not subject.is_ours and 2 * len(missed) > len(faults):
-        pytest.skip(f"a bare kernel: it does not name {len(missed)} of {len(faults)} bad arguments")
-    if missed:
-        raise Mismatch("\n".join(missed))
