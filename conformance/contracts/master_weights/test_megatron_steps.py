@@ -118,13 +118,16 @@ def test_an_exception_leaves_weights_and_masters_as_they_were(ranks, failing):
 
 def step_during_a_gather(subject, setup):
     bench, stock = Bench(subject, setup), Bench(subject, setup.stock())
-    bench.backward(0)
+    for each in (bench, stock):
+        each.backward(0)
+        each.optimizer.prepare_grads()
+    # No collective may follow it before the update, or that would wait for the gather.
     bench.chunks[0].start_param_sync()
-    bench.optimizer.step()
-    # The first ends the gather that was in flight, and the second gathers the new weights.
-    bench.finish_gather()
-    bench.finish_gather()
-    stock.train(0).finish_gather()
+    for each in (bench, stock):
+        each.optimizer.step_with_ready_grads()
+        # The first ends the gather that was in flight, and the second gathers the new weights.
+        each.finish_gather()
+        each.finish_gather()
     assert_same_state("after the step", bench.snapshot(), stock.snapshot())
 
 
