@@ -31,9 +31,7 @@ def cross(subject, setup, form, folder):
     assert_same_state("after saving", ours.train(2).snapshot(), expected)
 
     fresh_stock, fresh_ours = (Bench(subject, replace(kind, seed=1)) for kind in (setup.stock(), setup))
-    # Stock copies into an fp32 parameter's own shard, which autograd would refuse.
-    with torch.no_grad():
-        checkpoints.load(fresh_stock, folder / "ours", form)
+    checkpoints.load(fresh_stock, folder / "ours", form)
     checkpoints.load(fresh_ours, folder / "stock", form)
     checkpoints.load(ours, folder / "ours", form, model_first=False)
     for what, bench in {"stock from ours": fresh_stock, "ours from stock": fresh_ours, "ours, rewound": ours}.items():
