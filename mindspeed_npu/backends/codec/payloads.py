@@ -11,6 +11,9 @@ MAX_LEVELS = 8
 MAX_WIDTH = 7
 CORRUPT_SEGMENT = "compressed holds a corrupt segment"
 
+# The width of each level of one segment, and how many symbols escape from it. Empty unless the segment is coded.
+Outline = tuple[tuple[int, int], ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Segments:
@@ -19,6 +22,8 @@ class Segments:
     block: int
     sizes: NDArray[np.uint32]  # [blocks, planes], on the host
     data: Tensor  # uint8, on the values' device
+    # What a decoder would otherwise have to wait for the device to learn. Never taken from a file.
+    outlines: tuple[Outline, ...] | None = None
 
 
 class VendorPayload(ABC):
