@@ -50,7 +50,9 @@ def read(data: bytes) -> tuple[torch.Size, torch.dtype, Segments]:
     if dtype_index >= len(DTYPES) or block_bits not in _BLOCK_BITS or directory_start > len(body):
         raise ValueError("data has a corrupt header")
     shape = struct.unpack_from(f"<{axes}Q", body, _HEADER.size)
-    if math.prod(length for length in shape if length) >= 1 << 63:
+    # Counted first, because a product of very many lengths takes minutes.
+    factors = [length for length in shape if length > 1]
+    if len(factors) >= 63 or math.prod(factors) >= 1 << 63:
         raise ValueError("data has a corrupt shape")
     dtype = DTYPES[dtype_index]
     return torch.Size(shape), dtype, _read_segments(body[directory_start:], math.prod(shape), 1 << block_bits, dtype)

@@ -102,7 +102,8 @@ def _parse(data: bytes) -> tuple[torch.dtype, tuple[int, ...], list[tuple[bytes,
     require(data[-4:] == struct.pack("<I", zlib.crc32(body)), "is truncated or corrupt: wrong checksum")
     require(dtype < len(DTYPES) and 9 <= block_bits <= 24 and directory <= len(body), "has a corrupt header")
     shape = struct.unpack_from(f"<{axes}Q", body, 12)
-    require(math.prod(filter(None, shape)) < 2**63, "has a corrupt shape")
+    factors = [length for length in shape if length > 1]
+    require(len(factors) < 63 and math.prod(factors) < 2**63, "has a corrupt shape")
 
     values, block, planes = math.prod(shape), 2**block_bits, DTYPES[dtype].itemsize
     entries = -(-values // block) * planes

@@ -49,6 +49,17 @@ class Sample:
         return patterns[self.kind]().view(self.dtype)
 
 
+AWKWARD = [
+    Sample(()),
+    Sample((1,), layout="every_other"),
+    Sample((3, 0, 2), torch.float32),
+    Sample((32768,), torch.float16, "noise"),
+    Sample((65537,), kind="outlier", seed=1),
+    Sample((257, 512), torch.float32, "nearly_widened", "transposed"),
+    Sample((131073,), kind="drifting", layout="offset"),
+]
+
+
 def samples(largest):
     shapes = st.one_of(
         st.tuples(sizes(largest)),

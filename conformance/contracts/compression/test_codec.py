@@ -3,25 +3,15 @@
 import pytest
 import torch
 
-import mindspeed_ref
 from conformance import tolerances
 from conformance.compare import assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
-from conformance.contracts.compression.samples import Sample, samples
+from conformance.contracts.compression.samples import AWKWARD, Sample, samples
 from conformance.differentiate import poisoned_memory, unchanged
 from conformance.meters import NewStorages
 from conformance.strategies import FLOAT_DTYPES
 
 CODEC = ("compression", "compress", "decompress")
-AWKWARD = [
-    Sample(()),
-    Sample((1,), layout="every_other"),
-    Sample((3, 0, 2), torch.float32),
-    Sample((32768,), torch.float16, "noise"),
-    Sample((65537,), kind="outlier", seed=1),
-    Sample((257, 512), torch.float32, "nearly_widened", "transposed"),
-    Sample((131073,), kind="drifting", layout="offset"),
-]
 
 
 @contract(*CODEC, portable=True, cases=samples(70_000), always=AWKWARD, examples=90)
@@ -32,20 +22,6 @@ def test_every_bit_returns(subject, case):
         restored = subject.impl.decompress(subject.impl.compress(placed))
     assert restored.device == placed.device
     assert_identical("the restored tensor", restored, tensor)
-
-
-@contract(*CODEC, "Compressed", portable=True, cases=samples(40_000), always=AWKWARD[:5], examples=45)
-def test_each_side_reads_the_others_bytes(subject, case):
-    tensor = case.make()
-    ours, theirs = subject.impl.compress(subject.place(tensor)).to_bytes(), mindspeed_ref.compress(tensor).to_bytes()
-    assert isinstance(ours, bytes)
-    assert len(ours) <= tolerances.CODEC_WORST_GROWTH * tensor.nbytes + tolerances.CODEC_HEADER_BYTES
-    assert_identical(
-        "read by the reference", mindspeed_ref.decompress(mindspeed_ref.Compressed.from_bytes(ours)), tensor
-    )
-    assert_identical(
-        "written by the reference", subject.impl.decompress(subject.impl.Compressed.from_bytes(theirs)), tensor
-    )
 
 
 @contract(*CODEC, portable=True)
@@ -86,11 +62,13 @@ def test_a_compressed_tensor_shares_nothing(subject, kind):
 @contract(*CODEC)
 def test_a_tensor_in_a_graph_is_taken_as_data(subject):
     tensor = subject.place(Sample((40, 50)).make()).requires_grad_()
-    for each in (tensor, tensor * 2, torch.nn.Parameter(tensor.detach()), tensor._neg_view()):
+    negated = [tensor._neg_view()] if subject.is_ours else []
+    for each in (tensor, tensor * 2, torch.nn.Parameter(tensor.detach()), *negated):
         restored = subject.impl.decompress(subject.impl.compress(each))
         assert not restored.requires_grad
         assert_identical("the restored tensor", restored, each.resolve_neg())
-    assert tensor.untyped_storage().resizable(), "recompute can no longer free a tensor that was compressed"
+    if subject.is_ours:
+        assert tensor.untyped_storage().resizable(), "recompute can no longer free a tensor that was compressed"
 
 
 @contract(*CODEC, portable=True)

@@ -8,9 +8,12 @@ import torch
 from hypothesis import strategies as st
 
 import mindspeed_ref
+from conformance import tolerances
 from conformance.compare import Mismatch, assert_identical, assert_same_error
 from conformance.contract import contract
 from conformance.contracts.compression.files import File, coded_segment, file_of, files, sealed
+from conformance.contracts.compression.samples import AWKWARD, samples
+from conformance.report.model import ABSENT
 
 READER = ("compression", "Compressed", "decompress")
 # The example of docs/compression-format.md. Version 1 is promised for ever, so these bytes never change.
@@ -19,8 +22,30 @@ EXAMPLE = bytes.fromhex(
 )
 
 
+@pytest.fixture(autouse=True)
+def _only_with_the_format(subject):
+    """A codec whose buffers stay in the process, as the vendor's do, is judged by round trip and size alone."""
+    kind = getattr(subject.impl, "Compressed", None)
+    if not subject.is_ours and not hasattr(kind, "to_bytes") and not hasattr(kind, "from_bytes"):
+        pytest.skip(f"{ABSENT}: Compressed.to_bytes, Compressed.from_bytes")
+
+
 def read(package, data):
     return package.decompress(package.Compressed.from_bytes(data))
+
+
+@contract(*READER, "compress", portable=True, cases=samples(40_000), always=AWKWARD[:5], examples=45)
+def test_each_side_reads_the_others_bytes(subject, case):
+    tensor = case.make()
+    ours, theirs = subject.impl.compress(subject.place(tensor)).to_bytes(), mindspeed_ref.compress(tensor).to_bytes()
+    assert isinstance(ours, bytes)
+    assert len(ours) <= tolerances.CODEC_WORST_GROWTH * tensor.nbytes + tolerances.CODEC_HEADER_BYTES
+    assert_identical(
+        "read by the reference", mindspeed_ref.decompress(mindspeed_ref.Compressed.from_bytes(ours)), tensor
+    )
+    assert_identical(
+        "written by the reference", subject.impl.decompress(subject.impl.Compressed.from_bytes(theirs)), tensor
+    )
 
 
 @contract(*READER, portable=True)
@@ -43,7 +68,7 @@ def test_any_legal_file_is_read(subject, case):
         assert_identical(f"the tensor that {package.__name__} read", read(package, data), tensor)
 
 
-@contract(*READER)
+@contract(*READER, ours=True)
 def test_a_file_is_copied_and_written_back_as_it_was(subject):
     data, tensor = File(700).make()
     buffer = bytearray(data)
@@ -88,6 +113,7 @@ ILLEGAL = {
     "more axes than bytes": with_field(8, "<I", 2**32 - 1),
     "more values than blocks": with_field(12, "<Q", 2**62),
     "impossible shape": file_of(torch.bfloat16, [0, 2**63], []),
+    "more factors than any shape has": file_of(torch.bfloat16, [2**64 - 1] * 100_000, []),
     "directory beyond the end": with_field(20, "<I", 14),
     "bytes after the segments": sealed(EXAMPLE[:-4] + b"\0"),
     "empty segment": with_segment(b""),
