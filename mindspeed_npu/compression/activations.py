@@ -16,8 +16,6 @@ from mindspeed_npu.compression.store import store
 
 # Below this, the bookkeeping outweighs the saving.
 _MIN_BYTES = 1024
-# Statistics such as a norm's are not worth a codec call beside a real model's activations; a toy model has only such.
-_SMALL_VALUES, _NEGLIGIBLE_SHARE = 32768, 1 / 16
 
 _regions: defaultdict[tuple[str, int], Region] = defaultdict(Region)
 
@@ -35,7 +33,8 @@ class ActivationStats:
 
     @property
     def stored_bytes(self) -> int:
-        """What is kept on the tensors' device. A storage that is left alone counts in full."""
+        """What is kept on the tensors' device, after taking what has been let go since. The rest counts in full."""
+        store.encode_all_released()
         store.finish()
         return self.raw_bytes - sum(tally.freed_bytes for tally in self._tallies)
 
@@ -71,9 +70,7 @@ def compressing(region: Region, tally: Tally, wanted: Callable[[Tensor], bool] =
         position = next(positions)
         if not (wanted(tensor) and _is_activation(tensor)):
             return SavedTensor(tensor)
-        region.largest_storage = max(region.largest_storage, tensor.untyped_storage().nbytes())
-        worthwhile = _is_worthwhile(tensor, region.largest_storage)
-        return store.save(tensor, region.sites[position], tally, worthwhile) or SavedTensor(tensor)
+        return store.save(tensor, region.sites[position], tally, _is_worthwhile(tensor)) or SavedTensor(tensor)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
         yield
@@ -94,12 +91,11 @@ def _is_activation(tensor: Tensor) -> bool:
     return not is_weight(tensor) and (tensor._base is None or not is_weight(tensor._base))
 
 
-def _is_worthwhile(tensor: Tensor, largest_storage: int) -> bool:
+def _is_worthwhile(tensor: Tensor) -> bool:
     if tensor.dtype not in CODED_AS:
         return False
     storage = tensor.untyped_storage()
-    values, rest = divmod(storage.nbytes(), CODED_AS[tensor.dtype].itemsize)
-    negligible = values < _SMALL_VALUES and storage.nbytes() < _NEGLIGIBLE_SHARE * largest_storage
+    rest = storage.nbytes() % CODED_AS[tensor.dtype].itemsize
     # Memory that cannot be resized has an owner outside torch, such as a NumPy array, and would not be freed.
     can_free = not rest and storage.resizable() and has_plain_format(tensor)
-    return can_free and storage.nbytes() >= _MIN_BYTES and not negligible
+    return can_free and storage.nbytes() >= _MIN_BYTES

@@ -27,7 +27,6 @@ class Region:
     def __init__(self) -> None:
         self.step = 0
         self.sites: defaultdict[int, CallSite] = defaultdict(CallSite)
-        self.largest_storage = 0
 
     def begin_step(self) -> None:
         self.step += 1

@@ -19,12 +19,17 @@ from mindspeed_npu.compression.tensors import Compressed, compress_with, decompr
 
 # The codec takes any bits, so the masks of dropout and attention go through it two entries to a value.
 CODED_AS = {**{dtype: dtype for dtype in DTYPES}, torch.bool: torch.bfloat16}
+# Statistics such as a norm's are not worth a codec call beside a real model's activations; a toy model has only such.
+_SMALL_VALUES, _NEGLIGIBLE_SHARE = 32768, 1 / 16
 
 
 @dataclass(eq=False)
 class Tally:
+    """The accounts of one run of a region."""
+
     raw_bytes: int = 0
     freed_bytes: int = 0
+    largest_storage: int = 0
 
 
 class SavedTensor:
@@ -73,6 +78,7 @@ class SavedStorage:
     def add(self, view: SavedView) -> None:
         if all(other.tally is not view.tally for other in self._views):
             view.tally.raw_bytes += self.nbytes
+            view.tally.largest_storage = max(view.tally.largest_storage, self.nbytes)
         self._views.add(view)
         self._streams.add(side_work.current_stream(self.device))
 
@@ -85,9 +91,15 @@ class SavedStorage:
             and sys.getrefcount(self._original) == _references_of_one_holder()
             and self._original.nbytes() == self.nbytes
         )
-        if released and views:
-            self._start_encoding(views)
+        if released and views and not self._is_negligible(views[0].tally):
+            # A later block may get here in inference mode, whose tensors have no version counter to keep.
+            with torch.inference_mode(False):
+                self._start_encoding(views)
         return released
+
+    def _is_negligible(self, tally: Tally) -> bool:
+        is_small = self.nbytes < _SMALL_VALUES * CODED_AS[self.dtype].itemsize
+        return is_small and self.nbytes < _NEGLIGIBLE_SHARE * tally.largest_storage
 
     def _start_encoding(self, views: list[SavedView]) -> None:
         values = views[0].alias.as_strided((self.nbytes // self.dtype.itemsize,), (1,), 0).view(CODED_AS[self.dtype])

@@ -1,6 +1,5 @@
 """Runs the codec beside the model: on a worker thread for the CPU, and on a side stream for an accelerator."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -51,6 +50,11 @@ def finish() -> None:
     _shorten_backlog(0)
 
 
+def forget_worker() -> None:
+    """For a forked child, which has none of its parent's threads."""
+    _worker.cache_clear()
+
+
 def _shorten_backlog(length: int) -> None:
     while len(_backlog) > length:
         _backlog.popleft().result()
@@ -64,7 +68,3 @@ def _worker() -> ThreadPoolExecutor:
 @cache
 def _side_stream(device: torch.device) -> Stream:
     return torch.get_device_module(device).Stream(device)
-
-
-# A child has no worker thread, so it must inherit no job that is waiting for one.
-os.register_at_fork(before=finish, after_in_child=_worker.cache_clear)

@@ -3,6 +3,7 @@
 There is one store a process, because a tensor that one layer saves is often let go only while a later one runs.
 """
 
+import os
 import threading
 import weakref
 from itertools import count, islice
@@ -31,6 +32,7 @@ class Store:
         self._serials = count()
         self._views: weakref.WeakValueDictionary[int, SavedView] = weakref.WeakValueDictionary()
         self._last_read: tuple[int, CallSite, int] | None = None
+        os.register_at_fork(before=self._pause, after_in_parent=self._resume, after_in_child=self._start_afresh)
 
     def save(self, tensor: Tensor, site: CallSite, tally: Tally, worthwhile: bool) -> SavedView | None:
         """Takes a plain tensor in, unless its storage is known under another dtype."""
@@ -64,6 +66,18 @@ class Store:
                 self._learn_order(view, backward)
                 self._prefetch_after(view)
             return tensor
+
+    def _pause(self) -> None:
+        """A forked child has one thread, so it must inherit no job and no lock that waits for another."""
+        self._lock.acquire()
+        side_work.finish()
+
+    def _resume(self) -> None:
+        self._lock.release()
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.RLock()
+        side_work.forget_worker()
 
     def _encode_released(self, addresses: list[int]) -> None:
         for address in addresses:

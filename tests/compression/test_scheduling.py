@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import threading
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,8 +17,17 @@ from conformance.meters import NewStorages
 from mindspeed_npu import compress_activations
 from mindspeed_npu.backends.codec import cpu, tables
 from mindspeed_npu.compression import saved, side_work
+from mindspeed_npu.compression.store import store
 from mindspeed_npu.megatron.compression import activation_stats, adapt_layer
 from mindspeed_npu.megatron.options import Options
+
+
+@pytest.fixture(autouse=True)
+def _nothing_left_by_other_tests():
+    """The store is the process's, so a block also takes what earlier graphs have let go."""
+    gc.collect()
+    store.encode_all_released()
+    store.finish()
 
 
 def leaf(count=8192):
@@ -69,6 +79,7 @@ def test_a_long_run_keeps_nothing_from_step_to_step():
 
 class Layer(torch.nn.Module):
     layer_number = 1
+    config = None
 
     def forward(self, hidden_states):
         return sines(hidden_states, 1)
@@ -82,6 +93,13 @@ def test_a_layer_counts_steps_and_not_microbatches():
             for layer.current_microbatch in range(4):
                 layer(hidden_states=x).backward()
     assert fit.call_count == 3
+
+
+def test_a_schedule_that_bypasses_the_layer_is_refused():
+    layer = Layer()
+    layer.config = SimpleNamespace(overlap_moe_expert_parallel_comm=True)
+    with pytest.raises(ValueError, match=r"compress_activation.*overlap_moe_expert_parallel_comm"):
+        adapt_layer(layer, Options(compress_activation="0"))
 
 
 def test_a_copied_layer_keeps_its_own_accounts():
@@ -180,15 +198,28 @@ def test_any_kind_of_holder_keeps_a_storage_as_it_is(hold):
     loss.backward()
 
 
-def test_a_tensor_that_is_let_go_late_is_taken_by_the_next_block():
+@pytest.mark.parametrize("taker", ["next_block", "stats"])
+def test_a_tensor_that_is_let_go_late_is_taken(taker):
     hidden = leaf() * 2
     with compress_activations() as stats:
         loss = hidden.sin().sum()
+    original = weakref.ref(hidden.untyped_storage())
     del hidden
-    with compress_activations():
-        pass
-    assert stats.stored_bytes < stats.raw_bytes
+    if taker == "stats":
+        assert stats.stored_bytes < stats.raw_bytes
+    else:
+        with compress_activations():
+            pass
+    assert original() is None
     loss.backward()
+
+
+def test_a_small_model_is_compressed_where_a_large_one_ran_before():
+    for count in (2**17, 2**12):
+        with compress_activations() as stats:
+            loss = sines(leaf(count), 2)
+        assert stats.stored_bytes < stats.raw_bytes
+        loss.backward()
 
 
 class Tagged(torch.Tensor):
@@ -222,8 +253,17 @@ def compress_in_child():
     assert loss.grad_fn and stats.stored_bytes < stats.raw_bytes  # noqa: PT018
 
 
-def test_a_forked_child_gets_its_own_worker():
+def test_a_child_that_is_forked_beside_a_busy_thread_gets_its_own_worker():
     compress_in_child()
+    busy = threading.Event()
+
+    def use_the_store():
+        with store._lock:
+            busy.set()
+            threading.Event().wait(0.2)
+
+    threading.Thread(target=use_the_store).start()
+    assert busy.wait(timeout=20)
     child = multiprocessing.get_context("fork").Process(target=compress_in_child, daemon=True)
     child.start()
     child.join(60)

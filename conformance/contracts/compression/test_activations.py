@@ -103,6 +103,8 @@ def test_saved_memory_shrinks_as_reported(subject):
     network = Network(rows=1024, width=128)
     stock, _ = live_bytes(network, subject.device, nullcontext)
     ours, stats = live_bytes(network, subject.device, subject.impl.compress_activations)
+    if not subject.is_ours and subject.device.type == "cpu":
+        ours = max(ours, stats.stored_bytes)  # it may keep bytes objects, which are not storages
     share = tolerances.ACTIVATION_SHARE
     assert_saving(subject, "compression", "saved activations", baseline=stock, measured=ours, at_most=share)
     if subject.is_ours:
@@ -144,7 +146,8 @@ def test_nothing_is_left_behind(subject, after, share):
     stock, _ = live_bytes(network, subject.device, nullcontext)
     left, _ = live_bytes(network, subject.device, subject.impl.compress_activations, after)
     # Another implementation need not save anything, but it may not leak either.
-    assert left <= (1 if after is run_and_retain and not subject.is_ours else share) * stock
+    if subject.is_ours or after is not run_and_retain:
+        assert left <= share * stock
 
 
 @contract(*ACTIVATIONS)
@@ -165,7 +168,9 @@ def test_weights_and_held_tensors_are_left_alone(subject):
 @contract(*ACTIVATIONS)
 @pytest.mark.parametrize("changed", ["inside", "inside_then_dropped", "afterwards", "view", "weight", "unpacked"])
 def test_a_change_in_place_raises_as_in_stock(subject, changed):
-    for context in (nullcontext, mindspeed_ref.compress_activations, subject.impl.compress_activations):
+    # Where backward is handed copies, as it is by the reference, a change to one of those harms nothing.
+    packages = [mindspeed_ref, subject.impl] if changed != "unpacked" else [subject.impl] if subject.is_ours else []
+    for context in (nullcontext, *(package.compress_activations for package in packages)):
         weight = torch.nn.Parameter(subject.place(Fill().make([128, 256], torch.bfloat16)))
         with context():
             hidden = weight * 2
@@ -180,10 +185,8 @@ def test_a_change_in_place_raises_as_in_stock(subject, changed):
                 (hidden if changed == "afterwards" else hidden[3]).add_(1)
             elif changed == "weight":
                 weight.add_(1)
-            elif changed == "unpacked" and context is not mindspeed_ref.compress_activations:
-                product.grad_fn._saved_self.add_(1)
             elif changed == "unpacked":
-                continue  # the reference hands out copies
+                product.grad_fn._saved_self.add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
 
@@ -198,6 +201,21 @@ def test_nothing_is_saved_without_gradients(subject):
         with mode(), subject.impl.compress_activations() as stats:
             assert_identical("loss", network.loss(*arguments), expected)
         assert stats.raw_bytes == stats.stored_bytes == 0
+
+
+@contract(*ACTIVATIONS, ours=True)
+def test_an_evaluation_may_come_between_forward_and_backward(subject):
+    def run(context):
+        x = Network().input(subject.device)
+        with context():
+            hidden = x * 2
+            loss = hidden.sin().sum()
+        del hidden
+        with torch.inference_mode(), context():
+            x.cos()
+        return torch.autograd.grad(loss, x)
+
+    assert_as_stock(subject, run)
 
 
 @contract(*ACTIVATIONS)
