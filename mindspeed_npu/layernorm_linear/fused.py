@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import norm as kernels
+from mindspeed_npu.eager import eager
 from mindspeed_npu.layernorm_linear.column import ColumnCall
 from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.plan import LinearPlan, autocast
 from mindspeed_npu.layernorm_linear.rows import as_rows, from_rows
 
 
+@eager
 def norm_then_linear(
     x: Tensor,
     norm_weight: Tensor,

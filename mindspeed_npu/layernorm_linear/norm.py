@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import norm as kernels
+from mindspeed_npu.eager import eager
 from mindspeed_npu.layernorm_linear.rows import as_rows, from_rows
 
 
@@ -18,6 +19,7 @@ class NormKind(NamedTuple):
     zero_centered: bool
 
 
+@eager
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, kind: NormKind) -> Tensor:
     """Normalizes the last axis. The result is new and contiguous."""
     normed: Tensor = _Normalize.apply(x, weight, bias, kind)  # type: ignore[no-untyped-call]

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch.utils._device import _device_constructors
 
-from mindspeed_npu.megatron import compression, fp8, param_sync, repairs, seams
+from mindspeed_npu.megatron import compression, fp8, param_sync, parameter_order, repairs, seams
 from mindspeed_npu.megatron import device as stand_in
 from mindspeed_npu.megatron.patching import Patch, assign, wrap
 
@@ -149,10 +149,25 @@ _REPAIRS = [
     ),
 ]
 
+_REPLICATED_OPTIMIZERS = (f"{_OPTIMIZERS}:Float16OptimizerWithFloat16Params", f"{_OPTIMIZERS}:FP32Optimizer")
+_PARAMETER_ORDER = [
+    wrap(optimizer, method, wrapper, "state that is stored by position must not load under another parameter order")
+    for optimizers, method, wrapper in (
+        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "state_dict", parameter_order.marking),
+        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "sharded_state_dict", parameter_order.unmarking_named),
+        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "load_state_dict", parameter_order.checking),
+        ((_DISTRIBUTED_OPTIMIZER,), "get_parameter_state_dp_zero", parameter_order.marking_gathered),
+        ((_DISTRIBUTED_OPTIMIZER,), "load_parameter_state_from_dp_zero", parameter_order.checking_gathered),
+        ((f"{_OPTIMIZERS}:ChainedOptimizer",), "load_state_dict", parameter_order.checking_chain),
+        ((f"{_OPTIMIZERS}:ChainedOptimizer",), "load_parameter_state", parameter_order.checking_chain_file),
+    )
+    for optimizer in optimizers
+]
+
 
 def patches_for(device: str) -> list[Patch]:
     """The table for one device. A later row wraps an earlier one, and torch changes after Megatron is imported."""
-    patches = [*_REPAIRS, *_SEAMS, *_after_import()]
+    patches = [*_REPAIRS, *_SEAMS, *_PARAMETER_ORDER, *_after_import()]
     if device != "cuda":
         patches += [*(_for_cpu() if device == "cpu" else _for_npu()), *_without_cuda(device)]
     return patches
@@ -163,7 +178,7 @@ def _after_import() -> Iterator[Patch]:
     from megatron.core.transformer.moe import moe_utils
 
     from mindspeed_npu.megatron import recompute
-    from mindspeed_npu.megatron.layernorm_linear import wgrad_accumulation
+    from mindspeed_npu.megatron.layernorm_linear import deferred_wgrad, wgrad_accumulation
 
     yield Patch(
         "mindspeed_npu.recompute",
@@ -182,6 +197,17 @@ def _after_import() -> Iterator[Patch]:
             {"_grad_accum_fusion_available": True, "fused_weight_gradient_mlp_cuda": wgrad_accumulation},
             "gradient accumulation fusion needs an extension of apex",
         )
+        yield assign(
+            "megatron.core.pipeline_parallel.schedules",
+            {"drain_embedding_wgrad_compute": deferred_wgrad.drain},
+            "so do deferred embedding gradients, which also fail on a single microbatch",
+        )
+    yield wrap(
+        f"{layers.__name__}:ColumnParallelLinear",
+        "__init__",
+        deferred_wgrad.building_column,
+        "under deferred embedding gradients, every layer appends to a buffer that only the output layer has",
+    )
 
 
 def _for_cpu() -> list[Patch]:

@@ -9,7 +9,7 @@ import mindspeed_ref
 from conformance.compare import assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
 from conformance.contracts.norm_linear.cases import FEATURE, Case, cases, with_each_norm
-from conformance.differentiate import poisoned_memory
+from conformance.differentiate import differentiate, poisoned_memory
 from conformance.meters import NewStorages
 
 BLOCKS = with_each_norm(Case(leading=(67, 3), width=131, out=33, zero_centered_gamma=True, eps=0.25))
@@ -62,6 +62,16 @@ def test_evaluation_gives_the_training_output(subject, mode):
     with mode():
         output = case.operator(subject.impl)(**inputs)
     assert_identical("output", output, case.run(subject.impl, subject.device)["output"])
+
+
+@contract(FEATURE, "norm_linear", ours=True, devices=["cpu"], depth="default")
+def test_a_caller_may_be_compiled(subject):
+    case = Case(norm="layer")
+    # An earlier contract's `enable()` may have turned compilation off.
+    with torch.compiler.set_stance("default"):
+        compiled = torch.compile(case.operator(subject.impl), backend="eager")
+        results = differentiate(compiled, case.inputs(), case.upstream())
+    assert_all_identical("when compiled", results, case.run(subject.impl))
 
 
 def kept_bytes(subject, package, case):

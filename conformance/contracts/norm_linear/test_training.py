@@ -6,7 +6,7 @@ import pytest
 import torch
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
-from conformance.compare import assert_saving
+from conformance.compare import assert_identical, assert_saving
 from conformance.contract import contract
 from conformance.contracts.norm_linear.cases import FEATURE
 from conformance.meters import NewStorages
@@ -95,6 +95,29 @@ def test_training_agrees_with_stock(ranks, run, kernel):
 )
 def test_recompute_changes_no_bit(ranks, run, baseline):
     ranks.run(train, replace(run, options={**baseline, **RECOMPUTE}), baseline)
+
+
+def defer(subject, run):
+    gradients = []
+    for deferred in (False, True):
+        config = {"gradient_accumulation_fusion": True, "defer_embedding_wgrad_compute": deferred}
+        job = Job(subject, replace(run, model=replace(run.model, config=config)))
+        job.forward_backward(0)
+        gradients.append(job.gradients())
+    assert_identical("deferred gradients", gradients[1], gradients[0])
+
+
+@contract(FEATURE)
+@pytest.mark.parametrize(
+    "run",
+    [
+        on(2, Run(Layout(pp=2), Model(experts=2), FUSED), id="beside-stock-linears"),
+        on(2, Run(Layout(pp=2), Model(tied_embeddings=False), FUSED, microbatches=1), id="one-microbatch"),
+        on(4, Run(Layout(tp=2, pp=2), options={"use_ascend_mc2": True}), depth="deep", id="tp-sp"),
+    ],
+)
+def test_deferring_the_embeddings_weight_gradient_changes_no_bit(ranks, run):
+    ranks.run(defer, run)
 
 
 def kept_bytes(subject, run):

@@ -66,6 +66,7 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         weight: Any = Parameter(torch.empty(rows, columns, dtype=self.config.params_dtype, device=device))
         set_tensor_model_parallel_attributes(weight, True, tp_axis, 1)
         weight.allreduce = dense_like
+        weight.reordered_by = "moe_grouped_gemm"
         return weight  # type: ignore[no-any-return]
 
     @torch.no_grad()

@@ -95,6 +95,8 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         parameter = Parameter(like.new_full((self.input_size,), value))
         # Megatron sums the gradients of the first mark over TP, and reduces those of the second over all of DP.
         vars(parameter).update(sequence_parallel=self.sequence_parallel, allreduce=True)
+        # A stock layer has its norms before the blocks, which matters to optimizer state that is stored by position.
+        vars(parameter).update(reordered_by="fused_norm_linear")
         return parameter
 
     def forward(

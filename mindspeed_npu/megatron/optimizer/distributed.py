@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
 from mindspeed_npu.master_weights.moments import MOMENTS, stored_moment
+from mindspeed_npu.megatron import parameter_order
 from mindspeed_npu.megatron.optimizer import gathered
 from mindspeed_npu.megatron.optimizer.adapted import HOST, Adapted
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing, current_load
@@ -127,6 +128,8 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
                     self.split_state_dict_if_needed(state_dict)
                 tensors = gathered.checked_tensors(state_dict, self.buffers, update_legacy_format)
                 tensors = imported_buffers(tensors, state_dict, self.buffers, self._options.import_mindspeed_checkpoint)
+                masters = (saved["param"] for saved in tensors)
+                parameter_order.check(self, state_dict, parameter_order.gathered_pairs(self, masters))
             load.commit.append(partial(gathered.scatter, self, tensors, self._channel(self._has_gloo())))
 
     def _has_gloo(self) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
 from mindspeed_npu.master_weights.moments import MOMENTS, stored_moment
+from mindspeed_npu.megatron import parameter_order
 from mindspeed_npu.megatron.optimizer.adapted import Adapted
 from mindspeed_npu.megatron.optimizer.masters import take_replicated
 from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_parameters, restore_ties
@@ -87,6 +88,8 @@ class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: i
         with self._loading() as load:
             state_dict = {_OLD_NAMES.get(name, name): value for name, value in state_dict.items()}
             masters = self._checked_masters(state_dict[_MASTERS])
+            pairs = ((param, masters[main]) for param, main in self._pairs())
+            parameter_order.check(self, state_dict["optimizer"], pairs)
             inner, entries = _checked(state_dict["optimizer"], self.optimizer)
             if self._options.import_mindspeed_checkpoint and isinstance(self.optimizer, torch.optim.Adam):
                 restore_ties([(master, entries[main]) for main, master in masters.items() if main in entries])
