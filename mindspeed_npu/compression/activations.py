@@ -13,6 +13,7 @@ from mindspeed_npu.backends.codec import has_plain_format
 from mindspeed_npu.compression.call_sites import Region
 from mindspeed_npu.compression.saved import CODED_AS, SavedTensor, SavedView, Tally, is_weight
 from mindspeed_npu.compression.store import store
+from mindspeed_npu.eager import eager
 
 # Below this, the bookkeeping outweighs the saving.
 _MIN_BYTES = 1024
@@ -66,6 +67,7 @@ def compressing(region: Region, tally: Tally, wanted: Callable[[Tensor], bool] =
     """Runs the block under the hooks. Encoding may still be under way when it ends."""
     positions = count()
 
+    @eager
     def pack(tensor: Tensor) -> SavedTensor:
         position = next(positions)
         if not (wanted(tensor) and _is_activation(tensor)):
@@ -77,6 +79,7 @@ def compressing(region: Region, tally: Tally, wanted: Callable[[Tensor], bool] =
     store.encode_all_released()
 
 
+@eager
 def _unpack(saved: SavedTensor) -> Tensor:
     saved.check_unchanged()
     return store.read(saved) if isinstance(saved, SavedView) else saved.alias

@@ -14,6 +14,7 @@ from torch import Tensor
 from mindspeed_npu.compression import side_work
 from mindspeed_npu.compression.call_sites import CallSite
 from mindspeed_npu.compression.saved import SavedStorage, SavedView, Tally
+from mindspeed_npu.eager import eager
 
 # Most tensors are let go within a few saves. The rest wait for the end of a region, so that a save takes constant time.
 _RECENT = 16
@@ -51,10 +52,12 @@ class Store:
             self._encode_released(list(islice(reversed(self._waiting), _RECENT)))
             return view
 
+    @eager
     def encode_all_released(self) -> None:
         with self._lock:
             self._encode_released(list(self._waiting))
 
+    @eager
     def finish(self) -> None:
         with self._lock:
             side_work.finish()

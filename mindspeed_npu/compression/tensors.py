@@ -9,6 +9,7 @@ from mindspeed_npu.backends import codec
 from mindspeed_npu.backends.codec.payloads import Segments, VendorPayload
 from mindspeed_npu.backends.codec.tables import SymbolTable
 from mindspeed_npu.compression import container
+from mindspeed_npu.eager import eager
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,7 @@ def compress(tensor: Tensor) -> Compressed:
     return compress_with(tensor, SymbolTable())
 
 
+@eager
 def compress_with(tensor: Tensor, table: SymbolTable) -> Compressed:
     """`compress`, but reusing the statistics in `table`, which spares a pass and, on Ascend, a wait for the device."""
     _check_tensor(tensor)
@@ -77,6 +79,7 @@ def decompress(compressed: Compressed) -> Tensor:
     return decompress_into(compressed, torch.empty(compressed.shape, dtype=compressed.dtype, device=compressed.device))
 
 
+@eager
 def decompress_into(compressed: Compressed, out: Tensor) -> Tensor:
     """`decompress`, but into `out`, which is returned. It must be contiguous and agree in size, dtype and device."""
     expected = compressed.shape.numel(), compressed.dtype, compressed.device

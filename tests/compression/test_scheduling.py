@@ -14,7 +14,7 @@ import torch
 from conformance.compare import assert_identical
 from conformance.contracts.compression.networks import Network
 from conformance.meters import NewStorages
-from mindspeed_npu import compress_activations
+from mindspeed_npu import compress, compress_activations, decompress
 from mindspeed_npu.backends.codec import cpu, tables
 from mindspeed_npu.compression import saved, side_work
 from mindspeed_npu.compression.store import store
@@ -220,6 +220,28 @@ def test_a_small_model_is_compressed_where_a_large_one_ran_before():
             loss = sines(leaf(count), 2)
         assert stats.stored_bytes < stats.raw_bytes
         loss.backward()
+
+
+@pytest.mark.depth("default")
+def test_the_compiler_traces_neither_the_store_nor_the_codec():
+    """It would ignore their caches, and its own references would count as holders of a storage."""
+    x, traced, real = leaf(), [], side_work.current_stream
+
+    def current_stream(device):
+        traced.append(torch.compiler.is_dynamo_compiling())
+        return real(device)
+
+    def forward(x):
+        with compress_activations() as stats:
+            loss = sines(x, 2)
+        return loss, stats, decompress(compress(x))
+
+    with mock.patch.object(side_work, "current_stream", current_stream), torch.compiler.set_stance("default"):
+        loss, stats, restored = torch.compile(forward, backend="eager")(x)
+    assert set(traced) == {False}
+    assert stats.stored_bytes < stats.raw_bytes
+    assert_identical("the restored tensor", restored, x)
+    assert_identical("gradient", *(torch.autograd.grad(each, x)[0] for each in (loss, sines(x, 2))))
 
 
 class Tagged(torch.Tensor):
