@@ -95,7 +95,7 @@ FAULTS = (
         "backward-reads-before-decoding-ends",
         "the main stream does not wait for the side stream",
         {"compression/side_work.py": {"current_stream(device).wait_event(done)": "None"}},
-        "test_activations.py::test_saved_memory_shrinks_as_reported",
+        "test_activations.py::test_several_forward_passes_can_await_their_backward",
         emulated=True,
     ),
     fault(

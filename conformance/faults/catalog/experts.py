@@ -162,7 +162,7 @@ FAULTS = (
         "token-gradients-are-read-in-flight",
         "backward goes on without waiting for its all-to-all",
         {"megatron/experts/overlap.py": {"ctx.late1.compute()\n        work.wait()": "ctx.late1.compute()"}},
-        "test_layer.py::test_weight_gradients_compute_while_token_gradients_travel",
+        "test_layer.py::test_drawn_layers_equal_the_formula",
         emulated=True,
     ),
     fault(

@@ -177,7 +177,11 @@ FAULTS = (
     fault(
         "bad-checkpoint-strands-the-other-ranks",
         "the first rank refuses a checkpoint, and the others wait for it for ever",
-        {"megatron/optimizer/loading.py": {"error = raised": "raise ValueError(str(raised))"}},
+        {
+            "megatron/optimizer/loading.py": {
+                "error = raised": 'raise ValueError(f"not loaded, since rank {dist.get_rank()} met {raised!r}")'
+            }
+        },
         "test_damaged_checkpoints.py::test_a_damaged_gathered_checkpoint",
         hangs=True,
     ),

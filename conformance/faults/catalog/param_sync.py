@@ -90,7 +90,7 @@ FAULTS = (
         "sync-returns-with-gathers-in-flight",
         "only the last gather is waited for, though the others may be on another group's stream",
         {"param_sync.py": {"for work in pending:": "for work in pending[-1:]:"}},
-        "test_sync_params.py::test_every_rank_gets_every_shard",
+        "test_two_groups.py",
         emulated=True,
     ),
 )
