@@ -4,6 +4,7 @@ import argparse
 import difflib
 import json
 import random
+import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -32,6 +33,7 @@ def main(arguments: list[str]) -> int:
         print("\n".join(f"{fault.name} ({fault.feature}): {fault.symptom}" for fault in faults))
         return 0
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as after Ctrl-C
     terms, started = Terms(options.seed, not options.no_hints, options.shrink, options.timeout), time.monotonic()
     outcomes: list[Outcome] = []
     for emulated in sorted({fault.emulated for fault in faults}):

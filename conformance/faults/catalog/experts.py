@@ -119,6 +119,24 @@ FAULTS = (
         "test_construction.py::test_extending_ep_is_expert_tp_1_with_a_wider_ep",
     ),
     fault(
+        "whole-experts-start-from-the-dense-rank",
+        "under extended EP, initialization on the host fails on all TP ranks but the first",
+        {
+            "megatron/experts/grouped.py": {
+                "[get_pg_rank(self.tp_group) ::": (
+                    "[torch.distributed.get_rank() % self.config.tensor_model_parallel_size ::"
+                )
+            }
+        },
+        "test_construction.py::test_extending_ep_is_expert_tp_1_with_a_wider_ep",
+    ),
+    fault(
+        "gradient-norm-is-too-small",
+        "sliced experts are marked as replicated, so only one TP rank's slice is counted",
+        {"megatron/experts/grouped.py": {"(weight, True, tp_axis, 1)": "(weight, False, tp_axis, 1)"}},
+        "test_training.py::test_grouped_experts_train_as_stock[expert TP]",
+    ),
+    fault(
         "expert-replicas-diverge",
         "without EP, whole experts on TP ranks are reduced over the dense group",
         {
@@ -162,7 +180,7 @@ FAULTS = (
         "token-gradients-are-read-in-flight",
         "backward goes on without waiting for its all-to-all",
         {"megatron/experts/overlap.py": {"ctx.late1.compute()\n        work.wait()": "ctx.late1.compute()"}},
-        "test_layer.py::test_drawn_layers_equal_the_formula",
+        "test_layer.py::test_weight_gradients_compute_while_token_gradients_travel",
         emulated=True,
     ),
     fault(

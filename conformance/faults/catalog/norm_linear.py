@@ -20,6 +20,12 @@ FAULTS = (
         "test_values.py::test_the_output_and_every_gradient",
     ),
     fault(
+        "sums-differ-between-runs",
+        "rows reach the weight's gradient in any order, as with atomic additions",
+        {"backends/norm/portable.py": {"(grad * unit).sum(0)": "(grad * unit)[torch.randperm(len(grad))].sum(0)"}},
+        "test_behaviour.py::test_recompute_and_a_second_run_change_no_bit",
+    ),
+    fault(
         "backward-overwrites-its-gradient",
         "the caller's gradient is used as scratch memory",
         {"layernorm_linear/fused.py": {"grad.sum(0) if needs_bias": "grad.cumsum_(0)[-1:].sum(0) if needs_bias"}},
@@ -116,6 +122,13 @@ FAULTS = (
         "where the function returns its argument, the residual stream loses its storage",
         {"recompute.py": {" and node._sequence_nr() > began and storage not in borrowed": ""}},
         "test_recompute.py::test_no_bit_changes",
+    ),
+    fault(
+        "norm-recompute-assumes-a-dense-mlp",
+        "an MoE layer cannot be built with the flag",
+        {"megatron/recompute.py": {"in layer.modules():": "in (layer.mlp.linear_fc1, *layer.modules()):"}},
+        "training/test_features.py::test_all_together_on_one_rank",
+        raises="AttributeError",
     ),
     fault(
         "recompute-draws-new-random-numbers",

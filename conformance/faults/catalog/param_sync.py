@@ -69,6 +69,19 @@ FAULTS = (
         "test_megatron.py::test_experts_in_only_the_first_of_two_chunks",
     ),
     fault(
+        "expert-optimizer-is-labelled-dense",
+        "its step gathers the dense buckets again, and never its own",
+        {_MEGATRON: {'all(is_dense) else "moe"': 'all(is_dense) else "dense"'}},
+        "test_megatron.py::test_each_bucket_is_gathered_once_and_training_is_unchanged",
+    ),
+    fault(
+        "chunk-without-buckets-raises",
+        "the selector is applied to a model chunk of another kind",
+        {_MEGATRON: {" and hasattr(chunk, name)": ""}},
+        "test_megatron.py::test_fsdp_shards_are_judged_by_their_original_parameters",
+        raises="AttributeError",
+    ),
+    fault(
         "selector-outlives-the-step",
         "later syncs reach only one group",
         {_MEGATRON: {"setattr(chunk, attribute, buckets)": 'group == "dense" and setattr(chunk, attribute, buckets)'}},
