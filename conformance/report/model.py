@@ -53,7 +53,7 @@ class FeatureResult:
             contracts_not_run=len(contracts) - run,
             cases=total.cases,
             worst_share_of_bound=total.worst_share_of_bound,
-            savings=list(least_saved.values()),
+            savings=[least_saved[what] for what in sorted(least_saved)],
             counts=total.counts,
         )
 

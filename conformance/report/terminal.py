@@ -51,7 +51,7 @@ def _table(report: Report) -> str:
 
 def _worst_error(feature: FeatureResult) -> str:
     if feature.worst_share_of_bound is not None:
-        return f"{feature.worst_share_of_bound:.3f}"
+        return f"{feature.worst_share_of_bound:.4f}"
     return "identical bits" if feature.verdict == CONFORMS else "-"
 
 

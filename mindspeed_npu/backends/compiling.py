@@ -2,17 +2,16 @@
 
 import os
 import tempfile
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 from numba import njit
+from numba.core.compiler_lock import global_compiler_lock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _WAIT_SECONDS = 600
-_compiling = threading.local()
 
 
 def compiled(function: Function) -> Function:
@@ -32,14 +31,15 @@ def _compile(function: Function, fastmath: bool | set[str]) -> Function:
     # Ranks start together. Without the lock each would compile the same code, and their writes to the index of
     # numba's cache could file one signature's code under another.
     def in_turn(signature: Any) -> Any:
-        if getattr(_compiling, "now", False):  # a kernel that another one calls
+        # numba's own lock comes first: it holds that one when it asks for a kernel that another kernel calls.
+        with global_compiler_lock, _lock_of(function.__module__):
             return load_or_compile(signature)
-        with FileLock(os.path.join(tempfile.gettempdir(), f"mindspeed-kernels-{os.getuid()}.lock"), _WAIT_SECONDS):
-            _compiling.now = True
-            try:
-                return load_or_compile(signature)
-            finally:
-                _compiling.now = False
 
     kernel.compile = in_turn
     return cast(Function, kernel)
+
+
+def _lock_of(module: str) -> BaseFileLock:
+    """One for each module, so that different features compile side by side."""
+    path = os.path.join(tempfile.gettempdir(), f"{module}-{os.getuid()}.lock")
+    return FileLock(path, _WAIT_SECONDS, is_singleton=True)  # a singleton can be entered again

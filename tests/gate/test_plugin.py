@@ -94,7 +94,7 @@ def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_repl
     }
 
     rows = {line.split()[0]: " ".join(line.split()) for line in run.stdout.splitlines() if line.strip()}
-    assert rows["compression"] == "compression 12 0.250 30.0% of codec bytes cpu conforms"
+    assert rows["compression"] == "compression 12 0.2500 30.0% of codec bytes cpu conforms"
     assert all(rows[feature].endswith(verdict) for feature, verdict in verdicts.items())
     assert "not run: needs 4 ranks, above --max-ranks (1 contract)" in run.stdout
     assert "theirs DOES NOT CONFORM on cpu" in run.stdout
