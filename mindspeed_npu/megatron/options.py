@@ -143,7 +143,7 @@ def spell(name: str) -> str:
 def _check_value(option: Field[Any], value: Any) -> None:
     if value is None and option.default is None:
         return
-    kind, choices, least = option.metadata["type"], option.metadata.get("choices"), option.metadata.get("least")
+    kind, choices, least = option.metadata["type"], option.metadata.get("choices"), option.metadata.get("least", 0)
     if choices:
         valid, wanted = value in choices, f"one of {', '.join(choices)}"
     elif kind is int:

@@ -178,5 +178,7 @@ def marking_experts(init: Function) -> Function:
         if layer.config.expert_tensor_parallel_size != layer.config.tensor_model_parallel_size:
             for param in layer.experts.parameters():
                 param.allreduce = False
+                # Otherwise a bias counts in the gradient norm on TP rank 0 alone, as if the others held copies.
+                param.tensor_model_parallel = True
 
     return build

@@ -7,7 +7,8 @@ import pytest
 import torch
 from megatron.core import dist_checkpointing, parallel_state
 
-from conformance.compare import assert_identical
+from conformance.compare import assert_identical, assert_share
+from conformance.tolerances import WORKING_ROUNDOFF
 from conformance.training import Job, Layout, Model, Run
 
 # Odd sizes, so that buckets other than the last end in padding.
@@ -91,6 +92,21 @@ def masters_of_mixed_dtypes(subject):
 @pytest.mark.ranks(1)
 def test_fp32_and_bf16_parameters_of_one_group_keep_their_own_state(ranks):
     ranks.run(masters_of_mixed_dtypes)
+
+
+def norms(subject, distributed):
+    job = Job(subject, Run(Layout(tp=2, expert_tp=1), Model(layers=1, experts=2, bias=True), distributed=distributed))
+    job.forward_backward(0)
+    whole = job.gradients()
+    _, norm = job.step()
+    assert_share("gradient norm: error", abs(norm - whole.double().norm().item()), len(whole) * WORKING_ROUNDOFF * norm)
+    job.optimizer_state()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("distributed", [False, True])
+def test_the_biases_of_whole_experts_count_in_the_gradient_norm_on_every_tp_rank(ranks, distributed):
+    ranks.run(norms, distributed)
 
 
 def gradients(subject, run):
