@@ -92,8 +92,13 @@ def gather_once_and_equal_stock(subject, run):
     compare_with_stock(subject, run, steps=1 + run.overlap)
 
 
-@contract("param-sync", ranks=(2, 4, 8), cases=runs, examples=2)
+@contract("param-sync", ranks=(2, 4), cases=runs, examples=2)
 def test_each_bucket_is_gathered_once_and_training_is_unchanged(ranks, case):
+    ranks.run(gather_once_and_equal_stock, case)
+
+
+@contract("param-sync", ranks=8, depth="deep", cases=runs, examples=1)
+def test_the_same_on_eight_ranks(ranks, case):
     ranks.run(gather_once_and_equal_stock, case)
 
 

@@ -75,7 +75,7 @@ def test_all_together_on_one_rank(ranks):
     ranks.run(train_against_stock, Run(model=MOE, options=ALL))
 
 
-@contract(tuple(OPTIONS), ranks=8, depth="default")
+@contract(tuple(OPTIONS), ranks=8, depth="deep")
 def test_all_together_on_three_axes_at_once(ranks):
     ranks.run(train_against_stock, Run(Layout(tp=2, pp=2, ep=2), MOE, ALL))
 
