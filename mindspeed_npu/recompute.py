@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
+from mindspeed_npu.eager import eager
 from mindspeed_npu.matmuls import replayable
 
 R = TypeVar("R")
@@ -57,6 +58,7 @@ class CheckpointWithoutOutput:
         self._used = False
         self._call: _Call | None = None
 
+    @eager
     def checkpoint(self, function: Callable[..., R], *args: Any) -> R:
         """Returns `function(*args)`, keeping only the arguments for backward."""
         if self._used:
@@ -71,6 +73,7 @@ class CheckpointWithoutOutput:
         self._call = call
         return result
 
+    @eager
     def discard_output_and_register_recompute(self, hook_tensor: Tensor) -> None:
         """Frees the output until the gradient of `hook_tensor` arrives; frees nothing if it has no gradient.
 
@@ -87,6 +90,7 @@ class CheckpointWithoutOutput:
         if (base := hook_tensor._base) is not None and base.grad_fn is not None:
             base.register_hook(self.recompute)
 
+    @eager
     def discard_output(self) -> None:
         """Frees the output until `recompute`, which the caller must then arrange.
 
@@ -96,6 +100,7 @@ class CheckpointWithoutOutput:
         if self._call is not None and not _rerunning.get() and torch._C._current_graph_task_id() == -1:
             self._call.discard()
 
+    @eager
     def recompute(self, grad: Tensor | None = None) -> None:
         """Refills the output, once. Serves as a gradient hook."""
         if self._call is not None:

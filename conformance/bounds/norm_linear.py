@@ -53,9 +53,7 @@ def norm_linear_bounds(
     if mean is not None:
         grad_x = grad_x - scaled.mean(1, keepdim=True)
     grad_x = (grad_x * rstd).rounded(dtype)
-    # Torch's backward goes through the raw rows, which can overflow where the normalized ones do not.
-    raw = (scaled * x).sum(1, keepdim=True) * rstd * rstd * rstd * x
-    grad_x = Bounded(grad_x.value, grad_x.error.masked_fill(~raw.error.isfinite(), torch.inf))
+    grad_x = Bounded(grad_x.value, grad_x.error.masked_fill(_raw_terms_may_overflow(scaled, x, rstd), torch.inf))
 
     return {
         "output": output.moved(lambda tensor: tensor.reshape(upstream.shape)),
@@ -65,6 +63,16 @@ def norm_linear_bounds(
         "weight.grad": (grad.transposed() @ normed).rounded(dtype),
         "bias.grad": grad.sum(0).rounded(dtype),
     }
+
+
+def _raw_terms_may_overflow(scaled: Bounded, x: Bounded, rstd: Bounded) -> Tensor:
+    """Autograd and torch's norms go through the raw rows, which can overflow fp32 where the normalized ones do not.
+
+    They add up to four terms, each a row's sum of `scaled` times at most two factors of x and three of rstd.
+    """
+    size = torch.nn.functional.pad(x.magnitude, (0, 1), value=1).amax(1, keepdim=True)
+    largest = scaled.magnitude.sum(1, keepdim=True) * size**2 * rstd.magnitude.clamp(min=1) ** 3
+    return 4 * largest > torch.finfo(WORKING_DTYPE).max
 
 
 def summed_over_ranks(left: Bounded, right: Bounded, ranks: int, dtype: torch.dtype) -> Bounded:

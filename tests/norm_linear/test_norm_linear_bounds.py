@@ -8,7 +8,9 @@ import torch.nn.functional as F
 
 import mindspeed_ref
 from conformance.compare import Mismatch, assert_statistics
+from conformance.contracts.norm_linear.cases import Case
 from conformance.contracts.norm_linear.test_values import AWKWARD, LARGE
+from conformance.strategies import Fill
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,21 @@ def judge(variant):
 @pytest.mark.parametrize("change", ["torch's norms", "Llama's roundings", "one rounding in all"])
 def test_a_correct_implementation_passes(change):
     judge(Variant(change))
+
+
+HUGE_WEIGHTS = Case(width=7, dtype=torch.float32, absent=("norm_bias",), shift=2.0, specials_in="weight")
+
+
+@pytest.mark.parametrize(
+    ("changes", "seed"),
+    [({"out": 1}, 326), ({"leading": (9,), "out": 2, "norm": "layer", "eps": 0.25}, 175)],
+    ids=["through the raw rows", "in the mean's gradient"],
+)
+def test_autograd_may_overflow_on_its_way_to_a_finite_gradient(changes, seed):
+    case = replace(HUGE_WEIGHTS, **changes, fill=Fill(seed=seed, scale=1e-3, specials=("largest",)))
+    results = case.run(Variant("Llama's roundings"))
+    assert (case.oracle()["x.grad"].float().isfinite() & ~results["x.grad"].isfinite()).any()
+    case.judge(results)
 
 
 @pytest.mark.parametrize(

@@ -199,3 +199,12 @@ def test_nothing_outlives_its_use_even_without_the_collector(backward, x, weight
         assert [storage() for storage in storages] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.depth("default")
+def test_a_caller_may_be_compiled(x, weight):
+    expected = torch.autograd.grad((F.gelu(x) @ weight).sum(), [x, weight])
+    # An earlier test's `enable()` may have turned compilation off.
+    with torch.compiler.set_stance("default"):
+        y = torch.compile(lambda: through(F.gelu, x, weight)[1], backend="eager")()
+    assert all(map(torch.equal, torch.autograd.grad(y.sum(), [x, weight]), expected))

@@ -74,6 +74,14 @@ def test_a_caller_may_be_compiled(subject):
     assert_all_identical("when compiled", results, case.run(subject.impl))
 
 
+@contract(FEATURE, "norm_linear", ours=True, devices=["cpu"])
+def test_inputs_whose_sign_is_pending(subject):
+    """torch negates some views lazily, so their memory holds the opposite values."""
+    case = Case(norm="layer", dtype=torch.float32)
+    pending = {name: torch._neg_view(-tensor) for name, tensor in case.inputs().items()}
+    assert_identical("output", case.operator(subject.impl)(**pending), case.run(subject.impl)["output"])
+
+
 def kept_bytes(subject, package, case):
     """What stays alive between forward and backward, besides the inputs and the output."""
     inputs = leaves(subject, case)

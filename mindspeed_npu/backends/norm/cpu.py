@@ -65,11 +65,11 @@ def backward(
 
 def _bits(rows: Tensor) -> Bits:
     """Rows of fp32 travel as pairs of 16 bits too, so that each kernel is compiled once."""
-    return array_of(rows.contiguous()).view(np.uint16)
+    return array_of(rows.resolve_neg().contiguous()).view(np.uint16)
 
 
 def _floats(vector: Tensor) -> Floats:
-    return array_of(vector.float().contiguous()).reshape(-1)
+    return array_of(vector.float().resolve_neg().contiguous()).reshape(-1)
 
 
 @compiled
