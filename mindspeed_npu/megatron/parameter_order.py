@@ -211,7 +211,7 @@ def checking_gathered(load_state: Function) -> Function:
 
 def checking_chain(load_state_dict: Function) -> Function:
     def load(chain: Any, state_dict: Any) -> None:
-        if len(chain.chained_optimizers) > 1 and not _loads_all_or_nothing():
+        if 1 < len(chain.chained_optimizers) == len(state_dict) and not _loads_all_or_nothing():
             states = [state_dict[key] for key in sorted(state_dict)] if isinstance(state_dict, dict) else state_dict
             _agree_on_state_dicts(chain.chained_optimizers, states)
         load_state_dict(chain, state_dict)
