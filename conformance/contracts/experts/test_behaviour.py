@@ -159,10 +159,10 @@ def test_fusion_and_recompute_free_memory(subject):
     # A checkpoint also keeps the random generators' state, whose size does not depend on the tokens.
     with_tokens, without = (replace(case, recompute=True, routing=routing) for routing in (case.routing, Routing(3, 0)))
     recomputed = kept(subject.impl, with_tokens) - kept(subject.impl, without)
-    assert_saving(subject, "experts", "the formula's saved bytes", baseline=formula, measured=plain)
+    assert_saving(subject, "experts", "expert activations", baseline=formula, measured=plain)
     if plain:
         rest = plain - case.rows * case.inner * case.dtype.itemsize
-        what = "saved bytes, with recompute"
+        what = "grouped activations, by recompute"
         assert_saving(subject, "experts", what, baseline=plain, measured=recomputed, at_most=rest / plain)
 
 

@@ -164,7 +164,7 @@ def test_the_allgather_overlap_frees_the_experts_input(subject, ranks):
         ranks.run(kept_bytes, replace(case, path=path))[0] for path in ("allgather", "allgather overlap")
     )
     rest = plain - case.ranks * case.tokens * case.local_experts * case.hidden * case.dtype.itemsize
-    what = "saved bytes, with all-gather overlap"
+    what = "grouped activations, by gather overlap"
     assert_saving(subject, "experts", what, baseline=plain, measured=overlapped, at_most=rest / plain)
 
 

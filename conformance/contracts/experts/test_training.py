@@ -75,7 +75,7 @@ def test_the_recompute_flag_frees_the_experts_activation(subject, ranks):
         return kept[1] - kept[0]
 
     # SwiGLU keeps its gate, its up projection and its output, which is the one that goes.
-    what, plain, recomputed = "saved bytes, with recompute", growth(), growth(**{RECOMPUTE: True})
+    what, plain, recomputed = "grouped activations, by recompute", growth(), growth(**{RECOMPUTE: True})
     assert_saving(subject, "experts", what, baseline=plain, measured=recomputed, at_most=2 / 3)
 
 

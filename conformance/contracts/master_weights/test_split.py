@@ -99,7 +99,12 @@ def test_the_parts_are_smaller_than_a_weight_and_a_master(subject):
     allowed = (2 + tolerances.RESIDUAL_BYTES_PER_PARAMETER) * master.numel() + tolerances.RESIDUAL_SPARE_BYTES
     baseline = storage_bytes([master, master.bfloat16()])
     assert_saving(
-        subject, "master-weights", "split masters", baseline=baseline, measured=measured, at_most=allowed / baseline
+        subject,
+        "master-weights",
+        "a weight and its master",
+        baseline=baseline,
+        measured=measured,
+        at_most=allowed / baseline,
     )
 
 

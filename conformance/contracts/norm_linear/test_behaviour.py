@@ -98,7 +98,9 @@ def test_less_is_kept_for_backward(subject, case):
     assert_saving(subject, FEATURE, "norm activations", baseline=unfused, measured=fused)
     if fused:
         recomputed = kept_bytes(subject, subject.impl, replace(case, recompute=True))
-        assert_saving(subject, FEATURE, "the rest, by recompute", baseline=fused, measured=recomputed, at_most=0)
+        assert_saving(
+            subject, FEATURE, "fused norm activations, by recompute", baseline=fused, measured=recomputed, at_most=0
+        )
 
 
 @contract(FEATURE, "norm_linear", ours=True)

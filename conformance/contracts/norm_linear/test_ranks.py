@@ -84,7 +84,7 @@ def test_sequence_parallelism_keeps_no_gathered_rows(subject, ranks):
     share = Case(leading=(16, 2), width=64)
     whole = ranks.run(kept_bytes, Sharded(replace(share, leading=(16 * ranks.size, 2)), False))
     for baseline, measured in zip(whole, ranks.run(kept_bytes, Sharded(share, True)), strict=True):
-        what = "the rest, by sequence parallelism"
+        what = "fused norm activations, by SP"
         assert_saving(subject, FEATURE, what, baseline=baseline, measured=measured, at_most=1 / ranks.size)
 
 
