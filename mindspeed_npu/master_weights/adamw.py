@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from mindspeed_npu.backends import masters as kernels
+from mindspeed_npu.eager import eager
 from mindspeed_npu.master_weights import checks
 from mindspeed_npu.master_weights.moments import MOMENTS, moment_pieces, plain_moment, stored_moment, zero_moment
 from mindspeed_npu.master_weights.split import SplitMaster, flat, merge_master, split_master, zero_residual
@@ -122,6 +123,7 @@ class MasterAdamW(torch.optim.Optimizer):
         moments = {name: plain_moment(state[name], param.device) for name in MOMENTS}
         return {"step": state["step"], "master": self._master(param), **moments}
 
+    @eager
     def _update(self, param: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
         if not self.state[param]:
             moments = {name: zero_moment(param, self._compress_state) for name in MOMENTS}

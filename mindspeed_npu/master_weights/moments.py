@@ -12,6 +12,7 @@ from mindspeed_npu.master_weights.split import flat
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # Moments drift by whole binades between scheduled refreshes. A piece that has grown by more than this is fitted anew.
+# Only device bytes count: Ascend's host buffers come from a pool, and may be oversize.
 _STALE_GROWTH = 1.005
 
 
@@ -28,14 +29,14 @@ class _Piece:
         self._num_writes += 1
         if not is_refresh_step(self._num_writes):
             self.compressed = compress_with(values, self._table)
-            if self.compressed.nbytes <= _STALE_GROWTH * self._fitted_nbytes:
+            if self.compressed.device_nbytes <= _STALE_GROWTH * self._fitted_nbytes:
                 return
         self._fit(values)
 
     def _fit(self, values: Tensor) -> None:
         self._table.refresh()
         self.compressed = compress_with(values, self._table)
-        self._fitted_nbytes: int = self.compressed.nbytes
+        self._fitted_nbytes: int = self.compressed.device_nbytes
 
 
 class CompressedMoment:

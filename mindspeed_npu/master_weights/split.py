@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mindspeed_npu.backends import masters as kernels
 from mindspeed_npu.backends.masters import CARRIES_PER_WORD
+from mindspeed_npu.eager import eager
 from mindspeed_npu.master_weights.checks import require_tensor
 from mindspeed_npu.master_weights.pieces import ceil_div, pieces
 
@@ -44,7 +45,7 @@ class SplitMaster(NamedTuple):
 
 def flat(tensor: Tensor) -> Tensor:
     """One axis of stride 1, copied only if it must be. torch calls a single element contiguous whatever its stride."""
-    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    return tensor.detach().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
 
 
 def _residual_size(count: int) -> int:
@@ -56,6 +57,7 @@ def zero_residual(weight: Tensor) -> Tensor:
     return torch.zeros(_residual_size(weight.numel()), dtype=torch.int16, device=weight.device)
 
 
+@eager
 def split_master(master: Tensor) -> tuple[Tensor, Tensor]:
     """Splits an fp32 tensor into a bf16 weight of the same shape and an opaque residual of 17 bits an element.
 
@@ -68,6 +70,7 @@ def split_master(master: Tensor) -> tuple[Tensor, Tensor]:
     return weight, residual
 
 
+@eager
 def merge_master(weight: Tensor, residual: Tensor) -> Tensor:
     """Undoes `split_master` for every bit pattern, NaN payloads included.
 

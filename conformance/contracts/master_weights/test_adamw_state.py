@@ -146,6 +146,20 @@ def test_a_deep_copy_trains_like_the_original(subject):
     assert_all_identical("the copy", twin.train(1).values(), trainer.train(1).values())
 
 
+@contract(*NAMES, "split_master", "merge_master", ours=True, devices=["cpu"], depth="default")
+def test_a_caller_may_be_compiled(subject):
+    def step_and_split(trainer):
+        trainer.optimizer.step()
+        return subject.impl.merge_master(*subject.impl.split_master(trainer.optimizer.master(trainer.params[0])))
+
+    trainer, twin = (Trainer(subject, shapes=[(50,)]) for _ in range(2))
+    trainer.params[0].grad = twin.params[0].grad = torch.ones_like(twin.params[0])
+    # An earlier contract's `enable()` may have turned compilation off.
+    with torch.compiler.set_stance("default"):
+        master = torch.compile(step_and_split, backend="eager")(trainer)
+    assert_identical("master", master, step_and_split(twin))
+
+
 @contract(("master-weights", "compression"), "MasterAdamW")
 def test_memory_between_steps(subject):
     shapes = [(512, 320), (40_000,)]

@@ -3,29 +3,24 @@
 Loops run a block at a time with the block's carries spread to one byte each, which lets them vectorize.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mindspeed_npu.backends.compiling import compiled
 from mindspeed_npu.backends.masters.portable import AdamWStep
 
 Array = NDArray[Any]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BLOCK = 2048
 _ONE_PER_BYTE = np.uint64(0x0101010101010101)
 _OWN_BIT_PER_BYTE = np.uint64(0x8040201008040201)
 _GATHER_TO_TOP_BYTE = np.uint64(0x0102040810204080)
-
-
-def _compiled(function: Function) -> Function:
-    return cast(Function, njit(cache=True, nogil=True, error_model="numpy")(function))
 
 
 def _type_as_float(_context: Any, source: Any) -> Any:
@@ -52,7 +47,7 @@ _as_float = intrinsic(_type_as_float)
 _as_bits = intrinsic(_type_as_bits)
 
 
-@_compiled
+@compiled
 def _carry(bits: Any) -> Any:
     # numba widens integer results to 64 bits; narrowing them again keeps the vectors full.
     past_half = (np.uint32(bits & 0x8000) != 0) & (np.uint32(bits & 0x1FFFF) != 0x8000)
@@ -60,20 +55,20 @@ def _carry(bits: Any) -> Any:
     return np.uint32(bits & 0x7F0000) == 0 if is_nan else past_half
 
 
-@_compiled
+@compiled
 def _joined(weight: Any, low: Any, carry: Any) -> Any:
     bits = np.uint32((np.uint32(weight - np.uint16(carry)) << 16) | low)
     return bits if _carry(bits) == carry else np.uint32(np.uint32(weight) << 16)
 
 
-@_compiled
+@compiled
 def _spread(carries: Array, flags: Array) -> None:
     eights = flags.view(np.uint64)
     for i in range(carries.size):
         eights[i] = (np.uint64(carries[i]) * _ONE_PER_BYTE) & _OWN_BIT_PER_BYTE
 
 
-@_compiled
+@compiled
 def _pack(flags: Array, count: int, carries: Array) -> None:
     flags[count:] = 0
     eights = flags.view(np.uint64)
@@ -81,7 +76,7 @@ def _pack(flags: Array, count: int, carries: Array) -> None:
         carries[i] = (eights[i] * _GATHER_TO_TOP_BYTE) >> np.uint64(56)
 
 
-@_compiled
+@compiled
 def _split(master: Array, weight: Array, low: Array, carries: Array) -> None:
     flags = np.empty(_BLOCK, np.uint8)
     for start in range(0, master.size, _BLOCK):
@@ -93,7 +88,7 @@ def _split(master: Array, weight: Array, low: Array, carries: Array) -> None:
         _pack(flags, bits.size, carries[start // 8 : stop // 8])
 
 
-@_compiled
+@compiled
 def _merge(weight: Array, low: Array, carries: Array, master: Array) -> None:
     flags = np.empty(_BLOCK, np.uint8)
     for start in range(0, master.size, _BLOCK):
@@ -104,7 +99,7 @@ def _merge(weight: Array, low: Array, carries: Array, master: Array) -> None:
             bits[i] = _joined(weights[i], lows[i], flags[i] != 0)
 
 
-@_compiled
+@compiled
 def _adamw(
     weight: Array, low: Array, carries: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, factors: Array
 ) -> None:
