@@ -42,6 +42,9 @@ def _group_of(optimizer: Any) -> str | None:
     params = [param for buffer in buffers for param in buffer.params] if buffers else _model_params(optimizer)
     # An FSDP shard does not carry the marks of the parameter that it was cut from.
     is_dense = {getattr(getattr(param, "orig_param", param), "allreduce", True) for param in params}
+    if not params:
+        # A pipeline stage without experts still has their optimizer, with empty groups.
+        is_dense = {not group.get("is_expert_parallel") for group in getattr(optimizer, "param_groups", ())}
     return None if len(is_dense) == 2 else "dense" if all(is_dense) else "moe"
 
 

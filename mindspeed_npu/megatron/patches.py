@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch.utils._device import _device_constructors
 
-from mindspeed_npu.megatron import compression, fp8, param_sync, parameter_order, repairs, seams
+from mindspeed_npu.megatron import compression, failed_reads, fp8, param_sync, parameter_order, repairs, seams
 from mindspeed_npu.megatron import device as stand_in
 from mindspeed_npu.megatron.patching import Patch, assign, wrap
 
@@ -58,6 +58,12 @@ _SEAMS = [
             f"{_OPTIMIZERS}:FP32Optimizer",
         )
     ),
+    wrap(
+        "megatron.core.dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy",
+        "load",
+        failed_reads.restoring_weights,
+        "a read that fails must not leave its weights in the masters that share their storage",
+    ),
     wrap(f"{_OPTIMIZERS}:ChainedOptimizer", "__init__", seams.chaining_optimizers, "splits the parameter sync"),
     wrap(
         "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel",
@@ -103,6 +109,12 @@ _REPAIRS = [
         "__init__",
         repairs.marking_experts,
         "at EP 1 experts are reduced over the dense group even where expert TP differs from TP: replicas diverge",
+    ),
+    wrap(
+        _DISTRIBUTED_OPTIMIZER,
+        "step_with_ready_grads",
+        repairs.counting_steps,
+        "a checkpoint may take the step count from a rank that has no parameter, such as a stage without experts",
     ),
     wrap(_DISTRIBUTED_OPTIMIZER, "state_dict", repairs.saving_optimizer, "saving fails until torch's Adam has stepped"),
     wrap(

@@ -78,6 +78,18 @@ def indexing_shards(init: Function) -> Function:
     return build
 
 
+def counting_steps(step: Function) -> Function:
+    def count(optimizer: Any) -> Any:
+        taken = step(optimizer)
+        if _uses_torch_adam(optimizer) and not optimizer.get_parameters():
+            # Adam counts only for parameters. This is where a load puts the count too.
+            for group in optimizer.param_groups:
+                group["step"] = group.get("step", 0) + 1
+        return taken
+
+    return count
+
+
 def saving_optimizer(state_dict: Function) -> Function:
     def save(optimizer: Any) -> Any:
         if not _uses_torch_adam(optimizer):
@@ -87,8 +99,8 @@ def saving_optimizer(state_dict: Function) -> Function:
             _start_state(adam, param)
         if adam.state:
             return state_dict(optimizer)
-        # This rank's shards are all padding. Megatron still wants a step count, and keeps only rank 0's.
-        adam.state["no parameter"] = {"step": torch.tensor(0.0, device="cpu")}
+        # This rank has no parameter. Megatron still wants a step count, and may keep this one for all ranks.
+        adam.state["no parameter"] = {"step": torch.tensor(float(adam.param_groups[0].get("step", 0)), device="cpu")}
         try:
             return state_dict(optimizer)
         finally:

@@ -63,6 +63,13 @@ def test_a_run_resumes_bit_for_bit(ranks, tmp_path, run, steps, sharding):
     ranks.run(resume, run, steps, sharding, str(tmp_path))
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.depth("default")
+def test_a_run_resumes_if_the_first_stage_has_no_experts(ranks, tmp_path):
+    run = Run(Layout(pp=2, ep=2), Model(experts=2, config={"moe_layer_freq": [0, 1]}), microbatches=1)
+    ranks.run(resume, run, 1, "fully_reshardable", str(tmp_path))
+
+
 def save_with_an_empty_shard(subject):
     # Only the final norm trains, and all of it lies in rank 0's shard.
     job = Job(subject, Run(model=Model(layers=1, frozen=("layers", "embedding"))))

@@ -100,12 +100,9 @@ def load_damaged_shards(subject, setup, folder):
     bench = prepared(subject, setup, folder, form)
     before = bench.snapshot()
 
-    def read():
-        # Without the model, which Megatron reads in place.
-        wanted = checkpoints.sharded(bench, form, loading=True)["optimizer"]
-        return dist_checkpointing.load({"optimizer": wanted}, str(folder))["optimizer"]
-
-    saved = read()
+    # Without the model, which Megatron reads in place.
+    wanted = checkpoints.sharded(bench, form, loading=True)["optimizer"]
+    saved = dist_checkpointing.load({"optimizer": wanted}, str(folder))["optimizer"]
     if dist.get_rank() == 1:
         (buckets,) = saved[1]["param_state"][0].values()
         buckets[0][0]["exp_avg"] = buckets[0][0]["exp_avg"][:1]
@@ -116,7 +113,7 @@ def load_damaged_shards(subject, setup, folder):
         last.write_bytes(last.read_bytes()[:-2000])
     dist.barrier()
     with pytest.raises(CheckpointException):
-        read()
+        checkpoints.read(bench, folder, form)
     assert_same_state("after a truncated file", bench.snapshot(), before)
 
 

@@ -107,6 +107,12 @@ def test_experts_in_only_the_first_of_two_chunks(ranks):
     ranks.run(gather_once_and_equal_stock, CHUNKED)
 
 
+@contract("param-sync", ranks=4, depth="default")
+def test_a_stage_without_experts(ranks):
+    model = Model(experts=2, config={"moe_layer_freq": [0, 1]})
+    ranks.run(gather_each_bucket_once, Run(Layout(pp=2, ep=2), model, SPLIT, microbatches=1))
+
+
 @contract("param-sync", ranks=8, depth="default")
 def test_a_gather_that_overlaps_the_step_follows_its_own_update(ranks):
     """Stock sends the first chunk's experts before their update, and then trains on stale ones."""

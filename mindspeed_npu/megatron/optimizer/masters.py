@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mindspeed_npu.backends.masters import CARRIES_PER_WORD
 from mindspeed_npu.master_weights.split import SplitMaster, flat, zero_residual
+from mindspeed_npu.megatron import failed_reads
 from mindspeed_npu.megatron.optimizer.region import Region
 
 
@@ -126,6 +127,7 @@ def take_replicated(optimizer: Any, aliased: bool) -> Masters:
             param.data = param.detach().contiguous()
             masters.add_unaliased(main, param)
         masters.pin(param)
+    failed_reads.protect(main_of)
     return masters
 
 
@@ -158,6 +160,7 @@ def take_distributed(optimizer: Any, aliased: bool) -> Masters:
                 if ranges:
                     region = Region.within(bucket.param_data, group.rank(), group.size())
                     masters.add_aliased(region, [(main_of[p], _span(r["gbuf_local"])) for p, r in ranges.items()])
+    failed_reads.protect(params)
     return masters
 
 

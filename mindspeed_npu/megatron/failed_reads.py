@@ -1,0 +1,31 @@
+"""A distributed checkpoint is read straight into the model. Under master reuse, that changes the masters too."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor, UntypedStorage
+
+_storages_of_masters: WeakSet[UntypedStorage] = WeakSet()
+
+
+def protect(weights: Iterable[Tensor]) -> None:
+    """From now on, a read that fails leaves these weights as they were."""
+    _storages_of_masters.update(weight.untyped_storage() for weight in weights)
+
+
+def restoring_weights(load: Callable[..., Any]) -> Callable[..., Any]:
+    def read(strategy: Any, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+        targets = (getattr(entry, "data", None) for entry in nested_values(sharded_state_dict))
+        weights = [t.detach() for t in targets if isinstance(t, Tensor) and t.untyped_storage() in _storages_of_masters]
+        copies = [weight.to("cpu", copy=True) for weight in weights]
+        try:
+            return load(strategy, sharded_state_dict, *args, **kwargs)
+        except BaseException:  # torch's CheckpointException is no Exception.
+            for weight, copy in zip(weights, copies, strict=True):
+                weight.copy_(copy)
+            raise
+
+    return read
