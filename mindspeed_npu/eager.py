@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -15,9 +15,8 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        chosen: Callable[P, R] = function
-        if torch.compiler.is_dynamo_compiling():
-            chosen = torch.compiler.disable(function)
+        compiler: Any = torch.compiler  # annotated in some releases of torch only
+        chosen: Callable[P, R] = compiler.disable(function) if compiler.is_dynamo_compiling() else function
         return chosen(*args, **kwargs)
 
     return run
