@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from conformance.evidence import Saving
 from conformance.report.model import CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
-from conformance.settings import Settings
+from conformance.settings import FEATURES, Settings
 
 _COLUMNS = ("feature", "cases", "worst error / bound", "measured saving", "device", "verdict")
 
@@ -73,7 +73,9 @@ def conclusion(report: Report) -> str:
     subject, where = report.settings.impl, f"on {report.settings.device.label} ({report.seconds:.0f} s)"
     if report.verdict == NOT_RUN:
         return f"No verdict {where}: {report.incomplete or 'no contract ran'}."
-    return f"{subject} {'conforms' if report.verdict == CONFORMS else 'DOES NOT CONFORM'} {where}."
+    verdict = f"{subject} {'conforms' if report.verdict == CONFORMS else 'DOES NOT CONFORM'} {where}."
+    judged = [feature.name for feature in report.features if feature.contracts_run]
+    return verdict if len(judged) == len(FEATURES) else f"{verdict} Judged: only {', '.join(judged)}."
 
 
 def _contracts(count: int) -> str:

@@ -97,7 +97,7 @@ def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_repl
     assert rows["compression"] == "compression 12 0.2500 30.0% of codec bytes cpu conforms"
     assert all(rows[feature].endswith(verdict) for feature, verdict in verdicts.items())
     assert "not run: needs 4 ranks, above --max-ranks (1 contract)" in run.stdout
-    assert "theirs DOES NOT CONFORM on cpu" in run.stdout
+    assert re.search(r"theirs DOES NOT CONFORM on cpu .* Judged: only compression, experts, param-sync", run.stdout)
 
     report = json.loads((suite.folder / "new/report.json").read_text())
     assert (report["format_version"], report["verdict"], report["device"]) == (1, "fails", "cpu")

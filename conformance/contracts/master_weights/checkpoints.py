@@ -16,8 +16,9 @@ def is_distributed(rig):
 
 
 def own_file(folder, name):
-    """One for each model-parallel rank."""
-    return Path(folder, f"{name}_{parallel_state.get_model_parallel_group().rank()}.pt")
+    """One for each model-parallel and expert-parallel rank."""
+    place = parallel_state.get_model_parallel_group().rank(), parallel_state.get_expert_model_parallel_rank()
+    return Path(folder, "{}_{}_{}.pt".format(name, *place))
 
 
 def sharded(rig, form, loading):
@@ -35,7 +36,7 @@ def save(rig, folder, form=FILES):
     else:
         saved = {f"model{index}": model.state_dict() for index, model in enumerate(rig.models)}
         saved["optimizer"] = rig.optimizer.state_dict()
-        if parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
+        if parallel_state.get_expert_data_parallel_rank() == 0:
             torch.save(saved, own_file(folder, "model"))
         if is_distributed(rig):
             rig.optimizer.save_parameter_state(own_file(folder, "gathered"))

@@ -72,18 +72,18 @@ def test_distributed_checkpoints_cross_both_ways(ranks, setup, form, tmp_path):
     ranks.run(cross, setup, form, tmp_path)
 
 
-def reshard(subject, run, layout, folder):
+def reshard(subject, run, layout, folder, form="fully_reshardable"):
     def whole(job):
         return [job.weights(), *(job.optimizer_state(name) for name in ("param", "exp_avg", "exp_avg_sq"))]
 
     job = Job(subject, run)
     job.train(0)
-    checkpoints.save(job, folder, "fully_reshardable")
+    checkpoints.save(job, folder, form)
     expected = whole(job)
     resumed = [Job(subject, replace(run, layout=layout, options=options, seed=1)) for options in (run.options, {})]
     for job in resumed:
         job.activate()
-        checkpoints.load(job, folder, "fully_reshardable")
+        checkpoints.load(job, folder, form)
         for actual, saved in zip(whole(job), expected, strict=True):
             assert_identical(f"state loaded by {job.run}", actual, saved)
         job.train(1)
@@ -97,6 +97,11 @@ def reshard(subject, run, layout, folder):
 )
 def test_a_checkpoint_loads_at_another_layout(ranks, saved, loaded, tmp_path):
     ranks.run(reshard, Run(saved, Model(), BOTH), loaded, tmp_path)
+
+
+@contract(FEATURES, ranks=4, depth="default")
+def test_gathered_files_resume_with_experts_on_several_ranks(ranks, tmp_path):
+    ranks.run(reshard, Run(Layout(ep=2), Model(experts=4), BOTH), Layout(ep=2), tmp_path, FILES)
 
 
 def gathered_state(bench):
