@@ -60,6 +60,18 @@ FAULTS = (
         "test_arithmetic.py::test_small_integers_are_exact",
     ),
     fault(
+        "weight-gradient-differs-between-runs",
+        "rows are added in any order, as with atomic additions",
+        {
+            "backends/experts/portable.py": {
+                "torch.mm(rows.t(), own_grad,": (
+                    "order = torch.randperm(len(rows)); torch.mm(rows[order].t(), own_grad[order],"
+                )
+            }
+        },
+        "test_determinism.py",
+    ),
+    fault(
         "gelu-is-the-tanh-approximation",
         "the activation is off by up to 5e-4",
         {

@@ -23,7 +23,7 @@ FAULTS = (
         "sums-differ-between-runs",
         "rows reach the weight's gradient in any order, as with atomic additions",
         {"backends/norm/portable.py": {"(grad * unit).sum(0)": "(grad * unit)[torch.randperm(len(grad))].sum(0)"}},
-        "test_behaviour.py::test_recompute_and_a_second_run_change_no_bit",
+        "test_determinism.py",
     ),
     fault(
         "backward-overwrites-its-gradient",
@@ -127,7 +127,7 @@ FAULTS = (
         "norm-recompute-assumes-a-dense-mlp",
         "an MoE layer cannot be built with the flag",
         {"megatron/recompute.py": {"in layer.modules():": "in (layer.mlp.linear_fc1, *layer.modules()):"}},
-        "training/test_features.py::test_all_together_on_one_rank",
+        "test_training.py::test_recompute_changes_no_bit[experts-with-biases]",
         raises="AttributeError",
     ),
     fault(
