@@ -1,0 +1,45 @@
+"""The gate passes a legal rewrite, and leads the author of the example to a small case."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.fixture
+def verify(request, subject, tmp_path):
+    if subject.settings.device.kind != "cpu":
+        pytest.skip("these modules are judged on the CPU")
+
+    def run(impl, contract):
+        root, report = request.config.rootpath, tmp_path / "report.json"
+        options = ["--impl", impl, "--contract", contract, "--device", "cpu", "--quick", "--json", report]
+        environment = {**os.environ, "PYTHONPATH": str(root)}
+        command = [sys.executable, "-m", "conformance", *options]
+        done = subprocess.run(command, cwd=root / "examples", env=environment, capture_output=True, timeout=600)
+        assert report.exists(), done.stdout + done.stderr
+        return json.loads(report.read_text())
+
+    return run
+
+
+@pytest.mark.depth("deep")
+@pytest.mark.parametrize("rewrite", ["fewer_roundings", "more_roundings", "other_order"])
+@pytest.mark.parametrize("area", ["experts", "norm_linear", "master_weights"])
+def test_every_legal_rewrite_conforms(verify, rewrite, area):
+    assert verify(f"conformance.faults.rewrites.{rewrite}", area)["verdict"] == "conforms"
+
+
+@pytest.mark.depth("default")
+def test_a_norm_that_rounds_at_every_step_conforms(verify):
+    report = verify("conformance.faults.rewrites.more_roundings", "norm_linear/test_values.py")
+    assert report["verdict"] == "conforms"
+
+
+@pytest.mark.depth("deep")
+def test_the_examples_mistake_is_found_and_shrunk(verify):
+    (result,) = verify("own_kernel", "experts/test_arithmetic.py::test_small_integers_are_exact")["contracts"]
+    assert result["verdict"] == "fails"
+    assert "--case=" in result["replay"]
