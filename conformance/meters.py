@@ -16,10 +16,19 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+_MOST_COLLECTIONS = 8
+
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
     """The memory behind some tensors, each storage counted once."""
     return sum(storage.nbytes() for storage in _storages(tensors))
+
+
+def collect_garbage() -> None:
+    """Until there is none. A dropped Megatron model takes two passes, since its hooks hold it from inside autograd."""
+    for _ in range(_MOST_COLLECTIONS):
+        if not gc.collect():
+            return
 
 
 class _Observer(TorchDispatchMode):
@@ -47,7 +56,7 @@ class NewStorages(_Observer):
         return result
 
     def live_bytes(self) -> int:
-        gc.collect()
+        collect_garbage()
         live = {*self._produced, *_storages(_python_tensors())}
         new = (storage for storage in live if storage not in self._earlier)
         return sum(storage.nbytes() for storage in new if self._kind in (None, storage.device.type))

@@ -52,3 +52,19 @@ def test_measuring_does_not_break_a_thread_that_is_building_a_tuple():
         del ballast
         measuring.clear()
     assert building.exception() is None
+
+
+def test_garbage_that_takes_several_passes_is_not_counted():
+    inner = []
+    holder = {"cycle": inner}
+
+    class Outer:
+        def __del__(self, holder=holder):
+            holder.clear()
+
+    with NewStorages() as new:
+        inner += [inner, torch.zeros(1000)]
+    outer = Outer()
+    outer.itself = outer
+    del inner, outer
+    assert new.live_bytes() == 0

@@ -1,11 +1,10 @@
 """What a block leaves alive on one device."""
 
-import gc
 from contextlib import contextmanager
 
 import torch
 
-from conformance.meters import NewStorages
+from conformance.meters import NewStorages, collect_garbage
 
 
 @contextmanager
@@ -24,7 +23,7 @@ def device_growth(device):
 
 def _requested_bytes(device):
     module = torch.get_device_module(device)
-    gc.collect()
+    collect_garbage()
     # Memory that a side stream has used is taken back only once that stream is known to be done.
     module.synchronize()
     module.empty_cache()

@@ -1,11 +1,10 @@
 """Device memory: from live storages on the CPU, and elsewhere from the allocator, which leaves out swapped memory."""
 
-import gc
 from contextlib import contextmanager
 
 import torch
 
-from conformance.meters import NewStorages
+from conformance.meters import NewStorages, collect_garbage
 
 
 class _Storages(NewStorages):
@@ -36,7 +35,7 @@ class _Allocator:
         return self._module.memory_stats().get(f"requested_bytes.all.{statistic}", 0) - self._level
 
     def held(self):
-        gc.collect()
+        collect_garbage()
         return self._read("current")
 
     def peak(self):

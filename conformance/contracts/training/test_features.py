@@ -1,6 +1,5 @@
 """A dense and an MoE GPT train as stock Megatron does, with each feature alone and all together, on every axis."""
 
-import gc
 from dataclasses import replace
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from conformance.compare import assert_saving
 from conformance.contract import contract
 from conformance.contracts.training.features import ALL, OPTIONS, train_against_stock
-from conformance.meters import Collectives, NewStorages
+from conformance.meters import Collectives, NewStorages, collect_garbage
 from conformance.training import Job, Layout, Model, Run, enable
 from mindspeed_npu.megatron.compression import activation_stats
 
@@ -83,7 +82,7 @@ def test_all_together_on_three_axes_at_once(ranks):
 def footprint(subject, run):
     """The bytes that a rank holds when backward begins, and those that it gathers in a step."""
     enable(subject)
-    gc.collect()
+    collect_garbage()
     memory, allocated = NewStorages(), torch.cuda.memory_allocated()
     job = Job(subject, run)
     job.forward_backward(0)

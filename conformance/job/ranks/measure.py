@@ -1,6 +1,5 @@
 """Measures what a small job holds and sends, from live storages or the allocator, and from recorded collectives."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +9,7 @@ import torch
 from conformance.job.features import ACTIVATIONS, GATHERS, STATE
 from conformance.job.ranks.runs import run_of
 from conformance.job.spec import Spec
-from conformance.meters import Collectives, NewStorages
+from conformance.meters import Collectives, NewStorages, collect_garbage
 from conformance.subject import Subject
 from conformance.training import Job
 from mindspeed_npu.megatron.compression import activation_stats
@@ -54,7 +53,7 @@ def _memory(device: torch.device) -> Iterator[Callable[[], int]]:
         return
 
     def allocated() -> int:
-        gc.collect()
+        collect_garbage()
         torch.get_device_module(device).synchronize()
         return int(torch.get_device_module(device).memory_allocated())
 
