@@ -30,7 +30,7 @@ from megatron.core.transformer.module import Float16Module
 
 import mindspeed_npu
 from conformance.emulator import active_chip
-from conformance.meters import Collectives, NewStorages
+from conformance.meters import Collectives, NewStorages, collect_garbage
 from mindspeed_npu.megatron.compression import activation_stats
 
 FEATURES = {
@@ -94,7 +94,7 @@ def update(model, optimizer, loss):
 
 def footprint(options, text):
     """The bytes that this rank holds when backward begins, and the bytes of parameters that it gathers in a step."""
-    gc.collect()
+    collect_garbage()
     memory, allocated = NewStorages(), torch.cuda.memory_allocated()
     model, optimizer = build(options)
     update(model, optimizer, forward(model, text, 0))
