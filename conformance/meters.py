@@ -5,8 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, starmap
+from itertools import chain, compress, repeat, starmap
 from typing import Any
 from weakref import WeakSet
 
@@ -100,9 +99,12 @@ class Collectives(_Observer):
 def _python_tensors() -> list[Tensor]:
     # The collector lists tuples that other threads are still building, and an extra reference to one breaks its
     # builder. So the list is made, sifted and dropped inside one call of C code, during which no other thread runs.
-    objects = chain.from_iterable(starmap(gc.get_objects, [()]))
-    found = list(filter(partial(type.__instancecheck__, Tensor), objects))
-    return [tensor for tensor in found if issubclass(type(tensor), Tensor)]  # not the proxies of tensors
+    everything: list[Any] = []
+    listing = map(everything.extend, starmap(gc.get_objects, [()]))
+    # By type alone: isinstance would ask proxies for their class, which runs their code or raises.
+    sifting = compress(everything, map(issubclass, map(type, everything), repeat(Tensor)))
+    dropping = starmap(everything.clear, [()])
+    return [tensor for tensor in list(chain(listing, sifting, dropping)) if tensor is not None]
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:

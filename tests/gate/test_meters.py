@@ -1,5 +1,6 @@
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -68,3 +69,10 @@ def test_garbage_that_takes_several_passes_is_not_counted():
     outer.itself = outer
     del inner, outer
     assert new.live_bytes() == 0
+
+
+def test_a_dead_proxy_does_not_stop_the_search():
+    _proxy = weakref.proxy(threading.Event())
+    with NewStorages() as new:
+        _kept = torch.zeros(10)
+    assert new.live_bytes() == 40
