@@ -69,6 +69,7 @@ def assert_within(
         f"{name}: the worst element, at {list(index)}, is {actual[index].item()!r} for {oracle[index].item()!r}; error",
         error[index].item() if judged[index] else 0.0,
         bound.error[index].item() if judged[index] else 0.0,
+        rule=f"element, {str(dtype).removeprefix('torch.')}",
     )
 
 
@@ -85,7 +86,8 @@ def assert_statistics(name: str, actual: Tensor | None, oracle: Tensor, referenc
     reference_error = reference.detach().cpu().double() - oracle
 
     floor = tolerances.RMS_FLOOR_IN_ROUNDOFFS * roundoff * rms(oracle)
-    assert_share(f"{name}: RMS error", rms(error), tolerances.RMS_ERROR_MULTIPLE * max(rms(reference_error), floor))
+    allowed = tolerances.RMS_ERROR_MULTIPLE * max(rms(reference_error), floor)
+    assert_share(f"{name}: RMS error", rms(error), allowed, rule="RMS error")
 
     bias, standard_error = _scale_bias(error, oracle)
     allowed = max(
@@ -93,14 +95,15 @@ def assert_statistics(name: str, actual: Tensor | None, oracle: Tensor, referenc
         tolerances.BIAS_REFERENCE_MULTIPLE * abs(_scale_bias(reference_error, oracle)[0]),
         tolerances.BIAS_STANDARD_ERRORS * standard_error,
     )
-    assert_share(f"{name}: scale bias", abs(bias), allowed)
+    assert_share(f"{name}: scale bias", abs(bias), allowed, rule="scale bias")
 
 
-def assert_share(what: str, error: float, bound: float) -> None:
-    """Holds one error to its bound. NaN fails."""
+def assert_share(what: str, error: float, bound: float, *, rule: str = "other") -> None:
+    """Holds one error to its bound. NaN fails. `rule` names the kind of bound in the report."""
     share = 0.0 if error == 0 else error / bound if bound > 0 else math.inf
     if math.isfinite(share):
         evidence.current().note_error(share)
+        evidence.current().note_closeness(rule, share)
     if not share <= 1:
         raise Mismatch(f"{what} {error:.3g} exceeds its bound {bound:.3g} ({share:.3g} times)")
 
@@ -127,6 +130,8 @@ def assert_saving(
     assert baseline > 0, f"nothing to save: the baseline of {what} is {baseline}"
     saving = evidence.Saving(feature, what, int(baseline), int(measured))
     evidence.current().savings.append(saving)
+    if subject.is_ours and at_most:
+        evidence.current().note_closeness(f"saving, {what}", saving.share / at_most)
     if subject.is_ours and (saving.share >= 1 if at_most is None else saving.share > at_most):
         limit = "below 1" if at_most is None else f"at most {at_most:.4g}"
         raise Mismatch(f"{what}: {measured} against {baseline} is a share of {saving.share:.4g}, but must be {limit}")

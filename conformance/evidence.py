@@ -25,6 +25,8 @@ class Evidence:
     cases: int = 0
     # None while only bits were compared.
     worst_share_of_bound: float | None = None
+    # The same by kind of bound. The limits on savings are among these, though they bound no error.
+    share_by_rule: dict[str, float] = field(default_factory=dict)
     savings: list[Saving] = field(default_factory=list)
     # Events that are legal but worth knowing, such as routing flips.
     counts: dict[str, int] = field(default_factory=dict)
@@ -36,6 +38,9 @@ class Evidence:
     def note_error(self, share_of_bound: float) -> None:
         self.worst_share_of_bound = max(self.worst_share_of_bound or 0.0, share_of_bound)
 
+    def note_closeness(self, rule: str, share_of_bound: float) -> None:
+        self.share_by_rule[rule] = max(self.share_by_rule.get(rule, 0.0), share_of_bound)
+
     def count(self, what: str, times: int) -> None:
         self.counts[what] = self.counts.get(what, 0) + times
 
@@ -43,6 +48,8 @@ class Evidence:
         self.cases += other.cases
         if other.worst_share_of_bound is not None:
             self.note_error(other.worst_share_of_bound)
+        for rule, share in other.share_by_rule.items():
+            self.note_closeness(rule, share)
         self.savings += [saving for saving in other.savings if saving not in self.savings]
         self.losses = other.losses or self.losses
         for what, times in other.counts.items():

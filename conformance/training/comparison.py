@@ -120,7 +120,8 @@ class Comparison:
 
         def judge(what: str, actual: Tensor, stock: Tensor, exact: Tensor) -> None:
             allowed = tolerances.TRAINING_ERROR_MULTIPLE * max(rms(stock - exact), floor * rms(exact))
-            assert_share(f"{when} {what}: RMS error against stock in fp32", rms(actual - exact), allowed)
+            error = rms(actual - exact)
+            assert_share(f"{when} {what}: RMS error against stock in fp32", error, allowed, rule="training gradient")
 
         # Top-k is Megatron's own, so a token can flip only by as much as these logits err.
         logits = [seen.logits() for seen in (routing, stock_routing, exact_routing)]
@@ -149,7 +150,7 @@ class Comparison:
             if not (taken and stock_norms) or norm is None:
                 raise Mismatch(f"{when} an optimizer skipped a step with finite gradients")
             bound = self.baseline.atlas.size * tolerances.WORKING_ROUNDOFF * norm if self._oracle else 0.0
-            assert_share(f"{when} gradient norm: error", abs(norm - stock_norms[0]), bound)
+            assert_share(f"{when} gradient norm: error", abs(norm - stock_norms[0]), bound, rule="gradient norm")
 
         before, self._masters = self._masters, self.candidate.optimizer_state()
         expected = self.baseline.optimizer_state()
@@ -165,7 +166,8 @@ class Comparison:
         errors = self.baseline.atlas.by_key((self._masters - expected).abs() / scale)
         for key, error in errors.items():
             bound = tolerances.TRAINING_UPDATE_ROUNDINGS * tolerances.WORKING_ROUNDOFF
-            assert_share(f"{when} update of {key}: worst relative error", error.max().item(), bound)
+            what = f"{when} update of {key}: worst relative error"
+            assert_share(what, error.max().item(), bound, rule="training update")
 
     def _assert_identical(self, what: str, actual: Tensor, expected: Tensor) -> None:
         by_key = self.baseline.atlas.by_key

@@ -110,11 +110,13 @@ def test_ranks_end_when_their_driver_is_killed(request, tmp_path):
 
 def compare_in_rank(subject):
     assert_share("error", dist.get_rank() + 1, 4)
+    assert_share("error", 1, 8 * (dist.get_rank() + 1), rule="loose")
 
 
 def test_evidence_comes_back_from_ranks(ranks):
     ranks.run(compare_in_rank)
     assert evidence.current().worst_share_of_bound == 0.5
+    assert evidence.current().share_by_rule == {"other": 0.5, "loose": 0.125}
 
 
 def gather_in_pairs(subject):
