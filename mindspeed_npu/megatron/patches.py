@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch.utils._device import _device_constructors
 
-from mindspeed_npu.megatron import compression, failed_reads, fp8, param_sync, parameter_order, repairs, seams
+from mindspeed_npu.megatron import compression, failed_reads, fp8, param_sync, parameter_order, repairs, seams, versions
 from mindspeed_npu.megatron import device as stand_in
 from mindspeed_npu.megatron.patching import Patch, assign, wrap
 
@@ -29,12 +29,6 @@ _SEAMS = [
         "__init__",
         seams.building_moe_layer,
         "puts in our experts, whatever the spec, with their dispatcher and process groups",
-    ),
-    wrap(
-        "megatron.core.transformer.transformer_block:TransformerBlock",
-        "_checkpointed_forward",
-        compression.compressing_checkpoints,
-        "compresses the layer inputs that full recompute saves outside the layers",
     ),
     wrap(
         _CHECKPOINT_FUNCTION,
@@ -192,6 +186,11 @@ def _after_import() -> Iterator[Patch]:
     from mindspeed_npu.megatron import recompute
     from mindspeed_npu.megatron.layernorm_linear import deferred_wgrad, wgrad_accumulation
 
+    yield wrap(
+        *versions.full_recompute(),
+        compression.compressing_checkpoints,
+        "compresses the layer inputs that full recompute saves outside the layers",
+    )
     yield Patch(
         "mindspeed_npu.recompute",
         "a rerun must draw the same numbers from the model-parallel generators",

@@ -123,8 +123,11 @@ def reading_param_state(get_state: Function) -> Function:
     def read(optimizer: Any, model_param: Tensor) -> Any:
         if not _uses_torch_adam(optimizer):
             return get_state(optimizer, model_param)
-        _start_state(optimizer.optimizer, _main_param(optimizer, model_param))
-        return {key: value for key, value in get_state(optimizer, model_param).items() if key != "step"}
+        main_param = _main_param(optimizer, model_param)
+        _start_state(optimizer.optimizer, main_param)
+        # Megatron may pass over what is no tensor, as a compressed moment is not.
+        state = {**get_state(optimizer, model_param), **optimizer.optimizer.state[main_param]}
+        return {key: value for key, value in state.items() if key != "step"}
 
     return read
 

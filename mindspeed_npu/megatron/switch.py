@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mindspeed_npu.megatron import seams
+from mindspeed_npu.megatron import seams, versions
 from mindspeed_npu.megatron.device import choose_device
 from mindspeed_npu.megatron.options import Options
 from mindspeed_npu.megatron.patches import patches_for
@@ -29,6 +29,7 @@ def turn_on(device: str, options: dict[str, Any]) -> None:
         with ExitStack() as applied, warnings.catch_warnings():
             # Doing without these two is the point of the adaptor.
             warnings.filterwarnings("ignore", message=".*(Transformer Engine|Apex).* not installed")
+            versions.warn_if_untested()
             for patch in patches_for(device):
                 applied.enter_context(patch.change())
             _applied, _device = applied.pop_all(), device

@@ -15,6 +15,7 @@ from mindspeed_npu.megatron.experts.grouped import GroupedExperts
 from mindspeed_npu.megatron.experts.overlap import OverlappedAllGather, OverlappedAllToAll
 from mindspeed_npu.megatron.experts.sequential import SequentialExperts
 from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.versions import specs
 
 __all__ = ["GroupedExperts", "SequentialExperts", "build_moe_layer", "check_stock_spec"]
 
@@ -39,9 +40,9 @@ def build_moe_layer(
         module = ExchangingExperts if options.moe_bmm_mc2 else GroupedExperts
         experts = ModuleSpec(module=module, params={"options": options})
     # Where TransformerEngine quantizes, SequentialMLP pads its rows, which ours does not.
-    elif getattr(experts, "module", None) is SequentialMLP and not (config.fp8 or config.fp4):
+    elif specs.class_of(experts) is SequentialMLP and not (config.fp8 or config.fp4):
         check_probs_on_input(config)
-        experts = replace(experts, module=SequentialExperts)
+        experts = specs.with_class(experts, SequentialExperts)
     else:
         check_stock_spec(submodules)
     stock_init(layer, config, replace(submodules, experts=experts), layer_number, groups, **kwargs)

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch.nn.functional as F
-from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.utils import get_pg_size
 
 from mindspeed_npu.megatron.options import Options, spell
+from mindspeed_npu.megatron.versions import specs
 
 # Config fields that change the experts' formula, with the value at which they do not.
 _NEUTRAL = {"activation_func_clamp_value": None, "glu_linear_offset": 0.0, "moe_latent_size": None}
@@ -68,15 +68,11 @@ def check_probs_on_input(config: Any) -> None:
 
 def check_stock_spec(submodules: Any) -> None:
     """Names our flag where Megatron would ask for a CUDA library to be installed."""
-    if getattr(submodules.experts, "module", None) is not stock_experts.GroupedMLP:
-        return
-    try:
-        stock_experts.gg.assert_grouped_gemm_is_available()
-    except AssertionError:
+    if specs.lacks_cuda_library(submodules.experts):
         raise ValueError(
             "the spec asks for Megatron's GroupedMLP, which needs the CUDA library grouped_gemm. For grouped experts "
             "without it, call mindspeed_npu.enable(moe_grouped_gemm=True) or pass --moe-grouped-gemm"
-        ) from None
+        )
 
 
 def _check_experts(config: Any, tp_size: int) -> None:

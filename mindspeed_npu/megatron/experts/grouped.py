@@ -35,7 +35,9 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
     TP the output is a partial sum, which the dispatcher reduces.
     """
 
-    def __init__(self, num_local_experts: int, config: Any, pg_collection: Any, options: Options) -> None:
+    def __init__(
+        self, num_local_experts: int, config: Any, pg_collection: Any, options: Options, name: str | None = None
+    ) -> None:
         super().__init__(config=config)
         self.num_local_experts = num_local_experts
         self.ep_group, self.tp_group, self.dp_group = pg_collection.ep, pg_collection.expt_tp, pg_collection.expt_dp

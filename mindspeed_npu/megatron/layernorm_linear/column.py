@@ -44,6 +44,7 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         tp_comm_buffer_name: str | None = None,
         tp_group: ProcessGroup | None = None,
         stride: int = 1,
+        name: str | None = None,
     ) -> None:
         super().__init__()
         _refuse(

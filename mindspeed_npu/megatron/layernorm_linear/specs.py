@@ -11,13 +11,13 @@ from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParall
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from mindspeed_npu.megatron.layernorm_linear.column import LayerNormColumnParallelLinear
 from mindspeed_npu.megatron.layernorm_linear.rms_norm import FusedRMSNorm
 from mindspeed_npu.megatron.layernorm_linear.row import OverlappedRowParallelLinear
 from mindspeed_npu.megatron.options import Options, spell
+from mindspeed_npu.megatron.versions import specs
 
 
 class _Site(NamedTuple):
@@ -43,14 +43,15 @@ def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
         return submodules
     for site in _SITES:
         block = getattr(submodules, site.block)
-        if not (isinstance(block, ModuleSpec) and block.module is site.block_class):
+        if specs.class_of(block) is not site.block_class:
             continue
-        if not _computes_our_formula(getattr(submodules, site.norm), getattr(block.submodules, site.column)):
+        parts = specs.submodules_of(block)
+        if not _computes_our_formula(getattr(submodules, site.norm), getattr(parts, site.column)):
             continue
         linears: dict[str, type] = {site.column: LayerNormColumnParallelLinear}
-        if options.use_ascend_mc2 and getattr(block.submodules, site.row) is RowParallelLinear:
+        if options.use_ascend_mc2 and getattr(parts, site.row) is RowParallelLinear:
             linears[site.row] = OverlappedRowParallelLinear
-        block = replace(block, submodules=replace(block.submodules, **linears))
+        block = specs.with_submodules(block, **linears)
         submodules = replace(submodules, **{site.norm: IdentityOp, site.block: block})
     return submodules
 
