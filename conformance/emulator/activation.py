@@ -9,8 +9,8 @@ from typing import Any, TextIO, cast
 
 from conformance.emulator import runtime, standins
 
-# Kernels must launch on the calling thread, and memory must come from plain allocations.
-_SETTINGS = {"TASK_QUEUE_ENABLE": "0", "ACL_OP_INIT_MODE": "1"}
+# Kernels must launch on the calling thread, and memory must come from plain allocations. Triton's need a real chip.
+_SETTINGS = {"TASK_QUEUE_ENABLE": "0", "ACL_OP_INIT_MODE": "1", "MINDSPEED_TRITON": "0"}
 _NO_CANN_WARNING = "Warning: ASCEND_HOME_PATH environment variable is not set."
 
 

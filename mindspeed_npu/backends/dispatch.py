@@ -10,6 +10,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
+from mindspeed_npu.backends.triton_switch import uses_triton
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -63,6 +65,12 @@ def unless(objection: Callable[..., str | None]) -> Callable[[Callable[P, R]], C
 
 
 @cache
+def _backend(family: str, device_type: str) -> str | None:
+    has_triton = find_spec(f"{family}.triton") and uses_triton(device_type)
+    return "triton" if has_triton else _BACKEND_OF_DEVICE.get(device_type)
+
+
+@cache
 def _device_kernel(family: str, backend: str, name: str) -> Callable[..., Any] | None:
     # Imported at first use: numba is slow to load, and torch_npu exists only on some machines.
     module = f"{family}.{backend}"
@@ -92,7 +100,7 @@ class Kernel(Generic[P, R]):
 
     def _choose(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Callable[P, R], KernelUse]:
         device = next(arg.device for arg in args if hasattr(arg, "device"))
-        backend = None if _portable_only else _BACKEND_OF_DEVICE.get(device.type)
+        backend = None if _portable_only else _backend(self._family, device.type)
         if backend is None or (kernel := _device_kernel(self._family, backend, self._portable.__name__)) is None:
             return self._portable, KernelUse(self.name, "portable")
         if kernel in _objections and (reason := _objections[kernel](*args, **kwargs)):

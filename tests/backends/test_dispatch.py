@@ -22,6 +22,7 @@ def kernel(monkeypatch):
     monkeypatch.setitem(sys.modules, "made_up.family.cpu", types.SimpleNamespace(which=on_cpu))
     monkeypatch.setattr(dispatch, "find_spec", sys.modules.get)
     monkeypatch.setattr(dispatch, "import_module", sys.modules.get)
+    dispatch._backend.cache_clear()
     dispatch._device_kernel.cache_clear()
     return Kernel(which)
 

@@ -8,6 +8,7 @@ from conformance import emulator
 from conformance.contract import contract
 from conformance.strategies import Fill
 from mindspeed_npu.backends import KernelUse, kernel_usage
+from mindspeed_npu.backends.triton_switch import uses_triton
 
 NAMES = ("master-weights", "split_master", "merge_master", "MasterAdamW")
 
@@ -41,7 +42,8 @@ def check(subject):
     with ScalarCoreOperators() as slow:
         work()
     assert not slow.calls
-    assert (kernel_usage() - usage)[KernelUse("masters.adamw", "ascend")] == 1
+    backend = "triton" if not subject.emulated and uses_triton("npu") else "ascend"
+    assert (kernel_usage() - usage)[KernelUse("masters.adamw", backend)] == 1
     if subject.emulated:
         with emulator.measure() as measured:
             work()

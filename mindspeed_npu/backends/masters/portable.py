@@ -44,7 +44,7 @@ class AdamWStep(NamedTuple):
 
 
 @cache
-def _bit_values(device: torch.device) -> Tensor:
+def bit_values(device: torch.device) -> Tensor:
     return torch.tensor([*(2**bit for bit in range(15)), -(2**15)], dtype=torch.int16, device=device)
 
 
@@ -66,7 +66,7 @@ def split(master: Tensor, weight: Tensor, low: Tensor, carries: Tensor) -> None:
     low_half, high_half = _halves(master)
     carry = _carry(master).to(torch.int16)
     padded = torch.nn.functional.pad(carry, (0, -len(carry) % CARRIES_PER_WORD))
-    words = (padded.view(-1, CARRIES_PER_WORD) * _bit_values(master.device)).sum(1, dtype=torch.int32)
+    words = (padded.view(-1, CARRIES_PER_WORD) * bit_values(master.device)).sum(1, dtype=torch.int32)
     torch.add(high_half, carry, out=weight.view(torch.int16))
     low.copy_(low_half)
     carries.copy_(words)
@@ -74,7 +74,7 @@ def split(master: Tensor, weight: Tensor, low: Tensor, carries: Tensor) -> None:
 
 def merge(weight: Tensor, low: Tensor, carries: Tensor, master: Tensor) -> None:
     """Fills `master`. Where an overwritten weight cannot be the rounding of what is left, the master is that weight."""
-    carry = ((carries[:, None] & _bit_values(weight.device)) != 0).view(-1)[: len(weight)]
+    carry = ((carries[:, None] & bit_values(weight.device)) != 0).view(-1)[: len(weight)]
     low_half, high_half = _halves(master)
     low_half.copy_(low)
     high_half.copy_(weight.view(torch.int16) - carry.to(torch.int16))
