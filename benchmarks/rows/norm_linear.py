@@ -1,8 +1,9 @@
 """A norm and the linear layer after it, in bf16, against the linear layer alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ BARE, EAGER, COMPILED = "bare F.linear", "norm + linear", "compiled"
 _EPS = 1e-5
 # Each side rounds to bf16 some three times, in its own places.
 _RESULTS_AGREE = 0.02
+# torch's LayerNorm on the CPU sums the gradients of its parameters in bf16, which over 4,096 rows loses 7%.
+_BF16_SUMS_AGREE = 0.2
 _ROUNDS = 25
 
 
@@ -34,11 +37,7 @@ def measure(bench: Bench) -> None:
     for norm in ("RMSNorm", "LayerNorm"):
         case = case_of(bench, rows, norm)
         passes = {name: partial(_with_gradients, case, function) for name, function in _functions(bench, case).items()}
-        expected = passes[EAGER]()
-        for name in passes.keys() - {EAGER}:
-            for index, pair in enumerate(zip(passes[name](), expected, strict=True)):
-                assert_agrees(f"{name}: {f'gradient {index}' if index else 'the output'}", *pair, _RESULTS_AGREE)
-        del expected, pair
+        _check(case, passes)
         works = {name: Work(run) for name, run in passes.items()} | {BARE: Work(partial(_bare, case))}
         bench.record(f"{rows} x {width} to {outputs}, {norm}", bench.race(works, _ROUNDS), [BARE], Target(1.05))
 
@@ -60,6 +59,17 @@ def case_of(bench: Bench, rows: int, norm: str) -> Case:
 
 def ours(case: Case) -> Sequence[Tensor]:
     return _with_gradients(case, _fused)
+
+
+def _check(case: Case, passes: Mapping[str, Callable[[], Sequence[Tensor]]]) -> None:
+    wide: dict[str, Any] = {
+        name: t if t is None else t.detach().float().requires_grad_() for name, t in vars(case).items()
+    }
+    expected = _with_gradients(Case(**wide), _pair)
+    for name, run in passes.items():
+        for index, (result, exact) in enumerate(zip(run(), expected, strict=True)):
+            within = _BF16_SUMS_AGREE if name == EAGER and exact.dim() == 1 else _RESULTS_AGREE
+            assert_agrees(f"{name}: {f'gradient {index}' if index else 'the output'}", result, exact, within)
 
 
 def _functions(bench: Bench, case: Case) -> dict[str, Callable[..., Tensor]]:
