@@ -15,7 +15,7 @@ from conformance.compare import assert_identical
 from conformance.contracts.compression.networks import Network
 from conformance.meters import NewStorages
 from mindspeed_npu import compress, compress_activations, decompress
-from mindspeed_npu.backends.codec import cpu, tables
+from mindspeed_npu.backends.codec import cpu
 from mindspeed_npu.compression import saved, side_work
 from mindspeed_npu.compression.store import store
 from mindspeed_npu.megatron.compression import activation_stats, adapt_layer
@@ -54,7 +54,7 @@ def spy_on_threads(name):
 
 def test_each_call_site_is_fitted_on_mindspeeds_schedule():
     x, fitted_at = leaf(), []
-    with mock.patch.object(cpu, "fit_levels", wraps=tables.fit_levels) as fit:
+    with mock.patch.object(cpu, "fit_levels", wraps=cpu.fit_levels) as fit:
         for step in range(1, 202):
             before = fit.call_count
             with compress_activations():
@@ -88,7 +88,7 @@ class Layer(torch.nn.Module):
 def test_a_layer_counts_steps_and_not_microbatches():
     layer, x = Layer(), leaf()
     adapt_layer(layer, Options(compress_activation="1"))
-    with mock.patch.object(cpu, "fit_levels", wraps=tables.fit_levels) as fit:
+    with mock.patch.object(cpu, "fit_levels", wraps=cpu.fit_levels) as fit:
         for _step in range(5):
             for layer.current_microbatch in range(4):
                 layer(hidden_states=x).backward()

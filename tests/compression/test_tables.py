@@ -27,14 +27,15 @@ def test_any_table_codes_any_tensor_within_its_size(backend, fitted_on):
 def test_a_table_is_fitted_again_when_refreshed_or_outgrown():
     table = SymbolTable()
     first, similar = (Sample((50_000,), seed=seed).make() for seed in (0, 1))
-    with mock.patch.object(cpu, "fit_levels", wraps=tables.fit_levels) as fit:
+    with mock.patch.object(cpu, "fit_levels", wraps=cpu.fit_levels) as fit:
         compress_with(first, table)
         compress_with(similar, table)
         assert fit.call_count == 1
         table.refresh()
         compress_with(similar, table)
         assert fit.call_count == 2
-        shifted = compress_with(similar * 2.0**40, table)
+        # Further off, each block would notice by itself.
+        shifted = compress_with(similar * 2, table)
         assert fit.call_count == 3
     assert shifted.nbytes <= tolerances.CODEC_NORMAL_SHARE[torch.bfloat16] * similar.nbytes
 

@@ -4,31 +4,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mindspeed_npu.backends.codec.cpu_kernels import Bytes, decode_blocks, encode_blocks
+from mindspeed_npu.backends.codec.cpu_blocks import code_blocks, decode_blocks, gather_blocks
+from mindspeed_npu.backends.codec.cpu_fitting import fit_levels
+from mindspeed_npu.backends.codec.cpu_groups import Bytes
 from mindspeed_npu.backends.codec.payloads import CORRUPT_SEGMENT, Segments
-from mindspeed_npu.backends.codec.tables import SymbolTable, fit_levels
-from mindspeed_npu.backends.cpu_floats import array_of
+from mindspeed_npu.backends.codec.tables import SymbolTable
+from mindspeed_npu.backends.threads import in_parts
 
 # A block's planes and scratch stay in the second-level cache.
 _BLOCK = 1 << 16
+_CPU = torch.device("cpu")
 
 
 def encode(values: Tensor, table: SymbolTable) -> Segments:
-    levels = table.fitted(_fit_level_headers, values)
-    sizes = np.empty((-(-len(values) // _BLOCK), values.itemsize), np.uint32)
-    room = np.empty(values.nbytes, np.uint8)
-    size = encode_blocks(array_of(values).view(np.uint16), levels, _BLOCK, sizes, room)
-    data = torch.empty(size, dtype=torch.uint8, device="cpu")
-    data.numpy()[:] = room[:size]
+    """Two passes, so that the result is allocated at its size and raw planes are written only once."""
+    levels, blocks, planes = table.fitted(_fit, values), -(-values.numel() // _BLOCK), values.itemsize
+    sizes, room = np.empty((blocks, planes), np.uint32), np.empty(values.nbytes, np.uint8)
+    source = values.data_ptr(), values.nbytes, _BLOCK, sizes
+    size = sum(
+        in_parts(lambda part: code_blocks(*source, levels, room, part.start, part.stop), blocks, _BLOCK * planes)
+    )
+    data = torch.empty(size, dtype=torch.uint8, device=_CPU)
+    target = data.data_ptr(), size
+    in_parts(lambda part: gather_blocks(*source, room, *target, part.start, part.stop), blocks, _BLOCK * planes)
     return Segments(_BLOCK, sizes, data)
 
 
 def decode(out: Tensor, segments: Segments) -> None:
-    if not decode_blocks(segments.data.numpy(), segments.sizes, segments.block, array_of(out).view(np.uint16)):
+    data, block, sizes = segments.data, segments.block, segments.sizes
+    arguments = data.data_ptr(), data.nbytes, block, sizes, out.data_ptr(), out.nbytes
+    if not all(
+        in_parts(lambda part: decode_blocks(*arguments, part.start, part.stop), len(sizes), block * out.itemsize)
+    ):
         raise ValueError(CORRUPT_SEGMENT)
 
 
-def _fit_level_headers(values: Tensor) -> Bytes:
-    """One row a plane: each level's width and alphabet, then zeros."""
-    rows = [b"".join(bytes([len(a).bit_length()]) + a for a in levels) for levels in fit_levels(values)]
-    return np.array([list(row.ljust(max(map(len, rows)) + 1, b"\0")) for row in rows], np.uint8)
+def _fit(values: Tensor) -> Bytes:
+    """The sample grows with the tensor, so that fitting stays a small part of the work."""
+    return fit_levels(values, min(max(values.numel() // 256, 1024), 16384))

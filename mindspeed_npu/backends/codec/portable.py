@@ -20,10 +20,14 @@ from mindspeed_npu.backends.codec.payloads import (
     Segments,
     VendorPayload,
 )
-from mindspeed_npu.backends.codec.tables import Levels, SymbolTable, fit_levels, to_planes
+from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
 
 # Large, so that few operators are launched; scratch memory is a few dozen bytes for each value of one block.
 _BLOCK = 1 << 20
+_SAMPLE_SIZE = 16384
+
+# One alphabet a level, of 2**width - 1 symbols. A plane with no levels is stored raw.
+Levels = list[bytes]
 
 
 class _Code(NamedTuple):
@@ -38,7 +42,7 @@ class _Code(NamedTuple):
 
 def encode(values: Tensor, table: SymbolTable) -> Segments | VendorPayload:
     """Codes flat, contiguous bf16, fp16 or fp32 values, at least one. The result shares no memory with them."""
-    codes = _send(table.fitted(fit_levels, values), values.device)
+    codes = _send(table.fitted(_fit, values), values.device)
     counts = iter(torch.cat([_survey(plane, code) for plane, code in _planes(values, codes)]).tolist())
     powers = _powers_of_two(values.device)
     segments, outlines = [], []
@@ -64,6 +68,26 @@ def decode(out: Tensor, segments: Segments) -> None:
         block.copy_(torch.stack([*reversed(rest), low, high], dim=1))
 
 
+def _fit(values: Tensor) -> list[Levels]:
+    """Each plane's levels, from a sample that is read back to the host."""
+    from mindspeed_npu.backends.codec.cpu_fitting import fit_levels  # numba is slow to load
+
+    sample, planes = spread_sample(values, _SAMPLE_SIZE).cpu(), []
+    for row in map(bytes, fit_levels(sample, 2 * _SAMPLE_SIZE)):
+        levels = []
+        while row[0]:
+            levels.append(row[1 : 1 << row[0]])
+            row = row[1 << row[0] :]
+        planes.append(levels)
+    return planes
+
+
+def _to_planes(values: Tensor) -> list[Tensor]:
+    """Splits flat, contiguous values into the format's planes. It multiplies, as Ascend's vector cores have no `<<`."""
+    *rest, low, high = values.view(torch.uint8).view(-1, values.itemsize).unbind(1)
+    return [high * 2 + (low >> 7), high & 0x80 | low & 0x7F, *reversed(rest)]
+
+
 def _send(levels_of_planes: list[Levels], device: torch.device) -> list[_Code]:
     rows = []
     for levels in levels_of_planes:
@@ -82,7 +106,7 @@ def _send(levels_of_planes: list[Levels], device: torch.device) -> list[_Code]:
 
 def _planes(values: Tensor, codes: list[_Code]) -> Iterator[tuple[Tensor, _Code]]:
     for block in values.split(_BLOCK):
-        yield from zip(to_planes(block), codes, strict=True)
+        yield from zip(_to_planes(block), codes, strict=True)
 
 
 def _survey(plane: Tensor, code: _Code) -> Tensor:
