@@ -7,6 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_npu import observers
+from mindspeed_npu.replicas import next_number
+
 
 def sync_params(
     dense: Sequence[Tensor],
@@ -27,12 +30,24 @@ def sync_params(
     gathers = [] if which == "moe" else _plan("dense", dense, dense_group)
     if which != "dense":
         gathers += _plan("expert", expert, expert_group)
+    calls = [] if which == "moe" else _announce("dense", dense, dense_group)
+    if which != "dense":
+        calls += _announce("expert", expert, expert_group)
     pending = [
         dist.all_gather_into_tensor(raw, raw.chunk(group.size())[group.rank()], group=group, async_op=True)
         for raw, group in gathers
     ]
     for work in pending:
         work.wait()
+    for call in calls:
+        observers.conclude(call, None)
+
+
+def _announce(kind: str, buckets: Sequence[Tensor], group: ProcessGroup | None) -> list[observers.Call]:
+    if not buckets or group is None or group.size() == 1:
+        return []
+    number = next_number(group, kind)
+    return [observers.announce("sync_params", {"buckets": buckets, "kind": kind, "group": group, "number": number})]
 
 
 def _plan(name: str, buckets: Sequence[Tensor], group: ProcessGroup | None) -> list[tuple[Tensor, ProcessGroup]]:

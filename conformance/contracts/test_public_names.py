@@ -9,8 +9,9 @@ from conformance import contracts
 from conformance.contract import contract
 from conformance.settings import FEATURES
 
-# These switch features on inside Megatron. They have no formula; the training contracts hold them to stock Megatron.
-INTEGRATION_ONLY = {"enable", "disable", "add_arguments"}
+# These have no formula. Three switch features on inside Megatron, and the training contracts hold them to stock's
+# results; `observe` only shows calls.
+INTEGRATION_ONLY = {"enable", "disable", "add_arguments", "observe"}
 
 
 def public_names(package):

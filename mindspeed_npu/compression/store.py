@@ -15,6 +15,7 @@ from mindspeed_npu.compression import side_work
 from mindspeed_npu.compression.call_sites import CallSite
 from mindspeed_npu.compression.saved import SavedStorage, SavedView, Tally
 from mindspeed_npu.eager import eager
+from mindspeed_npu.observers import observed
 
 # Most tensors are let go within a few saves. The rest wait for the end of a region, so that a save takes constant time.
 _RECENT = 16
@@ -35,6 +36,7 @@ class Store:
         self._last_read: tuple[int, CallSite, int] | None = None
         os.register_at_fork(before=self._pause, after_in_parent=self._resume, after_in_child=self._start_afresh)
 
+    @observed("save_activation")
     def save(self, tensor: Tensor, site: CallSite, tally: Tally, worthwhile: bool) -> SavedView | None:
         """Takes a plain tensor in, unless its storage is known under another dtype."""
         with self._lock:
@@ -62,6 +64,7 @@ class Store:
         with self._lock:
             side_work.finish()
 
+    @observed("read_activation")
     def read(self, view: SavedView) -> Tensor:
         with self._lock:
             tensor = view.storage.read(view)

@@ -10,6 +10,7 @@ from mindspeed_npu.backends.codec.payloads import Segments, VendorPayload
 from mindspeed_npu.backends.codec.tables import SymbolTable
 from mindspeed_npu.compression import container
 from mindspeed_npu.eager import eager
+from mindspeed_npu.observers import observed
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,7 @@ def compress(tensor: Tensor) -> Compressed:
 
 
 @eager
+@observed("compress")
 def compress_with(tensor: Tensor, table: SymbolTable) -> Compressed:
     """`compress`, but reusing the statistics in `table`, which spares a pass and, on Ascend, a wait for the device."""
     _check_tensor(tensor)
@@ -80,6 +82,7 @@ def decompress(compressed: Compressed) -> Tensor:
 
 
 @eager
+@observed("decompress")
 def decompress_into(compressed: Compressed, out: Tensor) -> Tensor:
     """`decompress`, but into `out`, which is returned. It must be contiguous and agree in size, dtype and device."""
     expected = compressed.shape.numel(), compressed.dtype, compressed.device

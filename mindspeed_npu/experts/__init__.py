@@ -8,7 +8,7 @@ from torch import Tensor
 from mindspeed_npu.eager import eager
 from mindspeed_npu.experts.checks import check_arguments
 from mindspeed_npu.experts.linear import PlainMatmuls, Projection
-from mindspeed_npu.experts.mlp import run_mlp
+from mindspeed_npu.experts.observed import observed_run_mlp
 from mindspeed_npu.layernorm_linear.plan import autocast
 
 __all__ = ["grouped_mlp"]
@@ -37,4 +37,5 @@ def grouped_mlp(
     check_arguments(tokens, w1, w2, tokens_per_expert, probs, activation)
     tokens, w1, w2 = map(autocast, (tokens, w1, w2))
     matmuls = PlainMatmuls(tokens_per_expert)
-    return run_mlp(tokens, probs, Projection(w1, matmuls), Projection(w2, matmuls), activation, recompute)
+    fc1, fc2 = Projection(w1, matmuls), Projection(w2, matmuls)
+    return observed_run_mlp(tokens, probs, fc1, fc2, activation, recompute, tokens_per_expert)

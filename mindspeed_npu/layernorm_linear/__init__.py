@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_npu.layernorm_linear.checks import check_arguments
-from mindspeed_npu.layernorm_linear.fused import norm_then_linear
 from mindspeed_npu.layernorm_linear.norm import NormKind
+from mindspeed_npu.layernorm_linear.observed import norm_then_linear
 from mindspeed_npu.layernorm_linear.plan import LinearPlan
 
 

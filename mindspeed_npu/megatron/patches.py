@@ -8,6 +8,7 @@ from torch.utils._device import _device_constructors
 
 from mindspeed_npu.megatron import compression, failed_reads, fp8, param_sync, parameter_order, repairs, seams, versions
 from mindspeed_npu.megatron import device as stand_in
+from mindspeed_npu.megatron.observed import patches as for_observers
 from mindspeed_npu.megatron.patching import Patch, assign, wrap
 
 _TORCH_NORM = "megatron.core.transformer.torch_norm:WrappedTorchNorm"
@@ -173,7 +174,7 @@ _PARAMETER_ORDER = [
 
 def patches_for(device: str) -> list[Patch]:
     """The table for one device. A later row wraps an earlier one, and torch changes after Megatron is imported."""
-    patches = [*_REPAIRS, *_SEAMS, *_PARAMETER_ORDER, *_after_import()]
+    patches = [*_REPAIRS, *_SEAMS, *_PARAMETER_ORDER, *for_observers(), *_after_import()]
     if device != "cuda":
         patches += [*(_for_cpu() if device == "cpu" else _for_npu()), *_without_cuda(device)]
     return patches

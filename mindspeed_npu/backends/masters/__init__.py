@@ -3,9 +3,10 @@
 from mindspeed_npu.backends.dispatch import Kernel
 from mindspeed_npu.backends.masters import portable
 from mindspeed_npu.backends.masters.portable import CARRIES_PER_WORD, AdamWStep
+from mindspeed_npu.observers import observed
 
-split = Kernel(portable.split)
-merge = Kernel(portable.merge)
-adamw = Kernel(portable.adamw)
+split = observed("split_master", portable.split)(Kernel(portable.split))
+merge = observed("merge_master", portable.merge)(Kernel(portable.merge))
+adamw = observed("adamw", portable.adamw)(Kernel(portable.adamw))
 
 __all__ = ["CARRIES_PER_WORD", "AdamWStep", "adamw", "merge", "split"]

@@ -2,6 +2,7 @@
 
 from mindspeed_npu.backends import Kernel
 from mindspeed_npu.backends.norm import portable
+from mindspeed_npu.observers import backward_stage
 
 forward = Kernel(portable.forward)
-backward = Kernel(portable.backward)
+backward = backward_stage("norm.backward", portable.backward)(Kernel(portable.backward))

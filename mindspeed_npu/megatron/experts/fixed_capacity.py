@@ -10,7 +10,7 @@ from torch import Tensor
 from mindspeed_npu.backends.experts import Exchange
 from mindspeed_npu.experts.exchange import Homebound, Outbound
 from mindspeed_npu.experts.linear import PlainMatmuls
-from mindspeed_npu.experts.mlp import run_mlp
+from mindspeed_npu.experts.observed import observed_run_mlp
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
 
 
@@ -45,7 +45,7 @@ class ExchangingExperts(GroupedExperts):
         fc1 = Outbound(self.weight1, matmuls, self.shape1, self.into_main_grad, exchange=exchange)
         fc2 = Homebound(self.weight2, matmuls, self.shape2, self.into_main_grad, exchange=exchange)
         probs = None if probs is None else self._bring_to_experts(probs)
-        return run_mlp(tokens, probs, fc1, fc2, self.activation, self.recompute_activation), None
+        return observed_run_mlp(tokens, probs, fc1, fc2, self.activation, self.recompute_activation, None), None
 
     def _bring_to_experts(self, probs: Tensor) -> Tensor:
         arrived: Tensor = gather_from_sequence_parallel_region(all_to_all(self.ep_group, probs), group=self.tp_group)

@@ -19,7 +19,7 @@ from torch.nn import Parameter
 
 from mindspeed_npu.experts.checks import check_arguments
 from mindspeed_npu.experts.linear import PlainMatmuls, PostponedGrad, Projection
-from mindspeed_npu.experts.mlp import run_mlp
+from mindspeed_npu.experts.observed import observed_run_mlp
 from mindspeed_npu.matmuls import StartGrouped
 from mindspeed_npu.megatron.experts import checkpoints
 from mindspeed_npu.megatron.experts.checks import activation_of
@@ -102,7 +102,8 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         tokens, probs = self._weigh_input(tokens, probs)
         fc1 = Projection(self.weight1, self.start_fc1(tokens_per_expert), self.shape1, self.into_main_grad, late1)
         fc2 = Projection(self.weight2, self.start_fc2(tokens_per_expert), self.shape2, self.into_main_grad, late2)
-        return run_mlp(tokens, probs, fc1, fc2, self.activation, self.recompute_activation), None
+        recompute = self.recompute_activation
+        return observed_run_mlp(tokens, probs, fc1, fc2, self.activation, recompute, tokens_per_expert), None
 
     def _weigh_input(self, tokens: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if probs is None or not self.config.moe_apply_probs_on_input:

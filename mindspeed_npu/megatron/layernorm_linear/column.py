@@ -12,8 +12,8 @@ from torch.distributed import ProcessGroup
 from torch.nn import Parameter
 
 from mindspeed_npu.layernorm_linear.checks import check_arguments
-from mindspeed_npu.layernorm_linear.fused import norm_then_linear
 from mindspeed_npu.layernorm_linear.norm import NormKind
+from mindspeed_npu.layernorm_linear.observed import norm_then_linear
 from mindspeed_npu.layernorm_linear.plan import LinearPlan, PlainMatmuls
 from mindspeed_npu.matmuls import StartDense, restore_state, saved_state
 from mindspeed_npu.megatron import fp8, seams

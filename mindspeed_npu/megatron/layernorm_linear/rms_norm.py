@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_npu.layernorm_linear.norm import NormKind, normalize
+from mindspeed_npu.layernorm_linear.norm import NormKind
+from mindspeed_npu.layernorm_linear.observed import normalize
 
 
 class FusedRMSNorm(torch.nn.Module):

@@ -1,0 +1,86 @@
+"""Shows observers Megatron's steps, and which weights its ranks must agree on."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from mindspeed_npu import observers
+from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.replicas import next_number
+
+Function = Callable[..., Any]
+
+
+def _announcing_step(step: Function) -> Function:
+    def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        call = observers.announce("optimizer_step", {"optimizer": optimizer})
+        return observers.conclude(call, step(optimizer, *args, **kwargs))
+
+    return run
+
+
+def _announcing_replicas(finish_grad_sync: Function) -> Function:
+    """Once a step, after the forward passes have waited for their gathers and before any weight changes."""
+
+    def run(chunk: Any, *args: Any, **kwargs: Any) -> Any:
+        for kind, group in _replica_groups(chunk).items():
+            if group is not None and group.size() > 1:
+                series = vars(chunk).setdefault("replica_series", {})
+                if kind not in series:
+                    series[kind] = f"{kind} of chunk {next_number(group, f'chunks with {kind}')}"
+                arguments = {"series": series[kind], "group": group, "number": next_number(group, series[kind])}
+                observers.announce("replicas", {**arguments, "tensors": partial(_replicated, chunk, kind)})
+        return finish_grad_sync(chunk, *args, **kwargs)
+
+    return run
+
+
+def _replica_groups(chunk: Any) -> dict[str, Any]:
+    """A buffer's own group spans one instance of the distributed optimizer, and serves where no wider one is known."""
+    groups = {}
+    if chunk.buffers:
+        groups["dense weights"] = getattr(chunk, "dp_cp_group", chunk.buffers[0].data_parallel_group)
+        groups["weights that TP repeats"] = getattr(chunk, "tp_group", None)
+    if chunk.expert_parallel_buffers:
+        own = chunk.expert_parallel_buffers[0].data_parallel_group
+        groups["expert weights"] = getattr(chunk, "expt_dp_group", own)
+    return groups
+
+
+def _replicated(chunk: Any, kind: str) -> dict[str, Tensor]:
+    bucket_groups = chunk.expert_parallel_bucket_groups if kind == "expert weights" else chunk.bucket_groups
+    current = {param for group in bucket_groups if _is_gathered(group) for param in group.params}
+    return {
+        name.removeprefix("module."): param
+        for name, param in chunk.module.named_parameters()
+        if param in current and (kind != "weights that TP repeats" or _is_repeated_over_tp(name, param))
+    }
+
+
+def _is_gathered(bucket_group: Any) -> bool:
+    """An overlapped gather is finished only if the forward pass reached its bucket."""
+    config = bucket_group.ddp_config
+    if not (config.use_distributed_optimizer and config.overlap_param_gather):
+        return True
+    return bool(bucket_group.param_gather_dispatched) and bucket_group.param_gather_handle is None
+
+
+def _is_repeated_over_tp(name: str, param: Tensor) -> bool:
+    """The lack of a shard's mark is not enough: Megatron sets it only while it initializes a weight."""
+    if getattr(param, "tensor_model_parallel", False):
+        return False
+    return bool(getattr(param, "sequence_parallel", False)) or "layernorm" in name.replace("_", "")
+
+
+def patches() -> Iterator[Patch]:
+    for optimizer in ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer"):
+        reason = "observers count steps here, since torch's optimizer may step many times in one, or never"
+        yield wrap(f"megatron.core.optimizer.optimizer:{optimizer}", "step", _announcing_step, reason)
+    yield wrap(
+        "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel",
+        "finish_grad_sync",
+        _announcing_replicas,
+        "tells observers which weights must equal those of which other ranks",
+    )
