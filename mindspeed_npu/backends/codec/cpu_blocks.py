@@ -34,7 +34,7 @@ def code_blocks(
     for index in range(first, stop):
         written = index * block * planes
         values = bytes_at(address, nbytes)[written : written + block * planes]
-        count, glanced = len(values) // planes, 0
+        count, glanced, upcoming = len(values) // planes, 0, address + written + len(values)
         for plane in range(planes):
             # The glance comes after one pass in order, which has brought the block into the cache.
             varies = plane > 0 or take_plane(values, planes, plane, symbols)
@@ -46,7 +46,7 @@ def code_blocks(
                 varies = take_plane(values, planes, plane, symbols)
             size = 1
             if varies:
-                size = encode_segment(symbols, count, chosen, table, room[written : written + count])
+                size = encode_segment(symbols, count, chosen, table, room[written : written + count], upcoming)
             else:
                 room[written] = symbols[0]
             sizes[index, plane], total = size, total + size

@@ -32,13 +32,14 @@ class _Memory:
 
     def __init__(self, context: Any, builder: Any, array: Value) -> None:
         self._context, self._builder = context, builder
-        self._array = context.make_array(_bytes)(context, builder, array)
+        fields = context.make_array(_bytes)(context, builder, array)
+        self.data, self._length = fields.data, fields.nitems
 
     def pointer(self, at: Value, nbytes: int) -> Value:
         if self._context.enable_boundscheck:
             for place in (at, self._builder.add(at, WORD(nbytes - 1))):
-                cgutils.do_boundscheck(self._context, self._builder, place, self._array.nitems)
-        return self._builder.gep(self._array.data, [at])
+                cgutils.do_boundscheck(self._context, self._builder, place, self._length)
+        return self._builder.gep(self.data, [at])
 
 
 def _operation(result: Any, *kinds: Any) -> Callable[[Callable[..., Value]], Any]:
@@ -101,6 +102,16 @@ def store_chosen(cpu: Generic, target: _Memory, at: Value, group: Value, word: V
 def look_up(cpu: Generic, table: _Memory, lowest: Value, highest: Value, indices: Value, others: Value) -> Value:
     """`table[indices]`. An index that is not from `lowest` to `highest` may get the byte of `others` instead."""
     return cpu.look_up(table.pointer(WORD(0), 256), lowest, highest, indices, others)
+
+
+@_operation(types.none, _index)
+def prefetch(cpu: Generic, address: Value) -> None:
+    cpu.prefetch(address)
+
+
+@_operation(_index, _bytes)
+def address_of(cpu: Generic, array: _Memory) -> Value:
+    return cpu.builder.ptrtoint(array.data, WORD)
 
 
 @_operation(_group, _byte)

@@ -81,6 +81,13 @@ class Generic:
     def store(self, pointer: Value, value: Value) -> None:
         self.builder.store(value, self.builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
+    def prefetch(self, address: Value) -> None:
+        """Into the second-level cache. It is a hint, and never faults."""
+        pointer = self.builder.inttoptr(address, BYTE.as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, INT, INT, INT])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
+        self.builder.call(function, [pointer, INT(0), INT(2), INT(1)])
+
     def repeat(self, byte: Value) -> Value:
         return self.pick(self.builder.insert_element(GROUP(None), byte, INT(0)), [0] * 64)
 

@@ -5,10 +5,12 @@ from numpy.typing import NDArray
 
 from mindspeed_npu.backends.codec.cpu_groups import (
     Bytes,
+    address_of,
     from_symbols,
     interleave,
     load,
     neither,
+    prefetch,
     repeat,
     store,
     to_symbols,
@@ -18,17 +20,25 @@ from mindspeed_npu.backends.compiling import compiled
 
 Counts = NDArray[np.int32]
 
+# The CPU's own prefetcher stops at the end of each page.
+_AHEAD = 4096
+
 
 @compiled
 def take_plane(values: Bytes, itemsize: int, plane: int, out: Bytes) -> bool:
     """Writes one symbol for each value, and returns whether they differ."""
     count = len(values) // itemsize
-    first = _symbol(values, itemsize, plane, 0)
+    first = _symbol(values, itemsize, plane, np.int64(0))
     firsts, differing = repeat(first), np.uint64(0)
     for at in range(0, count - 63, 64):
         start = at * itemsize
+        ahead = address_of(values) + start + _AHEAD
+        prefetch(ahead)
+        prefetch(ahead + 64)
         low, high = unzip(load(values, start), load(values, start + 64))
         if itemsize == 4:
+            prefetch(ahead + 128)
+            prefetch(ahead + 192)
             later_low, later_high = unzip(load(values, start + 128), load(values, start + 192))
             last, low = unzip(low, later_low)
             middle, high = unzip(high, later_high)
@@ -80,9 +90,13 @@ def count_symbols(values: Bytes, itemsize: int, runs: int, run: int, counts: Cou
         for symbol in range(256):
             counts[plane, symbol] = 0
     stretch = count // runs
+    if run > 1:  # so that the cache misses overlap
+        for index in range(runs):
+            address = address_of(values) + _run_start(index, stretch, run) * itemsize
+            prefetch(address)
+            prefetch(address + run * itemsize - 1)
     for index in range(runs):
-        # Each stretch has its run in another place, by the golden ratio, so that no axis falls in step with them.
-        start = index * stretch + ((index * 40503 & 0xFFFF) * (stretch - run + 1) >> 16)
+        start = _run_start(index, stretch, run)
         for at in range(start, start + run):
             # Unsigned indices spare numba's test for negative ones.
             end = (at + 1) * itemsize
@@ -93,6 +107,12 @@ def count_symbols(values: Bytes, itemsize: int, runs: int, run: int, counts: Cou
                 counts[2, values[np.uint64(end - 3)]] += 1
                 counts[3, values[np.uint64(end - 4)]] += 1
     return runs * run
+
+
+@compiled
+def _run_start(index: int, stretch: int, run: int) -> int:
+    """Each stretch has its run in another place, by the golden ratio, so that no axis falls in step with them."""
+    return index * stretch + ((index * 40503 & 0xFFFF) * (stretch - run + 1) >> 16)
 
 
 @compiled

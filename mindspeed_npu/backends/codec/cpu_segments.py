@@ -2,12 +2,16 @@
 
 Whole groups are loaded and stored only in rows of scratch, which are `SLACK` longer than a block. The segment itself
 is touched by the word or the byte. Nearly all levels have width 1 or 2, and those need no table.
+
+The levels work within the cache, and would leave memory idle. So each group fetches a line of what is read next,
+from the address `upcoming` on.
 """
 
 import numpy as np
 
 from mindspeed_npu.backends.codec.cpu_groups import (
     Bytes,
+    address_of,
     choose,
     count_bits,
     having_bit,
@@ -16,6 +20,7 @@ from mindspeed_npu.backends.codec.cpu_groups import (
     load_word,
     look_up,
     neither,
+    prefetch,
     repeat,
     store,
     store_chosen,
@@ -30,7 +35,7 @@ _ALL = np.uint64(2**64 - 1)
 
 
 @compiled
-def encode_segment(symbols: Bytes, count: int, levels: Bytes, table: Bytes, out: Bytes) -> int:
+def encode_segment(symbols: Bytes, count: int, levels: Bytes, table: Bytes, out: Bytes, upcoming: int) -> int:
     """Returns the size, or `count` if coding does not pay. `out` has `count` bytes, and `symbols` is used up."""
     waiting, level, written = count, 0, 0
     while levels[level] and waiting:
@@ -40,8 +45,9 @@ def encode_segment(symbols: Bytes, count: int, levels: Bytes, table: Bytes, out:
         if end >= count:
             return count
         copy(levels[level : level + header], out[written:])
-        waiting = _encode_level(symbols, waiting, levels[level : level + header], table, out[written + header : end])
-        level, written = level + header, end
+        codes = out[written + header : end]
+        escapes = _encode_level(symbols, waiting, levels[level : level + header], table, codes, upcoming)
+        waiting, level, written, upcoming = escapes, level + header, end, upcoming + waiting
     if written + 1 + waiting >= count:
         return count
     out[written] = 0
@@ -71,8 +77,9 @@ def decode_segment(segment: Bytes, count: int, table: Bytes, spare: Bytes, out: 
     # The rows take turns, so that the first level, which is decoded last, lands in `out`.
     known, named = (spare, out) if depth % 2 else (out, spare)
     copy(segment[read + 1 :], known)
+    upcoming = address_of(segment) + len(segment)
     for level in range(depth - 1, -1, -1):
-        _decode_level(segment[starts[level] : starts[level + 1]], known, table, named)
+        upcoming += _decode_level(segment[starts[level] : starts[level + 1]], known, table, named, upcoming)
         known, named = named, known
     return True
 
@@ -88,12 +95,13 @@ def copy(source: Bytes, target: Bytes) -> None:
 
 
 @compiled
-def _encode_level(symbols: Bytes, count: int, header: Bytes, table: Bytes, codes: Bytes) -> int:
+def _encode_level(symbols: Bytes, count: int, header: Bytes, table: Bytes, codes: Bytes, upcoming: int) -> int:
     """Moves the symbols that escape to the front, and returns how many they are."""
     width, first, escapes = np.int64(header[0]), repeat(header[1]), 0
     store(symbols, count, first)  # so the last group is filled with code 0
     if width == 1:
         for at in range(0, count, 64):
+            prefetch(upcoming + at)
             group = load(symbols, at)
             escaping = neither(group, first, first)
             store_word(codes, at >> 3, escaping)
@@ -102,6 +110,7 @@ def _encode_level(symbols: Bytes, count: int, header: Bytes, table: Bytes, codes
     elif width == 2:
         second, third = repeat(header[2]), repeat(header[3])
         for at in range(0, count, 64):
+            prefetch(upcoming + at)
             group = load(symbols, at)
             low, high = neither(group, first, third), neither(group, first, second)
             store_word(codes, at >> 2, low)
@@ -116,6 +125,7 @@ def _encode_level(symbols: Bytes, count: int, header: Bytes, table: Bytes, codes
             symbol = np.int64(header[code + 1])
             table[symbol], lowest, highest = code, min(lowest, symbol), max(highest, symbol)
         for at in range(0, count, 64):
+            prefetch(upcoming + at)
             group, escaping = load(symbols, at), _ALL
             named = look_up(table, lowest, highest, group, escape)
             for bit in range(width):
@@ -128,18 +138,20 @@ def _encode_level(symbols: Bytes, count: int, header: Bytes, table: Bytes, codes
 
 
 @compiled
-def _decode_level(level: Bytes, escaped: Bytes, table: Bytes, out: Bytes) -> None:
-    """Writes whole groups. An escape in the filling takes a byte of slack, and gives one."""
+def _decode_level(level: Bytes, escaped: Bytes, table: Bytes, out: Bytes, upcoming: int) -> int:
+    """Writes whole groups, and returns their length. An escape in the filling takes a byte of slack, and gives one."""
     width, first, taken = np.int64(level[0]), repeat(level[1]), 0
     codes = level[1 << width :]
     if width == 1:
         for at in range(0, len(codes), 8):
+            prefetch(upcoming + 8 * at)
             escaping = load_word(codes, at)
             store(out, 8 * at, load_chosen(escaped, taken, first, escaping))
             taken += count_bits(escaping)
     elif width == 2:
         second, third = repeat(level[2]), repeat(level[3])
         for at in range(0, len(codes), 16):
+            prefetch(upcoming + 4 * at)
             low, high = load_word(codes, at), load_word(codes, at + 8)
             named = choose(high, third, choose(low, second, first))
             store(out, 4 * at, load_chosen(escaped, taken, named, low & high))
@@ -147,6 +159,7 @@ def _decode_level(level: Bytes, escaped: Bytes, table: Bytes, out: Bytes) -> Non
     else:
         copy(level[1 : 1 << width], table)
         for index in range(len(codes) // (8 * width)):
+            prefetch(upcoming + 64 * index)
             group, escaping = repeat(0), _ALL
             for bit in range(width):
                 word = load_word(codes, 8 * (index * width + bit))
@@ -154,6 +167,7 @@ def _decode_level(level: Bytes, escaped: Bytes, table: Bytes, out: Bytes) -> Non
             named = look_up(table, 0, (1 << width) - 2, group, first)
             store(out, 64 * index, load_chosen(escaped, taken, named, escaping))
             taken += count_bits(escaping)
+    return 8 * len(codes) // width
 
 
 @compiled
