@@ -15,6 +15,7 @@ from torch import Tensor
 from mindspeed_npu.compression import side_work
 from mindspeed_npu.compression.call_sites import CallSite
 from mindspeed_npu.compression.container import DTYPES
+from mindspeed_npu.compression.holders import count_holders
 from mindspeed_npu.compression.tensors import Compressed, compress_with, decompress_into
 
 # The codec takes any bits, so the masks of dropout and attention go through it two entries to a value.
@@ -87,7 +88,7 @@ class SavedStorage:
         assert self._original is not None
         views = list(self._views)
         released = (
-            torch._C._storage_Use_Count(self.address) == len(views) + 1  # its Python object counts as one
+            count_holders(self.address) == len(views) + 1  # its Python object counts as one
             and sys.getrefcount(self._original) == _references_of_one_holder()
             and self._original.nbytes() == self.nbytes
         )
@@ -114,8 +115,11 @@ class SavedStorage:
                 for tally in {view.tally for view in views}:
                     tally.freed_bytes += self.nbytes - compressed.device_nbytes
 
-        streams = {*self._streams, side_work.current_stream(self.device)}
-        self._wait_for_encoding = side_work.start(encode, values, streams)
+        if side_work.can_overlap(self.device):
+            streams = {*self._streams, side_work.current_stream(self.device)}
+            self._wait_for_encoding = side_work.start(encode, values, streams)
+        else:
+            encode()
 
     def prefetch(self) -> bool:
         """Starts decoding, during backward. Returns whether there is anything to decode."""

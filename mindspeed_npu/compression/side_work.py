@@ -1,5 +1,6 @@
 """Runs the codec beside the model: on a worker thread for the CPU, and on a side stream for an accelerator."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,11 @@ _backlog: deque[Future[None]] = deque()
 def current_stream(device: torch.device) -> Stream:
     """None on the CPU."""
     return None if device.type == "cpu" else torch.get_device_module(device).current_stream(device)
+
+
+def can_overlap(device: torch.device) -> bool:
+    """On a single core, a worker would only take turns with the model, while both held their tensors."""
+    return device.type != "cpu" or not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) > 1
 
 
 def start(work: Callable[[], None], tensor: Tensor, after: Collection[Stream]) -> Wait:

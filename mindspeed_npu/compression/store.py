@@ -70,7 +70,8 @@ class Store:
             tensor = view.storage.read(view)
             if (backward := torch._C._current_graph_task_id()) != -1:
                 self._learn_order(view, backward)
-                self._prefetch_after(view)
+                if side_work.can_overlap(view.storage.device):
+                    self._prefetch_after(view)
             return tensor
 
     def _pause(self) -> None:

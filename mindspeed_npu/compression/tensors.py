@@ -106,6 +106,8 @@ def _encode(values: Tensor, table: SymbolTable) -> Segments | VendorPayload:
 
 def _flatten(tensor: Tensor) -> Tensor:
     """A view if the tensor is contiguous. A copy moves integers, so that no device can touch up a NaN."""
+    if tensor.stride() == (1,) and not (tensor.requires_grad or tensor.is_neg()):
+        return tensor
     tensor = tensor.detach().resolve_neg()
     if not tensor.is_contiguous():
         tensor = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int32).contiguous().view(tensor.dtype)

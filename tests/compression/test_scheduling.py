@@ -3,6 +3,7 @@
 import copy
 import gc
 import multiprocessing
+import os
 import threading
 import weakref
 from types import SimpleNamespace
@@ -28,6 +29,14 @@ def _nothing_left_by_other_tests():
     gc.collect()
     store.encode_all_released()
     store.finish()
+
+
+@pytest.fixture(autouse=True)
+def cores(monkeypatch):
+    """Two, whatever the machine has."""
+    cores = {0, 1}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: cores)
+    return cores
 
 
 def leaf(count=8192):
@@ -163,6 +172,19 @@ def test_decoding_runs_ahead_in_the_order_learnt_on_the_first_step():
         assert len(beside) == 4
         on_demand.append(beside.count(False))
     assert on_demand == [4, 1]
+
+
+def test_on_one_core_nothing_waits_for_a_worker_or_is_decoded_ahead(cores):
+    cores.remove(1)
+    (encoding, encodes), (decoding, decodes) = spy_on_threads("compress_with"), spy_on_threads("decompress_into")
+    x = leaf()
+    for _ in range(2):
+        with encoding, decoding:
+            with compress_activations() as stats:
+                loss = sines(x, 3)
+            assert_identical("gradient", *(torch.autograd.grad(each, x)[0] for each in (loss, sines(x, 3))))
+        assert stats.stored_bytes < stats.raw_bytes
+    assert encodes == decodes == [False] * 6
 
 
 def test_views_of_one_storage_are_encoded_once_and_decoded_once():

@@ -42,7 +42,7 @@ FAULTS = (
         "a saved tensor loses its values while something else still holds it",
         {
             "compression/saved.py": {
-                "torch._C._storage_Use_Count(self.address) == len(views) + 1": "True",
+                "count_holders(self.address) == len(views) + 1": "True",
                 "nothing = views[0].alias.new_empty(0)": "nothing = values.data.zero_().new_empty(0)",
             }
         },
