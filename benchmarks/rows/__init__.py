@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from conformance.devices import Device
 
 
+def _megatron(device: Device, size: str) -> dict[str, str]:
+    return {"megatron": "megatron-core"}
+
+
 def _codec_data(device: Device, size: str) -> dict[str, str]:
     return {"transformers": "transformers"} if size == "full" else {}
 
@@ -29,4 +33,10 @@ ROWS = {
     "adamw": Row("MasterAdamW"),
     "experts": Row("grouped_mlp, forward and backward"),
     "norm-linear": Row("norm_linear, forward and backward"),
+    "param-sync": Row("Parameter sync at DP 2 x EP 2", _megatron),
+    "step": Row("A whole Megatron step", _megatron),
+    "shares": Row("Each feature alone in that step", _megatron),
+    "growth": Row(
+        "Ten times each size", lambda *setting: _megatron(*setting) | _codec_data(*setting), by_default=False
+    ),
 }

@@ -1,0 +1,107 @@
+"""Ours at ten times each size, against ten times what it takes at the usual size. A ratio of 1 is linear growth."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from benchmarks import gpt
+from benchmarks.bench import Bench, Work, once
+from benchmarks.memory import tensor_memory
+from benchmarks.ranks import on_ranks
+from benchmarks.results import PEAK, BenchmarkError
+from benchmarks.rows import adamw, codec, experts, norm_linear
+from conformance.meters import collect_garbage
+from conformance.ranks import subgroup
+from conformance.training import Job
+from mindspeed_npu import compress, decompress, sync_params
+
+# Takes the multiple of the usual size, and builds all that the work needs.
+Builder = Callable[[int], Callable[[], object]]
+
+FACTOR = 10
+_LARGE, _LINEAR = "ten times the size", "10 x usual"
+_HOST_BYTES = 16 * 2**30
+_ROUNDS = 5
+
+
+def measure(bench: Bench) -> None:
+    available = psutil.virtual_memory().available
+    if not (bench.tiny or bench.subject.settings.device.is_hardware) and available < _HOST_BYTES:
+        raise BenchmarkError(f"growth needs {_HOST_BYTES >> 30} GiB of memory, and {available >> 30} are available")
+    # First, while this process holds little.
+    on_ranks(bench, 4, _measure_sync)
+    _compare(bench, "Codec, both ways, longer tensors", partial(_round_trip, bench, codec.saved_activations(bench)))
+    _compare(bench, "MasterAdamW, more parameters", partial(_update, bench))
+    for shape in experts.TINY if bench.tiny else experts.SPEEDUPS:
+        _compare(bench, f"grouped_mlp {tuple(shape)}, more experts and tokens", partial(_experts, bench, shape))
+    _compare(bench, "norm_linear, more rows", partial(_norm_linear, bench))
+    _compare(bench, "Whole step with all features, more layers", partial(_step, bench), rounds=2, warm_calls=3)
+    bench.note("Embeddings and the weight of norm_linear do not grow, which puts those ratios below 1.")
+
+
+def _compare(
+    bench: Bench, case: str, build: Builder, rounds: int = _ROUNDS, warm_calls: int = 2, ranks: bool = False
+) -> None:
+    # Freed pages are kept, and those of the case before may not suit this one.
+    collect_garbage()
+    ctypes.CDLL(None).malloc_trim(0)
+    works, peaks = {}, {}
+    for name, multiple in ((_LINEAR, 1), (_LARGE, FACTOR)):
+        with tensor_memory(bench.device) as peak_of:
+            works[name] = Work(build(multiple))
+            for _ in range(warm_calls - 1):
+                works[name].run()
+            peaks[name] = peak_of(works[name].run)
+    readings = bench.race(works, rounds, warm=True, ranks=ranks) | once(PEAK, peaks)
+    for samples in readings.values():
+        samples[_LINEAR] = [FACTOR * sample for sample in samples[_LINEAR]]
+    bench.record(case, readings, [_LINEAR], ours=_LARGE)
+
+
+def _round_trip(bench: Bench, saved: list[torch.Tensor], multiple: int) -> Callable[[], object]:
+    tensors = [tensor.repeat(multiple).to(bench.device) for tensor in saved]
+
+    def run() -> None:
+        for code in [compress(tensor) for tensor in tensors]:
+            decompress(code)
+
+    return run
+
+
+def _update(bench: Bench, multiple: int) -> Callable[[], object]:
+    _, optimizer = adamw.ours(bench, multiple * 2 ** adamw.exponent_of_size(bench))
+    return optimizer.step
+
+
+def _experts(bench: Bench, shape: experts.Shape, multiple: int) -> Callable[[], object]:
+    larger = shape._replace(experts=multiple * shape.experts, tokens=multiple * shape.tokens)
+    return experts.ours(experts.case_of(bench, larger, "uniform"))
+
+
+def _norm_linear(bench: Bench, multiple: int) -> Callable[[], object]:
+    return partial(norm_linear.ours, norm_linear.case_of(bench, multiple * norm_linear.shape_of(bench)[0], "RMSNorm"))
+
+
+def _step(bench: Bench, multiple: int) -> Callable[[], object]:
+    gpt.join_world_of_one(bench)
+    run = gpt.run_of(bench, gpt.ALL)
+    job = Job(bench.subject, replace(run, model=replace(run.model, layers=multiple * run.model.layers)))
+    del job.atlas
+    return gpt.stepping(job).run
+
+
+def _measure_sync(bench: Bench) -> None:
+    expert_group = subgroup(2, stride=2)
+
+    def build(multiple: int) -> Callable[[], object]:
+        # About the two buckets that a rank holds of the whole-step model at EP 2.
+        unit = multiple * (2**8 if bench.tiny else 2**20)
+        dense, expert = ([torch.zeros(units * unit, dtype=torch.bfloat16, device=bench.device)] for units in (10, 18))
+        return partial(sync_params, dense, expert, dense_group=dist.group.WORLD, expert_group=expert_group)
+
+    _compare(bench, "sync_params on four ranks, longer buckets", build, ranks=True)
