@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from unittest import SkipTest
 
 from conformance import evidence, watchdog
 from conformance.ranks.hosts import Hosts
@@ -64,6 +65,8 @@ class RankPool:
         except BaseException:
             self._kill_ranks()
             raise
+        if reason := next(filter(None, (reply.not_run for reply in replies.values())), None):
+            raise SkipTest(reason)
         return [replies[index].result for index in range(size)]
 
     def close(self) -> None:
@@ -120,7 +123,7 @@ class Ranks:
         """Calls the module-level `function(subject, *arguments)` on every rank, and returns the results by rank.
 
         Arguments and results are pickled, so their tensors must be on the host. A rank that has not answered
-        after `seconds`, by default the run's --timeout, has hung.
+        after `seconds`, by default the run's --timeout, has hung. A `SkipTest` on a rank is raised here again.
         """
         seconds = seconds or self.subject.settings.hang_seconds
         watchdog.allow(seconds)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
@@ -53,6 +54,8 @@ class Task:
 class Reply:
     result: Any = None
     failure: str | None = None
+    # Why the task cannot run here, if it raised SkipTest.
+    not_run: str | None = None
     gathered: evidence.Evidence = field(default_factory=evidence.Evidence)
 
 
@@ -85,6 +88,8 @@ def _perform(rank: int, card: int, message: bytes) -> bytes:
         with task.subject.kernels():
             result = task.function(task.subject, *task.arguments)
         return pickle.dumps(Reply(result, gathered=evidence.take()))
+    except SkipTest as reason:
+        return pickle.dumps(Reply(not_run=str(reason), gathered=evidence.take()))
     except BaseException:  # noqa: BLE001 - the driver raises it; pytest.fail and sys.exit are no Exceptions
         return pickle.dumps(Reply(failure=f"raised:\n{traceback.format_exc()}", gathered=evidence.take()))
     finally:

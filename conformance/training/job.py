@@ -7,26 +7,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
-from megatron.core.activations import squared_relu
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import DistributedOptimizer, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
-from megatron.core.transformer.moe.moe_utils import get_moe_layer_wise_logging_tracker
 from torch import Tensor
 
 from conformance.subject import Subject
-from conformance.training import groups
+from conformance.training import groups, versions
 from conformance.training.atlas import Atlas, Part
 from conformance.training.description import Run
 from mindspeed_npu import megatron as adaptor
 
 LEARNING_RATE = 1e-2
-_ACTIVATIONS = {"swiglu": F.silu, "geglu": F.gelu, "gelu": F.gelu, "squared_relu": squared_relu}
+_ACTIVATIONS = {"swiglu": F.silu, "geglu": F.gelu, "gelu": F.gelu, "squared_relu": versions.squared_relu}
 
 # Otherwise every `enable` prints a line.
 logging.getLogger("mindspeed_npu").addHandler(logging.NullHandler())
@@ -69,7 +66,7 @@ def transformer_config(run: Run) -> Any:
             "moe_token_dispatcher_type": model.dispatcher,
             "moe_aux_loss_coeff": 0.01,
         }
-    return TransformerConfig(**{**keywords, **model.config})
+    return versions.transformer_config(**{**keywords, **model.config})
 
 
 class Job:
@@ -110,7 +107,7 @@ class Job:
         """Runs the batch of that number, dropout masks included, and returns this rank's microbatch losses."""
         self.activate()
         model_parallel_cuda_manual_seed(self.run.seed + batch)
-        get_moe_layer_wise_logging_tracker().clear()
+        versions.forget_auxiliary_losses()
         if not forward_only:
             for chunk in self.chunks:
                 chunk.zero_grad_buffer()
@@ -200,17 +197,17 @@ class Job:
 
     def _build_model(self, stage: int) -> Any:
         layout, model = self.run.layout, self.run.model
-        vp_stage = stage if layout.virtual_stages > 1 else None
+        chunk = versions.enter_chunk(stage if layout.virtual_stages > 1 else None)
         keywords = {
             "vocab_size": model.vocabulary,
             "max_sequence_length": model.sequence,
-            "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
-            "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+            "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, **chunk),
+            "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, **chunk),
             "share_embeddings_and_output_weights": model.tied_embeddings,
             "position_embedding_type": "rope" if layout.cp == 1 else "learned_absolute",
-            "vp_stage": vp_stage,
+            **chunk,
         }
-        spec = get_gpt_decoder_block_spec(self.config, False, model.norm, vp_stage=vp_stage)
+        spec = get_gpt_decoder_block_spec(self.config, False, model.norm, **chunk)
         return GPTModel(self.config, spec, **{**keywords, **model.gpt}).to(self.device)
 
     def _initialize(self) -> None:
@@ -250,7 +247,9 @@ class Job:
             # Low enough to clip on every step.
             "clip_grad": 0.1,
         }
-        return get_megatron_optimizer(OptimizerConfig(**{**keywords, **self.run.optimizer_config}), self.chunks)
+        return get_megatron_optimizer(
+            versions.optimizer_config(**{**keywords, **self.run.optimizer_config}), self.chunks
+        )
 
 
 def _mean_loss(token_losses: Tensor) -> tuple[Tensor, Tensor]:

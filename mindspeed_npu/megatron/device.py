@@ -184,7 +184,7 @@ def move_to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = Fals
 
 
 def gathering_unevenly(gather: Function) -> Function:
-    def call(input_: Tensor, group: Any, output_split_sizes: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def call(input_: Tensor, group: Any = None, output_split_sizes: Any = None, *args: Any, **kwargs: Any) -> Any:
         if output_split_sizes is None or group.size() == 1:
             return gather(input_, group, output_split_sizes, *args, **kwargs)
         sizes = [int(size) for size in output_split_sizes]
@@ -192,6 +192,18 @@ def gathering_unevenly(gather: Function) -> Function:
         copies = torch.cat([input_] * len(sizes))
         torch.distributed.all_to_all_single(output, copies, sizes, [len(input_)] * len(sizes), group=group)
         return output
+
+    return call
+
+
+def scattering_unevenly(reduce_scatter: Function) -> Function:
+    def call(output: Tensor, input_list: list[Tensor], *args: Any, group: Any = None, **kwargs: Any) -> Any:
+        if args or kwargs:
+            return reduce_scatter(output, input_list, *args, **kwargs, **({} if group is None else {"group": group}))
+        total = torch.cat(input_list)
+        torch.distributed.all_reduce(total, group=group)
+        output.copy_(total.split([len(part) for part in input_list])[torch.distributed.get_rank(group)])
+        return None
 
     return call
 

@@ -27,12 +27,22 @@ def with_selector(start_param_sync: Callable[..., None]) -> Callable[..., None]:
 
 def split_param_sync(chain: Any) -> None:
     """Labels each member of a ChainedOptimizer, in `is_moe_param`, and confines its step to that group."""
+    _check_chunks(chain.model_chunks)
     for optimizer in chain.chained_optimizers:
         if not hasattr(optimizer, "is_moe_param"):
             optimizer.is_moe_param = _group_of(optimizer)
             optimizer.step_with_ready_grads = partial(_step, optimizer, optimizer.step_with_ready_grads)
     if chain.chained_optimizers and getattr(chain.config, "overlap_param_gather_with_optimizer_step", False):
         chain.step_with_ready_grads = partial(_step_and_dispatch, chain.chained_optimizers)
+
+
+def _check_chunks(chunks: Iterable[Any]) -> None:
+    from megatron.core.distributed import DistributedDataParallel
+
+    for chunk in chunks:
+        for name in _OTHER_BUCKETS.values():
+            if isinstance(chunk, DistributedDataParallel) and not hasattr(chunk, name):
+                raise ImportError(f"mindspeed_npu needs DistributedDataParallel.{name}, which this version lacks")
 
 
 def _group_of(optimizer: Any) -> str | None:

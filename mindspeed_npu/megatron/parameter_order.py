@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_npu.megatron import versions
 from mindspeed_npu.megatron.options import spell
 
 Function = Callable[..., Any]
@@ -20,7 +21,7 @@ Pairs = Iterable[tuple[Tensor, Tensor]]
 
 _KEY, _VERSION = "mindspeed_npu_parameter_order", 1
 _STORED_BY_NAME = ("fully_reshardable", "fully_sharded_model_space", "fsdp_dtensor")
-_ADVICE = "To switch, save with sharded_state_dict, in the fully_reshardable form for the distributed optimizer"
+_ADVICE = "To switch, save with sharded_state_dict, and for the distributed optimizer in a form that reshards TP"
 
 
 def check(optimizer: Any, saved: dict[Any, Any], pairs: Pairs) -> None:
@@ -56,7 +57,7 @@ def gathered_pairs(optimizer: Any, masters: Iterable[Tensor]) -> Pairs:
 def _flags_of(optimizer: Any) -> list[str]:
     """A module that moves its parameters from stock's place names its flag in their `reordered_by`."""
     # FSDP stores its state by name.
-    if optimizer.is_stub_optimizer or getattr(getattr(optimizer, "ddp_config", None), "use_megatron_fsdp", False):
+    if optimizer.is_stub_optimizer or versions.uses_fsdp(optimizer):
         return []
     if _is_distributed(optimizer):
         params = [param for chunk in optimizer.model_chunks for param in chunk.parameters()]
@@ -110,7 +111,7 @@ def _check_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
     if not _is_distributed(optimizer):
         weights, masters = getattr(optimizer, "float16_groups", ()), state_dict.get("fp32_from_fp16_params", ())
         check(optimizer, _inner(state_dict), zip(_flat(weights), _flat(masters), strict=False))
-    elif form == "dp_reshardable":
+    elif form == versions.form_by_bucket():
         check(optimizer, _inner(state_dict), _shard_pairs(optimizer, state_dict["param_state"]))
     elif form not in _STORED_BY_NAME and _KEY in _inner(state_dict):
         # The gathered state is judged when it comes, but by then the step count would have changed.
@@ -158,7 +159,7 @@ def _agree(*checks: tuple[Function, Any, Any], shared: bool) -> None:
 def _agree_on_state_dicts(members: list[Any], state_dicts: Iterable[Any]) -> None:
     pairs = [(m, state) for m, state in zip(members, state_dicts, strict=False) if not m.is_stub_optimizer]
     forms = [state.get("param_state_sharding_type") for _, state in pairs]
-    _agree(*((_check_state_dict, *pair) for pair in pairs), shared="dp_reshardable" in forms)
+    _agree(*((_check_state_dict, *pair) for pair in pairs), shared=versions.form_by_bucket() in forms)
     if "dp_zero_gather_scatter" in forms and not _loads_all_or_nothing():
         _agree(*((_check_gathered, member, state["param_state"]) for member, state in pairs), shared=True)
 

@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch.utils._device import _device_constructors
 
-from mindspeed_npu.megatron import compression, failed_reads, fp8, param_sync, parameter_order, repairs, seams, versions
+from mindspeed_npu.megatron import compression, failed_reads, fp8, param_sync, parameter_order, repairs, seams
 from mindspeed_npu.megatron import device as stand_in
 from mindspeed_npu.megatron.observed import patches as for_observers
-from mindspeed_npu.megatron.patching import Patch, assign, wrap
+from mindspeed_npu.megatron.patching import Patch, add, assign, require, wrap
+from mindspeed_npu.megatron.versions.patches import patches as by_release
 
 _TORCH_NORM = "megatron.core.transformer.torch_norm:WrappedTorchNorm"
 _LINEAR_FUNCTION = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
@@ -78,11 +79,18 @@ _SEAMS = [
         seams.building_groups,
         "creates no gloo group under --disable-gloo-group",
     ),
-    wrap(
-        "megatron.core.process_groups_config:ProcessGroupCollection",
-        "setup_process_groups_for_optimizer",
-        seams.choosing_optimizer_groups,
-        "asks for no gloo group under --disable-gloo-group",
+]
+
+_NEEDED = [
+    require(
+        _DISTRIBUTED_OPTIMIZER,
+        "_copy_main_params_to_model_params _copy_model_params_to_main_params load_parameter_state",
+        "aliased masters replace these",
+    ),
+    require(
+        f"{_OPTIMIZERS}:Float16OptimizerWithFloat16Params",
+        "_get_model_and_main_params_data_float16 _copy_model_params_to_main_params step_with_ready_grads",
+        "and these",
     ),
 ]
 
@@ -131,12 +139,6 @@ _REPAIRS = [
         "loading looks for a step count among the per-element tensors, and changes fp32 parameters under autograd",
     ),
     wrap(
-        _DISTRIBUTED_OPTIMIZER,
-        "sharded_param_state_fully_reshardable",
-        repairs.sharding_unpadded,
-        "it cuts the gathered state, which has no padding, at padded offsets: checkpoints are silently wrong",
-    ),
-    wrap(
         "megatron.core.tensor_parallel.layers:RowParallelLinear",
         "forward",
         repairs.returning_own_output,
@@ -147,12 +149,6 @@ _REPAIRS = [
         "forward",
         repairs.returning_no_parameter,
         "a recomputed MLP returns its bias, which then depends on itself: backward never ends",
-    ),
-    wrap(
-        "megatron.core.tensor_parallel.random:CheckpointWithoutOutput",
-        "__init__",
-        repairs.building_checkpoint,
-        "selective recompute takes fp8=False for true, and calls TransformerEngine",
     ),
 ]
 
@@ -174,7 +170,7 @@ _PARAMETER_ORDER = [
 
 def patches_for(device: str) -> list[Patch]:
     """The table for one device. A later row wraps an earlier one, and torch changes after Megatron is imported."""
-    patches = [*_REPAIRS, *_SEAMS, *_PARAMETER_ORDER, *for_observers(), *_after_import()]
+    patches = [*by_release(), *_NEEDED, *_REPAIRS, *_SEAMS, *_PARAMETER_ORDER, *for_observers(), *_after_import()]
     if device != "cuda":
         patches += [*(_for_cpu() if device == "cpu" else _for_npu()), *_without_cuda(device)]
     return patches
@@ -182,29 +178,17 @@ def patches_for(device: str) -> list[Patch]:
 
 def _after_import() -> Iterator[Patch]:
     from megatron.core.tensor_parallel import layers
-    from megatron.core.transformer.moe import moe_utils
 
     from mindspeed_npu.megatron import recompute
     from mindspeed_npu.megatron.layernorm_linear import deferred_wgrad, wgrad_accumulation
 
-    yield wrap(
-        *versions.full_recompute(),
-        compression.compressing_checkpoints,
-        "compresses the layer inputs that full recompute saves outside the layers",
-    )
     yield Patch(
         "mindspeed_npu.recompute",
         "a rerun must draw the same numbers from the model-parallel generators",
         recompute.rewinding_rng_tracker,
     )
-    if not hasattr(moe_utils, "te_general_gemm"):
-        yield assign(
-            moe_utils.__name__,
-            {"te_general_gemm": None},
-            "the MoE router reads this name, which only TransformerEngine defines",
-        )
     if not layers._grad_accum_fusion_available:
-        yield assign(
+        yield add(
             layers.__name__,
             {"_grad_accum_fusion_available": True, "fused_weight_gradient_mlp_cuda": wgrad_accumulation},
             "gradient accumulation fusion needs an extension of apex",
@@ -223,7 +207,14 @@ def _after_import() -> Iterator[Patch]:
 
 
 def _for_cpu() -> list[Patch]:
+    scatter = wrap(
+        "torch.distributed",
+        "reduce_scatter",
+        stand_in.scattering_unevenly,
+        "before torch 2.8 gloo cannot reduce-scatter unequal sizes, which expert TP needs",
+    )
     return [
+        *([scatter] if torch.__version__ < "2.8" else []),
         wrap(
             "megatron.core.tensor_parallel.mappings",
             "_gather_along_first_dim",

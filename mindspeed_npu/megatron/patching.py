@@ -1,9 +1,9 @@
 """Changes to other people's modules and classes that can be undone exactly."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
-from pkgutil import resolve_name
+from importlib import import_module
 from typing import Any, NamedTuple
 
 _ABSENT = object()
@@ -18,13 +18,40 @@ class Patch(NamedTuple):
 
 
 def assign(owner: str, values: Mapping[str, Any], reason: str) -> Patch:
-    """Sets attributes of `owner`, which is "module" or "module:Class"."""
+    """Replaces attributes of `owner`, which is "module" or "module:Class"."""
+    return _patch(owner, {name: partial(_in_place_of, value) for name, value in values.items()}, reason)
+
+
+def add(owner: str, values: Mapping[str, Any], reason: str) -> Patch:
+    """As `assign`, for attributes that `owner` may lack."""
     return _patch(owner, {name: partial(_constant, value) for name, value in values.items()}, reason)
+
+
+def require(owner: str, names: str, reason: str) -> Patch:
+    """Changes nothing. It is for names that a subclass of ours overrides, which would otherwise just go uncalled."""
+
+    def check() -> AbstractContextManager[None]:
+        for name in names.split():
+            _existing(_resolved(owner), name)
+        return nullcontext()
+
+    return Patch(f"{owner}: {', '.join(names.split())}", reason, check)
 
 
 def wrap(owner: str, names: str, wrapper: Callable[[Any], Any], reason: str) -> Patch:
     """Replaces each function or method in the space-separated `names` by `wrapper(original)`."""
     return _patch(owner, dict.fromkeys(names.split(), partial(_wrapped, wrapper)), reason)
+
+
+@contextmanager
+def instead(owner: Any, **values: Any) -> Iterator[None]:
+    """Replaces attributes of a module for the length of one call into it."""
+    before = {name: _existing(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
 
 
 def _patch(owner: str, makers: Mapping[str, Callable[[Any, str], Any]], reason: str) -> Patch:
@@ -35,17 +62,31 @@ def _constant(value: Any, owner: Any, name: str) -> Any:
     return value
 
 
-def _wrapped(wrapper: Callable[[Any], Any], owner: Any, name: str) -> Any:
+def _in_place_of(value: Any, owner: Any, name: str) -> Any:
+    _existing(owner, name)
+    return value
+
+
+def _resolved(owner: str) -> Any:
+    module, _, name = owner.partition(":")
+    return _existing(import_module(module), name) if name else import_module(module)
+
+
+def _existing(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise ImportError(f"mindspeed_npu needs {owner.__name__}.{name}, which this version lacks")
-    original = getattr(owner, name)
+    return getattr(owner, name)
+
+
+def _wrapped(wrapper: Callable[[Any], Any], owner: Any, name: str) -> Any:
+    original = _existing(owner, name)
     replacement = wraps(original)(wrapper(original))
     return staticmethod(replacement) if isinstance(vars(owner).get(name), staticmethod) else replacement
 
 
 @contextmanager
 def _replaced(owner_name: str, makers: Mapping[str, Callable[[Any, str], Any]]) -> Iterator[None]:
-    owner = resolve_name(owner_name if ":" in owner_name else f"{owner_name}:")
+    owner = _resolved(owner_name)
     with ExitStack() as undo:
         for name, make in makers.items():
             # vars, not getattr: an inherited attribute is restored by deleting ours.

@@ -8,9 +8,9 @@ import torch
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
+from mindspeed_npu.megatron import versions
 from mindspeed_npu.megatron.options import Options
 from mindspeed_npu.recompute import CheckpointWithoutOutput, rewinding
 
@@ -55,10 +55,7 @@ def adapt_layer(layer: Any, options: Options) -> None:
 
 def _place_of(layer: Any) -> tuple[int, int, int]:
     """The layer's chunk, this rank's count of chunks, and the layer's index in its chunk, however uneven they are."""
-    chunks, rank = layer.config.virtual_pipeline_model_parallel_size, layer.pg_collection.pp.rank()
-    starts = [
-        get_transformer_layer_offset(layer.config, stage, rank) for stage in (range(chunks) if chunks else [None])
-    ]
+    starts = versions.layers_before_chunks(layer)
     chunk = max((stage for stage, start in enumerate(starts) if start < layer.layer_number), default=0)
     return chunk, len(starts), layer.layer_number - 1 - starts[chunk]
 

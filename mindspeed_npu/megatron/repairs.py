@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mindspeed_npu.megatron import versions
+
 Function = Callable[..., Any]
 
 
@@ -53,7 +55,7 @@ def building_norm(new: Function) -> Function:
 
 
 def _uses_torch_adam(optimizer: Any) -> bool:
-    return isinstance(optimizer.optimizer, torch.optim.Adam) and not optimizer.ddp_config.use_megatron_fsdp
+    return isinstance(optimizer.optimizer, torch.optim.Adam) and not versions.uses_fsdp(optimizer)
 
 
 def _start_state(adam: torch.optim.Optimizer, param: Tensor) -> None:

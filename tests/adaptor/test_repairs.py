@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import dist_checkpointing
 
 from conformance.compare import assert_identical, assert_share
 from conformance.tolerances import WORKING_ROUNDOFF
-from conformance.training import Job, Layout, Model, Run
+from conformance.training import Job, Layout, Model, Run, versions
 
 # Odd sizes, so that buckets other than the last end in padding.
 PADDED = Run(model=Model(layers=1, hidden=24, ffn=40, bias=True), overlap=True, bucket_size=1000, microbatches=1)
@@ -17,10 +17,7 @@ MOE = Run(Layout(ep=2), Model(layers=1, experts=2), microbatches=1)
 
 
 def sharded_state(job, sharding, is_loading):
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    metadata = {"distrib_optim_sharding_type": sharding, "dp_cp_group": group}
-    model = job.models[0].sharded_state_dict(metadata=metadata)
-    return {"model": model, "optimizer": job.optimizer.sharded_state_dict(model, is_loading, metadata=metadata)}
+    return versions.sharded_state(job.models, job.optimizer, sharding, loading=is_loading)
 
 
 def resume(subject, run, steps, sharding, folder):
@@ -36,9 +33,10 @@ def resume(subject, run, steps, sharding, folder):
         second.optimizer.load_state_dict(first.optimizer.state_dict())
         second.optimizer.load_parameter_state(f"{folder}/state")
     else:
-        dist_checkpointing.save(sharded_state(first, sharding, False), folder)
+        with versions.saving_in_process():
+            dist_checkpointing.save(sharded_state(first, sharding, False), folder)
         loaded = dist_checkpointing.load(sharded_state(second, sharding, True), folder)
-        second.models[0].load_state_dict(loaded["model"])
+        second.models[0].load_state_dict(loaded["model0"])
         second.optimizer.load_state_dict(loaded["optimizer"])
     for job in (first, second):
         job.train(steps)

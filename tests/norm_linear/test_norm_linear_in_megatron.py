@@ -14,7 +14,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from conformance.compare import assert_identical
 from conformance.contracts.norm_linear.layers import building, fused_layer
-from conformance.training import Job, Layout, Model, Run
+from conformance.training import Job, Layout, Model, Run, versions
 from mindspeed_npu import CheckpointWithoutOutput
 from mindspeed_npu.megatron.layernorm_linear import LayerNormColumnParallelLinear, adapt_submodules
 from mindspeed_npu.megatron.options import Options
@@ -82,7 +82,8 @@ def test_extra_state_is_forgiven_and_no_other_key(ranks):
 
 def cross(subject, saved, loaded, folder):
     source = Job(subject, replace(saved, model=GATED_WITH_BIASES, seed=1))
-    dist_checkpointing.save(source.models[0].sharded_state_dict(), folder)
+    with versions.saving_in_process():
+        dist_checkpointing.save(source.models[0].sharded_state_dict(), folder)
     expected = source.weights()
     target = Job(subject, replace(loaded, model=GATED_WITH_BIASES))
     (model,) = target.models
@@ -102,16 +103,15 @@ def test_distributed_checkpoints_cross_and_reshard(ranks, saved, loaded, tmp_pat
 
 
 def resume_with_the_flag(subject, folder):
-    def sharded(job, **keywords):
-        model = job.models[0].sharded_state_dict()
-        metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
-        return {"model": model, "optimizer": job.optimizer.sharded_state_dict(model, metadata=metadata, **keywords)}
+    def sharded(job, loading=False):
+        return versions.sharded_state(job.models, job.optimizer, "fully_reshardable", loading=loading)
 
     stock = Job(subject, Run(model=GATED_WITH_BIASES, seed=1))
     stock.train(0)
-    dist_checkpointing.save(sharded(stock), folder)
+    with versions.saving_in_process():
+        dist_checkpointing.save(sharded(stock), folder)
     fused = Job(subject, Run(model=GATED_WITH_BIASES, options=FUSED))
-    fused.optimizer.load_state_dict(dist_checkpointing.load(sharded(fused, is_loading=True), folder)["optimizer"])
+    fused.optimizer.load_state_dict(dist_checkpointing.load(sharded(fused, loading=True), folder)["optimizer"])
     for name in ("param", "exp_avg", "exp_avg_sq"):
         assert_identical(name, fused.optimizer_state(name), stock.optimizer_state(name))
 

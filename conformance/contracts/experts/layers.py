@@ -11,17 +11,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
-from megatron.core.transformer.spec_utils import build_module
-from megatron.core.utils import get_pg_rank
 
 from conformance.bounds import Bounded
 from conformance.bounds.grouped_mlp import grouped_mlp_bounds
 from conformance.compare import Mismatch, assert_within
 from conformance.contracts.experts.cases import GATED, Call, Routing
 from conformance.strategies import Fill
-from conformance.training import Layout, Model, Run, enable, transformer_config, use_layout
+from conformance.training import Layout, Model, Run, enable, transformer_config, use_layout, versions
+from mindspeed_npu.megatron.versions.moe import rank_in
 
 GROUPED = {"moe_grouped_gemm": True}
 # What each path adds to `--moe-grouped-gemm`, and the dispatcher that it runs on.
@@ -48,8 +46,8 @@ def building(subject, layout, **options):
 
 def moe_layer(subject, layout, model, options, *, grouped_spec=False):
     with building(subject, layout, **options):
-        spec = get_moe_module_spec(False, model.experts, grouped_spec, grouped_spec)
-        return build_module(spec, config=transformer_config(Run(layout, model)), layer_number=1).to(subject.device)
+        spec = versions.moe_spec(model.experts, grouped=grouped_spec)
+        return versions.build(spec, config=transformer_config(Run(layout, model)), layer_number=1).to(subject.device)
 
 
 def own_slices(layer, of=lambda weight: weight.detach()):
@@ -60,7 +58,7 @@ def own_slices(layer, of=lambda weight: weight.detach()):
         pairs = zip(w1, w2, strict=True)
     else:
         pairs = [(of(mlp.linear_fc1.weight).t(), of(mlp.linear_fc2.weight).t()) for mlp in experts.local_experts]
-    keys = [(expert, get_pg_rank(experts.tp_group)) for expert in layer.local_expert_indices]
+    keys = [(expert, rank_in(versions.expert_tp_group(experts))) for expert in layer.local_expert_indices]
     return dict(zip(keys, pairs, strict=True))
 
 
@@ -171,7 +169,7 @@ class LayerCase:
         tokens, probs, routed, upstream = map(subject.place, self.batch(dist.get_rank()))
         tokens.requires_grad_("tokens" not in self.frozen)
         probs.requires_grad_()
-        layer.route = lambda *_: (probs, routed)
+        layer.router.forward = lambda *_, **__: (probs, routed)
         return layer(tokens[:, None])[0][:, 0], tokens, probs, upstream
 
 

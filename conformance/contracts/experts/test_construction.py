@@ -1,6 +1,6 @@
 """How the experts are built, refused, saved and loaded."""
 
-import queue
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -9,22 +9,19 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.strategies import filesystem_async
-from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
-from megatron.core.transformer.moe import grouped_gemm_util
-from megatron.core.transformer.spec_utils import build_module
-from megatron.core.utils import get_pg_size
 
 from conformance.compare import assert_identical
 from conformance.contract import contract
 from conformance.contracts.experts.layers import GROUPED, building, moe_layer, own_slices
 from conformance.strategies import Fill
-from conformance.training import Layout, Model, Run, transformer_config
+from conformance.training import Layout, Model, Run, transformer_config, versions
 from conformance.training.groups import parallel_globals
+from mindspeed_npu.megatron.versions.moe import size_of
 
 MODEL = Model(hidden=8, ffn=12, experts=4)
 EP2, TP2 = Layout(ep=2), Layout(tp=2)
 WHOLE = {**GROUPED, "moe_tp_extend_ep": True}
+STOCK_KINDS = ("SequentialMLP", "GroupedMLP") if versions.HAS_GROUPED_MLP else ("SequentialMLP",)
 
 
 def first_weights(subject, layout, model, options):
@@ -61,13 +58,13 @@ def build_and_fail(subject):
         raise MemoryError
 
     with building(subject, TP2, **WHOLE):
-        spec, config = get_moe_module_spec(False, MODEL.experts), transformer_config(Run(TP2, MODEL))
+        spec, config = versions.moe_spec(MODEL.experts), transformer_config(Run(TP2, MODEL))
         before = parallel_globals(), dict(vars(config)), repr(spec)
-        build_module(spec, config=config)
+        versions.build(spec, config=config)
         assert (parallel_globals(), vars(config), repr(spec)) == before
         config.output_layer_init_method = refuse
         with pytest.raises(MemoryError):
-            build_module(spec, config=config)
+            versions.build(spec, config=config)
         assert parallel_globals() == before[0]
 
 
@@ -108,17 +105,21 @@ def refuse_without_grouping(subject):
     marked = {"prof_file": "unused"}
     with pytest.raises(ValueError, match=r"moe_apply_probs_on_input.*moe_router_topk"):
         moe_layer(subject, EP2, replace(MODEL, config={"moe_apply_probs_on_input": True}), marked)
-    for options in ({}, marked):
+
+
+def refuse_grouped_mlp(subject):
+    for options in ({}, {"prof_file": "unused"}):
         with (
-            mock.patch.object(grouped_gemm_util, "grouped_gemm", None),
+            mock.patch.object(versions.grouped_gemm_library(), "grouped_gemm", None),
             pytest.raises(ValueError, match=r"enable\(moe_grouped_gemm=True\)"),
         ):
             moe_layer(subject, EP2, MODEL, options, grouped_spec=True)
 
 
 @contract("experts", ranks=2)
-def test_other_experts_that_cannot_work_are_refused_too(ranks):
-    ranks.run(refuse_without_grouping)
+@pytest.mark.parametrize("refuse", [refuse_without_grouping, refuse_grouped_mlp], ids=["sequential", "GroupedMLP"])
+def test_other_experts_that_cannot_work_are_refused_too(ranks, refuse):
+    ranks.run(refuse)
 
 
 @dataclass(frozen=True)
@@ -131,15 +132,16 @@ class Holder:
     def build(self, subject, model):
         options = {"ours": GROUPED, "whole": WHOLE}.get(self.kind, {})
         # Megatron's GroupedMLP needs a CUDA library to compute, but not to save or load.
-        with mock.patch.object(grouped_gemm_util, "assert_grouped_gemm_is_available"):
-            layer = moe_layer(subject, self.layout, model, options, grouped_spec=self.kind == "GroupedMLP")
+        library = versions.grouped_gemm_library() if (grouped := self.kind == "GroupedMLP") else None
+        with mock.patch.object(library, "assert_grouped_gemm_is_available") if grouped else nullcontext():
+            layer = moe_layer(subject, self.layout, model, options, grouped_spec=grouped)
         assert type(layer.experts).__name__ == ("GroupedExperts" if options else self.kind)
         return layer
 
 
 def known_slices(layer, model):
     """What `own_slices` is to hold: slices of experts that depend on the model alone."""
-    halves, size = 2 if model.activation.endswith("glu") else 1, get_pg_size(layer.experts.tp_group)
+    halves, size = 2 if model.activation.endswith("glu") else 1, size_of(versions.expert_tp_group(layer.experts))
     w1 = Fill().make([model.experts, model.hidden, halves, size, model.ffn // size], model.dtype)
     w2 = Fill(1).make([model.experts, size, model.ffn // size, model.hidden], model.dtype)
     return {(e, rank): (w1[e, :, :, rank].flatten(1), w2[e, rank]) for e, rank in own_slices(layer)}
@@ -158,8 +160,7 @@ def save_and_load(subject, model, saver, loaders, singleton, folder):
         metadata = {"dp_cp_group": group, "singleton_local_shards": singleton}
         return layer.experts.sharded_state_dict("mlp.experts.", ((0, 0, 1),), metadata)
 
-    # Megatron's own queue starts an interpreter that imports torch again, for the sake of asynchronous saves.
-    with mock.patch.object(filesystem_async, "_get_write_results_queue", queue.Queue):
+    with versions.saving_in_process():
         dist_checkpointing.save(sharded(with_known_weights(saver.build(subject, model), model)), folder)
     dist.barrier()
     for loader in loaders:
@@ -173,7 +174,8 @@ def save_and_load(subject, model, saver, loaders, singleton, folder):
 @pytest.mark.parametrize(("activation", "singleton"), [("swiglu", False), ("swiglu", True), ("gelu", False)])
 @pytest.mark.parametrize("saver", ["ours", "SequentialMLP", "GroupedMLP"])
 def test_checkpoints_interchange_and_reshard(ranks, tmp_path, saver, activation, singleton):
-    kinds = ["SequentialMLP", "GroupedMLP", "whole"] if saver == "ours" else ["ours"]
+    versions.require(versions.HAS_SINGLETON_SHARDS or not singleton, "singleton_local_shards")
+    kinds = [*STOCK_KINDS, "whole"] if saver == "ours" else ["ours"]
     loaders = [*(Holder(kind, TP2) for kind in kinds), Holder("ours", Layout()), Holder("ours", EP2)]
     saved = Holder(saver, TP2 if singleton or activation == "gelu" else EP2)
     ranks.run(save_and_load, replace(MODEL, activation=activation), saved, loaders, singleton, str(tmp_path))
@@ -186,7 +188,7 @@ def test_checkpoints_reshard_ep_and_tp_together(ranks, tmp_path):
 
 
 def load_plain_state(subject):
-    for kind in ("SequentialMLP", "GroupedMLP"):
+    for kind in STOCK_KINDS:
         state = with_known_weights(Holder(kind, TP2).build(subject, MODEL), MODEL).state_dict()
         layer = Holder("ours", TP2).build(subject, MODEL)
         layer.load_state_dict(state)

@@ -13,7 +13,7 @@ from conformance.contracts.experts.cases import ACTIVATIONS
 from conformance.contracts.experts.layers import moe_layer
 from conformance.contracts.experts.tracing import tracing
 from conformance.strategies import Fill, seeds, sizes
-from conformance.training import Layout, Model
+from conformance.training import Layout, Model, versions
 
 MARKED = {"prof_file": "unused"}
 
@@ -30,7 +30,9 @@ class Case:
     def build(self, subject, options):
         layout = Layout(tp=2) if self.tp else Layout(ep=2)
         experts = len(self.counts) * layout.ep
-        model = Model(hidden=8, ffn=12, experts=experts, activation=self.activation, bias=not self.tp)
+        model = Model(
+            hidden=8, ffn=12, experts=experts, activation=self.activation, bias=versions.HAS_MOE_BIASES and not self.tp
+        )
         model = replace(model, config={"moe_router_topk": 1, "moe_router_pre_softmax": True})
         module = moe_layer(subject, layout, model, options).experts
         for salt, param in enumerate(module.parameters(), start=100 * (1 + dist.get_rank())):

@@ -11,7 +11,7 @@ from conformance.contract import contract
 from conformance.contracts.fp8.recipes import BOTH_LAYERS
 from conformance.contracts.fp8.stock_in_8_bits import round_operands
 from conformance.contracts.fp8.witness import witness
-from conformance.training import Job, Layout, Model, Run
+from conformance.training import Job, Layout, Model, Run, versions
 from conformance.training.comparison import Comparison
 from conformance.training.groups import host_group
 from mindspeed_npu.backends import kernel_usage
@@ -154,7 +154,8 @@ def load(job, source, folder):
 
 def save(job, folder):
     job.activate()
-    dist_checkpointing.save(sharded_state(job.models[0]), folder)
+    with versions.saving_in_process():
+        dist_checkpointing.save(sharded_state(job.models[0]), folder)
 
 
 def sharded_state(model):

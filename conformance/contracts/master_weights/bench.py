@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import DistributedOptimizer, get_megatron_optimizer
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from conformance.compare import Mismatch, assert_identical
 from conformance.strategies import Fill
-from conformance.training import Layout, enable, use_layout
+from conformance.training import Layout, enable, use_layout, versions
 
 REUSE = {"reuse_fp32_param": True}
 COMPRESS = {"compress_optimizer": True}
@@ -90,7 +90,7 @@ class Bench:
                 bucket_size=setup.bucket_size,
             )
             self.chunks = [DistributedDataParallel(config, ddp_config, model) for model in self.models]
-            optimizer_config = OptimizerConfig(
+            optimizer_config = versions.optimizer_config(
                 optimizer=setup.optimizer,
                 lr=0.01,
                 bf16=True,

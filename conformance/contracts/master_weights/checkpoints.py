@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 
+from conformance.training import versions
+
 # torch.save files. With the distributed optimizer, its state is gathered on each first data-parallel rank.
 FILES = "files"
 SHARDED = ("dp_reshardable", "fully_reshardable", "dp_zero_gather_scatter")
@@ -22,17 +24,15 @@ def own_file(folder, name):
 
 
 def sharded(rig, form, loading):
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    metadata = {"distrib_optim_sharding_type": form, "dp_cp_group": group, "chained_optim_avoid_prefix": True}
-    models = {f"model{index}": model.sharded_state_dict(metadata=metadata) for index, model in enumerate(rig.models)}
-    return {**models, "optimizer": rig.optimizer.sharded_state_dict(models, is_loading=loading, metadata=metadata)}
+    return versions.sharded_state(rig.models, rig.optimizer, form, loading=loading)
 
 
 def save(rig, folder, form=FILES):
     rig.finish_gather()
     Path(folder).mkdir(exist_ok=True)
     if form != FILES:
-        dist_checkpointing.save(sharded(rig, form, loading=False), str(folder))
+        with versions.saving_in_process():
+            dist_checkpointing.save(sharded(rig, form, loading=False), str(folder))
     else:
         saved = {f"model{index}": model.state_dict() for index, model in enumerate(rig.models)}
         saved["optimizer"] = rig.optimizer.state_dict()

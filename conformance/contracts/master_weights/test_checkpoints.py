@@ -134,7 +134,7 @@ def test_every_format_loads_at_another_data_parallel_size(ranks, tmp_path):
 def load_old_format(subject, setup):
     source, bench = Bench(subject, setup).train(0), Bench(subject, replace(setup, seed=1))
     (state,), old = gathered_state(source), None
-    if state is not None:
+    if torch.distributed.get_rank() == 0:
         (tensors,) = state[0].values()
         old = {0: {torch.float32: {key: list(tensors[key].split(999)) for key in ("param", "exp_avg", "exp_avg_sq")}}}
     bench.optimizer.load_state_dict(source.optimizer.state_dict())

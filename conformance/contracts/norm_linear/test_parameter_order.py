@@ -1,7 +1,6 @@
 """Optimizer checkpoints across the flags that reorder parameters: each loads right, or is refused on every rank."""
 
 import copy
-import queue
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 
 from conformance.compare import assert_identical
 from conformance.contract import contract
@@ -43,9 +41,7 @@ def checkpoint(source, job, folder, form, marked=True):
             if source.run.distributed:
                 source.optimizer.save_parameter_state(gathered)
         else:
-            # Megatron would start a process for each rank, only to hold this queue.
-            with mock.patch.object(filesystem_async, "_get_write_results_queue", queue.Queue, create=True):
-                checkpoints.save(source, folder, form)
+            checkpoints.save(source, folder, form)
     job.activate()
     if form != FILES:
         saved = checkpoints.read(job, folder, form)["optimizer"]

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from hypothesis import strategies as st
 
-from conformance.training import Layout, Model, Run
+from conformance.training import Layout, Model, Run, versions
 
 LAYOUTS = {
     2: {
@@ -78,6 +78,7 @@ RULES = (
     ("use_fused_rmsnorm", (True,), "norm", ("RMSNorm",)),
     ("masters", ("fused_adamw",), "optimizer", ("distributed", "adam")),
     ("compress_optimizer", (True,), "optimizer", ("distributed", "adam")),
+    *(() if versions.HAS_MOE_BIASES else [("bias", (True,), "mlp", ("dense",))]),
 )
 _NOT_FLAGS = ("shared_experts", "bias", "full_recompute", "overlap", "gradient_accumulation_fusion")
 

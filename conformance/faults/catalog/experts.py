@@ -135,7 +135,7 @@ FAULTS = (
         "under extended EP, initialization on the host fails on all TP ranks but the first",
         {
             "megatron/experts/grouped.py": {
-                "[get_pg_rank(self.tp_group) ::": (
+                "[rank_in(self.tp_group) ::": (
                     "[torch.distributed.get_rank() % self.config.tensor_model_parallel_size ::"
                 )
             }

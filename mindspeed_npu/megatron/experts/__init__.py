@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from mindspeed_npu.megatron.experts.checks import check_model, check_probs_on_input, check_stock_spec
@@ -15,7 +14,7 @@ from mindspeed_npu.megatron.experts.grouped import GroupedExperts
 from mindspeed_npu.megatron.experts.overlap import OverlappedAllGather, OverlappedAllToAll
 from mindspeed_npu.megatron.experts.sequential import SequentialExperts
 from mindspeed_npu.megatron.options import Options
-from mindspeed_npu.megatron.versions import specs
+from mindspeed_npu.megatron.versions import moe, specs
 
 __all__ = ["GroupedExperts", "SequentialExperts", "build_moe_layer", "check_stock_spec"]
 
@@ -31,7 +30,7 @@ def build_moe_layer(
     **kwargs: Any,
 ) -> None:
     """Runs `MoELayer.__init__` on changed copies of its arguments. No global state is touched."""
-    groups = pg_collection or get_default_pg_collection()
+    groups = pg_collection or moe.default_groups()
     if options.moe_tp_extend_ep:
         groups = _with_whole_experts(groups)
     experts = submodules.experts
@@ -40,12 +39,12 @@ def build_moe_layer(
         module = ExchangingExperts if options.moe_bmm_mc2 else GroupedExperts
         experts = ModuleSpec(module=module, params={"options": options})
     # Where TransformerEngine quantizes, SequentialMLP pads its rows, which ours does not.
-    elif specs.class_of(experts) is SequentialMLP and not (config.fp8 or config.fp4):
+    elif specs.class_of(experts) is SequentialMLP and not (config.fp8 or getattr(config, "fp4", None)):
         check_probs_on_input(config)
         experts = specs.with_class(experts, SequentialExperts)
     else:
         check_stock_spec(submodules)
-    stock_init(layer, config, replace(submodules, experts=experts), layer_number, groups, **kwargs)
+    moe.init_layer(stock_init, layer, config, replace(submodules, experts=experts), layer_number, groups, **kwargs)
 
     arguments = layer.num_local_experts, layer.local_expert_indices, config, groups
     if options.moe_bmm_mc2:

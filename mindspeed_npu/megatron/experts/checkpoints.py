@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
-from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import Tensor
 
 from mindspeed_npu.matmuls import StartGrouped, restore_state, saved_state
+from mindspeed_npu.megatron.versions import flattened
+from mindspeed_npu.megatron.versions.moe import rank_in, size_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class _Linear:
     stacked_shape: tuple[int, int, int]
     tp_axis: int
     halves: int
+    gated: bool
     starter: StartGrouped
 
     def join(self, matrices: list[Tensor]) -> Tensor:
@@ -67,25 +69,28 @@ class _Placement:
                 )
 
     def factory(self, linear: _Linear, stem: str, weight: Tensor, dp_rank: int) -> Any:
-        def build(key: str, tensor: Tensor, replica_id: Any, flattened_range: slice | None) -> list[Any]:
+        def build(key: str, tensor: Tensor, replica_id: Any, flattened_range: slice | None) -> Any:
             if flattened_range is not None:
-                raise ValueError("grouped experts cannot be saved with distrib_optim_sharding_type in flattened ranges")
+                return flattened.pieces(linear, self, key, tensor, replica_id, flattened_range)
             return list(self.pieces(linear, key, tensor, replica_id))
 
-        return ShardedTensorFactory(f"{stem}{linear.name}.weight", weight, build, linear.join, (0, 0, dp_rank))
+        def merge(loaded: Any) -> Tensor:
+            return flattened.join(linear, loaded) if isinstance(loaded, dict) else linear.join(loaded)
+
+        return ShardedTensorFactory(f"{stem}{linear.name}.weight", weight, build, merge, (0, 0, dp_rank))
 
 
 def shard(experts: Any, prefix: str, offsets: tuple[Any, ...], singleton: bool) -> dict[str, Any]:
     """The sharded state of a `GroupedExperts`."""
-    count, dp_rank = experts.num_local_experts, get_pg_rank(experts.dp_group)
-    first = get_pg_rank(experts.ep_group) * count
+    count, dp_rank = experts.num_local_experts, rank_in(experts.dp_group)
+    first = rank_in(experts.ep_group) * count
     placement = _Placement(
         offsets=tuple(offsets),
         singleton=singleton,
         local_experts=range(first, first + count),
-        all_experts=get_pg_size(experts.ep_group) * count,
-        tp_rank=get_pg_rank(experts.tp_group),
-        tp_size=get_pg_size(experts.tp_group),
+        all_experts=size_of(experts.ep_group) * count,
+        tp_rank=rank_in(experts.tp_group),
+        tp_size=size_of(experts.tp_group),
     )
     state, stem = {}, f"{prefix}experts."
     for linear in _linears(experts):
@@ -125,9 +130,12 @@ def regroup(experts: Any, state: dict[str, Any], prefix: str) -> None:
 
 
 def _linears(experts: Any) -> tuple[_Linear, _Linear]:
+    gated = experts.halves == 2
     return (
-        _Linear("linear_fc1", "weight1", experts.weight1.shape, experts.shape1, 0, experts.halves, experts.start_fc1),
-        _Linear("linear_fc2", "weight2", experts.weight2.shape, experts.shape2, 1, 1, experts.start_fc2),
+        _Linear(
+            "linear_fc1", "weight1", experts.weight1.shape, experts.shape1, 0, experts.halves, gated, experts.start_fc1
+        ),
+        _Linear("linear_fc2", "weight2", experts.weight2.shape, experts.shape2, 1, 1, gated, experts.start_fc2),
     )
 
 

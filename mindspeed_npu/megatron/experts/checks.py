@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch.nn.functional as F
-from megatron.core.utils import get_pg_size
 
 from mindspeed_npu.megatron.options import Options, spell
 from mindspeed_npu.megatron.versions import specs
+from mindspeed_npu.megatron.versions.moe import size_of
 
 # Config fields that change the experts' formula, with the value at which they do not.
 _NEUTRAL = {"activation_func_clamp_value": None, "glu_linear_offset": 0.0, "moe_latent_size": None}
@@ -35,8 +35,8 @@ def activation_of(config: Any) -> str:
 
 def check_model(config: Any, options: Options, groups: Any) -> None:
     """Raises a ValueError that names our flag and the setting of Megatron's that it cannot work with."""
-    _check_experts(config, get_pg_size(groups.expt_tp))
-    ep_size = get_pg_size(groups.ep)
+    _check_experts(config, size_of(groups.expt_tp))
+    ep_size = size_of(groups.ep)
     if config.num_moe_experts % ep_size:
         wide = options.moe_tp_extend_ep
         raise ValueError(

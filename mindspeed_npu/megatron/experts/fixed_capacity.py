@@ -3,8 +3,10 @@
 Shapes: H hidden width, C capacity, E local experts.
 """
 
+from typing import Any
+
 from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 
 from mindspeed_npu.backends.experts import Exchange
@@ -12,24 +14,34 @@ from mindspeed_npu.experts.exchange import Homebound, Outbound
 from mindspeed_npu.experts.linear import PlainMatmuls
 from mindspeed_npu.experts.observed import observed_run_mlp
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
+from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.versions.moe import AllToAll
 
 
-class LocalDispatcher(MoEAlltoAllTokenDispatcher):  # type: ignore[misc]
+class LocalDispatcher(AllToAll):  # type: ignore[misc]
     """The all-to-all dispatcher without its collectives."""
 
-    def token_dispatch(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-        return tokens, probs
+    def __init__(self, *stock_arguments: Any) -> None:
+        super().__init__(*stock_arguments)
+        self._counts, self._senders = (self.num_local_experts,), self.tp_size * self.ep_size
+        # Stock then neither gathers the rows over TP nor sorts them by local expert.
+        self.tp_size = self.num_local_experts = 1
 
-    def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if self.shared_experts is not None:
-            self.shared_experts.linear_fc1_forward_and_act()
-        return tokens, self.tokens_per_expert, probs
+    def preprocess(self, routing_map: Tensor) -> Tensor:
+        counts: Tensor = super().preprocess(routing_map)
+        return counts.new_full(self._counts, self.capacity * self._senders)
 
-    def combine_preprocess(self, output: Tensor) -> Tensor:
-        return output
+    def token_dispatch(self, *args: Any) -> Any:
+        with instead(token_dispatcher, all_to_all=_staying):
+            return super().token_dispatch(*args)
 
-    def token_combine(self, output: Tensor) -> Tensor:
-        return output
+    def token_combine(self, *args: Any) -> Any:
+        with instead(token_dispatcher, all_to_all=_staying):
+            return super().token_combine(*args)
+
+
+def _staying(group: Any, rows: Tensor, *splits: Any, **stream: Any) -> Tensor:
+    return rows
 
 
 class ExchangingExperts(GroupedExperts):

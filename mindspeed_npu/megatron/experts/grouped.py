@@ -13,7 +13,6 @@ from megatron.core.tensor_parallel import (
     set_tensor_model_parallel_attributes,
 )
 from megatron.core.transformer.module import MegatronModule
-from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -25,6 +24,8 @@ from mindspeed_npu.megatron.experts import checkpoints
 from mindspeed_npu.megatron.experts.checks import activation_of
 from mindspeed_npu.megatron.fp8 import grouped_starter
 from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.versions import gated_stride
+from mindspeed_npu.megatron.versions.moe import rank_in, size_of
 
 
 class GroupedExperts(MegatronModule):  # type: ignore[misc]
@@ -51,13 +52,13 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         # An overlapping dispatcher sets these before each call.
         self.postponed: tuple[PostponedGrad, PostponedGrad] | None = None
 
-        tp_size = get_pg_size(self.tp_group)
+        tp_size = size_of(self.tp_group)
         hidden, inner = config.hidden_size, config.moe_ffn_hidden_size // tp_size
         self.halves = 2 if config.gated_linear_unit else 1
         self.shape1 = num_local_experts, hidden, self.halves * inner
         self.shape2 = num_local_experts, inner, hidden
         # Experts that are not sliced as the dense layers are have other replicas, even without EP.
-        dense_like = get_pg_size(self.ep_group) == 1 and tp_size == config.tensor_model_parallel_size
+        dense_like = size_of(self.ep_group) == 1 and tp_size == config.tensor_model_parallel_size
         self.weight1 = self._parameter(hidden, num_local_experts * self.halves * inner, 1, dense_like)
         self.weight2 = self._parameter(num_local_experts * inner, hidden, 0, dense_like)
         if config.perform_initialization:
@@ -75,7 +76,7 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
     def reset_parameters(self) -> None:
         """Draws the numbers that SequentialMLP draws, in its order."""
         for w1, w2 in zip(self.weight1.view(self.shape1), self.weight2.view(self.shape2), strict=True):
-            self._initialize(w1.t(), self.config.init_method, tp_axis=0, halves=self.halves)
+            self._initialize(w1.t(), self.config.init_method, tp_axis=0, halves=min(self.halves, gated_stride()))
             self._initialize(w2.t(), self.config.output_layer_init_method, tp_axis=1, halves=1)
 
     def _initialize(self, weight: Tensor, method: Callable[[Tensor], object], tp_axis: int, halves: int) -> None:
@@ -84,11 +85,11 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
             with get_cuda_rng_tracker().fork(get_expert_parallel_rng_tracker_name()):
                 method(values)
         else:
-            tp_size, shape = get_pg_size(self.tp_group), list(weight.shape)
+            tp_size, shape = size_of(self.tp_group), list(weight.shape)
             shape[tp_axis] *= tp_size
             whole = torch.empty(shape, dtype=torch.float32)
             method(whole)
-            values = torch.cat(whole.chunk(halves * tp_size, tp_axis)[get_pg_rank(self.tp_group) :: tp_size], tp_axis)
+            values = torch.cat(whole.chunk(halves * tp_size, tp_axis)[rank_in(self.tp_group) :: tp_size], tp_axis)
         weight.copy_(values)
 
     def forward(

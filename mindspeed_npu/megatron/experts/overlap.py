@@ -10,30 +10,34 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
-from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher, MoEAlltoAllTokenDispatcher
+from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.experts.linear import PostponedGrad
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
+from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.versions.moe import AllGather, AllToAll
 
 
-class OverlappedAllToAll(MoEAlltoAllTokenDispatcher):  # type: ignore[misc]
+class OverlappedAllToAll(AllToAll):  # type: ignore[misc]
     """`--moe-alltoall-overlap-comm`."""
 
     def __init__(self, experts: GroupedExperts, *stock_arguments: Any) -> None:
         super().__init__(*stock_arguments)
         self._experts = experts
 
-    def token_dispatch(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-        self.tokens_per_expert: Tensor = self._maybe_dtoh_and_synchronize("before_ep_alltoall", self.tokens_per_expert)
-        experts = self._experts
+    def token_dispatch(self, *args: Any) -> Any:
+        with instead(token_dispatcher, all_to_all=self._send):
+            return super().token_dispatch(*args)
+
+    def _send(self, group: dist.ProcessGroup, rows: Tensor, received: Any, sent: Any, **stream: Any) -> Any:
+        are_probs, experts = rows.ndim == 1, self._experts
+        if are_probs:
+            return all_to_all(group, rows, received, sent, **stream)
         experts.postponed = PostponedGrad(), PostponedGrad()
-        route = _Route(self.ep_group, _as_list(self.input_splits), _as_list(self.output_splits))
-        return (
-            _Send.apply(tokens, experts.weight1, experts.weight2, route, *experts.postponed),  # type: ignore[no-untyped-call]
-            all_to_all(self.ep_group, probs, route.received, route.sent),
-        )
+        route = _Route(group, _as_list(sent), _as_list(received))
+        return _Send.apply(rows, experts.weight1, experts.weight2, route, *experts.postponed)  # type: ignore[no-untyped-call]
 
 
 def _as_list(splits: Any) -> list[int] | None:
@@ -77,7 +81,7 @@ class _Send(torch.autograd.Function):
         return grad_tokens, grad_w1, grad_w2, None, None, None
 
 
-class OverlappedAllGather(MoEAllGatherTokenDispatcher):  # type: ignore[misc]
+class OverlappedAllGather(AllGather):  # type: ignore[misc]
     """`--moe-allgather-overlap-comm`. It also keeps this rank's tokens in place of the experts' input."""
 
     def __init__(self, experts: GroupedExperts, *stock_arguments: Any) -> None:

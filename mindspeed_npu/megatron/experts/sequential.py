@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.utils import get_pg_size
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.profiler import record_function
+
+from mindspeed_npu.megatron.versions.moe import size_of
 
 
 class SequentialExperts(SequentialMLP):  # type: ignore[misc]
@@ -44,7 +45,7 @@ class SequentialExperts(SequentialMLP):  # type: ignore[misc]
         return int(self.local_experts[0].linear_fc1.weight.shape[1])
 
     def _check(self, tokens: Tensor, counts: list[int]) -> None:
-        if tokens.ndim != 2 or self._width not in (tokens.shape[1], tokens.shape[1] * get_pg_size(self.tp_group)):
+        if tokens.ndim != 2 or self._width not in (tokens.shape[1], tokens.shape[1] * size_of(self.tp_group)):
             raise ValueError(
                 f"tokens must be [T, {self._width}] or a TP rank's columns of it; got {list(tokens.shape)}"
             )

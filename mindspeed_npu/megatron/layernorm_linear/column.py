@@ -16,7 +16,7 @@ from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.observed import norm_then_linear
 from mindspeed_npu.layernorm_linear.plan import LinearPlan, PlainMatmuls
 from mindspeed_npu.matmuls import StartDense, restore_state, saved_state
-from mindspeed_npu.megatron import fp8, seams
+from mindspeed_npu.megatron import fp8, seams, versions
 from mindspeed_npu.megatron.options import spell
 
 _NORMS = {"LayerNorm": "layer", "RMSNorm": "rms"}
@@ -68,7 +68,13 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         plain = copy.copy(config)
         plain.gradient_accumulation_fusion = False
         stock = ColumnParallelLinear(
-            input_size, output_size, config=plain, init_method=init_method, bias=bias, stride=stride, tp_group=tp_group
+            input_size,
+            output_size,
+            config=plain,
+            init_method=init_method,
+            bias=bias,
+            stride=stride,
+            **versions.linear_keywords(tp_group),
         )
         self.config, self.tp_group = config, tp_group
         self.input_size, self.output_size = input_size, output_size

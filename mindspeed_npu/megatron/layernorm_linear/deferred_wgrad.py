@@ -22,7 +22,9 @@ def building_column(init: Callable[..., None]) -> Callable[..., None]:
     return build
 
 
-def drain(config: Any, inputs: list[Tensor], grads: list[Tensor], weight: Any, tp_group: ProcessGroup) -> None:
+def drain(
+    config: Any, inputs: list[Tensor], grads: list[Tensor], weight: Any, tp_group: ProcessGroup | None = None
+) -> None:
     """Adds the deferred microbatches' gradients to `main_grad`, and empties both lists. A frozen weight has none."""
     if grads and hasattr(weight, "__fsdp_param__"):
         weight.main_grad = weight.get_main_grad()

@@ -35,6 +35,7 @@ _SITES = (
     _Site("input_layernorm", "self_attention", SelfAttention, "linear_qkv", "linear_proj"),
     _Site("pre_mlp_layernorm", "mlp", MLP, "linear_fc1", "linear_fc2"),
 )
+_NORMS = (WrappedTorchNorm, FusedLayerNorm, FusedRMSNorm)
 
 
 def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
@@ -46,7 +47,7 @@ def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
         if specs.class_of(block) is not site.block_class:
             continue
         parts = specs.submodules_of(block)
-        if not _computes_our_formula(getattr(submodules, site.norm), getattr(parts, site.column)):
+        if parts is None or not _computes_our_formula(getattr(submodules, site.norm), getattr(parts, site.column)):
             continue
         linears: dict[str, type] = {site.column: LayerNormColumnParallelLinear}
         if options.use_ascend_mc2 and getattr(parts, site.row) is RowParallelLinear:
@@ -61,11 +62,19 @@ def _computes_our_formula(norm: Any, linear: Any) -> bool:
         # By name, since that class exists only where TransformerEngine does.
         by_name = getattr(linear, "__name__", None) == "TELayerNormColumnParallelLinear"
         return by_name or linear is LayerNormColumnParallelLinear
-    return norm in (WrappedTorchNorm, FusedLayerNorm, FusedRMSNorm) and linear is ColumnParallelLinear
+    return norm in _NORMS and linear is ColumnParallelLinear
 
 
-def adapt_layer(layer: torch.nn.Module, options: Options) -> None:
+def adapt_layer(layer: Any, options: Options) -> None:
     """Lets a built layer load a `state_dict()` that was saved with its norms apart."""
+    for site in _SITES if options.fused_norm_linear else ():
+        block = getattr(layer, site.block)
+        is_stock = type(block) is site.block_class and type(getattr(block, site.column)) is ColumnParallelLinear
+        if is_stock and getattr(layer.submodules_config, site.norm) in _NORMS:
+            raise ValueError(
+                f"{spell('fused_norm_linear')} cannot read the spec of {site.block}, which builds a stock "
+                f"{site.block_class.__name__}: give it as Megatron's own specs do"
+            )
     if _fused_sites(layer):
         layer.register_load_state_dict_pre_hook(_rename_stock_keys)
     elif options.fused_norm_linear:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, FP32Optimizer
 
+from mindspeed_npu.megatron import versions
 from mindspeed_npu.megatron.optimizer.adapted import AdaptedChain
 from mindspeed_npu.megatron.optimizer.distributed import AdaptedDistributed
 from mindspeed_npu.megatron.optimizer.replicated import AdaptedFloat16, AdaptedFP32
@@ -15,6 +16,7 @@ __all__ = ["adapt_optimizer"]
 
 # Each of these keeps masters or moments somewhere that this package cannot see.
 _OWN_STORAGE = ("optimizer_cpu_offload", "use_precision_aware_optimizer", "reuse_grad_buf_for_mxfp8_param_ag")
+_QUANTIZED_GATHERS = ("fp8_param_gather", "fp4_param_gather")
 
 
 def adapt_optimizer(optimizer: Any, options: Options) -> None:
@@ -26,7 +28,7 @@ def adapt_optimizer(optimizer: Any, options: Options) -> None:
         return
     _refuse_conflicts(optimizer, options)
     if isinstance(optimizer, DistributedOptimizer):
-        if optimizer.ddp_config.use_megatron_fsdp:
+        if versions.uses_fsdp(optimizer):
             return
         adapted: type = AdaptedDistributed
     else:
@@ -44,7 +46,7 @@ def _subclass(adapted: type, own: type) -> type:
 def _refuse_conflicts(optimizer: Any, options: Options) -> None:
     config, inner, ddp_config = optimizer.config, optimizer.optimizer, getattr(optimizer, "ddp_config", None)
     conflicts = [name for name in _OWN_STORAGE if getattr(config, name, False)]
-    conflicts += [name for name in ("use_megatron_fsdp", "fp8_param_gather") if getattr(ddp_config, name, False)]
+    conflicts += [name for name in (versions.fsdp_flag(), *_QUANTIZED_GATHERS) if getattr(ddp_config, name, False)]
     for flag in ("fused_adamw", "reuse_fp32_param", "compress_optimizer"):
         if not getattr(options, flag):
             continue

@@ -47,7 +47,7 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
 
     def _copy_model_params_to_main_params(self, state_dict: Any = None) -> None:
         if not self._options.reuse_fp32_param:
-            super()._copy_model_params_to_main_params(state_dict)
+            super()._copy_model_params_to_main_params(*(() if state_dict is None else (state_dict,)))
         elif state_dict is None:
             self._masters.reset()
         else:

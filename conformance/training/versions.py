@@ -1,0 +1,126 @@
+"""What a script must write differently for each release of megatron-core, and what a release cannot do.
+
+Where a contract needs what is lacking, `SkipTest` reports it as not run, with the reason.
+"""
+
+import queue
+from contextlib import AbstractContextManager
+from dataclasses import fields
+from importlib import import_module
+from typing import Any
+from unittest import SkipTest, mock
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import experts, moe_utils
+from megatron.core.transformer.spec_utils import build_module
+from torch import Tensor
+
+from mindspeed_npu.megatron.versions import installed, is_0_12
+
+HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = not is_0_12()
+HAS_GROUPED_MLP = hasattr(experts, "GroupedMLP")
+# 0.12 passes the checkpoint writer of torch fewer arguments than it takes from 2.8 on.
+SAVES_SHARDED = not is_0_12() or torch.__version__ < "2.8"
+
+_NOT_IN_0_12 = {"activation_func_clamp_value", "glu_linear_offset"}
+_FORMS_OF_0_12 = {"dp_reshardable": "fully_sharded_bucket_space", "fully_reshardable": "fully_sharded_model_space"}
+
+
+def require(is_there: bool, what: str) -> None:
+    if not is_there:
+        raise SkipTest(f"megatron-core {installed()} has no {what}")
+
+
+def _squared_relu() -> Any:
+    if not is_0_12():
+        return import_module("megatron.core.activations").squared_relu
+
+    # 0.12 has it outside megatron.core.
+    def squared_relu(x: Tensor) -> Tensor:
+        return x.relu().pow(2)
+
+    return squared_relu
+
+
+squared_relu = _squared_relu()
+
+
+def transformer_config(**keywords: Any) -> Any:
+    has_moe_biases = keywords.get("num_moe_experts") and keywords["add_bias_linear"]
+    require(HAS_MOE_BIASES or not has_moe_biases, "MoE models with biases")
+    for name in _NOT_IN_0_12 & keywords.keys():
+        require(name in {field.name for field in fields(TransformerConfig)}, name)
+    return TransformerConfig(**keywords)
+
+
+def optimizer_config(**keywords: Any) -> Any:
+    if is_0_12():
+        # It is read from the data-parallel wrapper's config alone.
+        del keywords["overlap_param_gather"]
+    return OptimizerConfig(**keywords)
+
+
+def enter_chunk(stage: int | None) -> dict[str, Any]:
+    """Returns the keywords that tell Megatron's builders the chunk. 0.12 reads it from global state."""
+    if is_0_12() and stage is not None:
+        parallel_state.set_virtual_pipeline_model_parallel_rank(stage)
+    return {} if is_0_12() else {"vp_stage": stage}
+
+
+def forget_auxiliary_losses() -> None:
+    if is_0_12():
+        parallel_state.get_moe_layer_wise_logging_tracker().clear()
+    elif hasattr(moe_utils, "get_moe_metrics_tracker"):
+        moe_utils.get_moe_metrics_tracker().metrics.clear()
+    else:
+        moe_utils.get_moe_layer_wise_logging_tracker().clear()
+
+
+def moe_spec(count: int, *, grouped: bool = False) -> Any:
+    """With `grouped`, for Megatron's GroupedMLP."""
+    require(HAS_GROUPED_MLP or not grouped, "GroupedMLP")
+    return get_moe_module_spec(False, count, True, True) if grouped else get_moe_module_spec(False, count)
+
+
+def build(spec: Any, **keywords: Any) -> Any:
+    return build_module(spec, **keywords) if is_0_12() else spec(**keywords)
+
+
+def expert_tp_group(module: Any) -> Any:
+    """Of an MoE layer's experts, under the current layout."""
+    return getattr(module, "tp_group", parallel_state.get_expert_tensor_parallel_group())
+
+
+def grouped_gemm_library() -> Any:
+    """The module through which GroupedMLP reaches its CUDA library."""
+    require(HAS_GROUPED_MLP, "GroupedMLP")
+    return experts.gg
+
+
+def sharded_state(models: list[Any], optimizer: Any, form: str, *, loading: bool) -> dict[str, Any]:
+    """What Megatron's loop hands to `dist_checkpointing`. `form` is the optimizer's sharding type, as 0.16 names it."""
+    require(SAVES_SHARDED, f"distributed checkpoints under torch {torch.__version__}")
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    metadata = {"distrib_optim_sharding_type": form, "dp_cp_group": group, "chained_optim_avoid_prefix": True}
+    state = {f"model{index}": model.sharded_state_dict(metadata=metadata) for index, model in enumerate(models)}
+    keywords: dict[str, Any] = {"metadata": metadata}
+    if is_0_12():
+        is_distributed = optimizer.config.use_distributed_optimizer
+        keywords = {"sharding_type": _FORMS_OF_0_12.get(form, form)} if is_distributed else {}
+    return {**state, "optimizer": optimizer.sharded_state_dict(state, is_loading=loading, **keywords)}
+
+
+def saving_in_process() -> AbstractContextManager[Any]:
+    """Megatron would start a process for each rank, which imports torch, only to hold a queue for background saves."""
+    require(SAVES_SHARDED, f"distributed checkpoints under torch {torch.__version__}")
+    name = "get_write_results_queue"
+    return mock.patch.object(filesystem_async, name if hasattr(filesystem_async, name) else f"_{name}", _queue)
+
+
+def _queue(*_: Any) -> queue.Queue[Any]:
+    return queue.Queue()
