@@ -113,7 +113,7 @@ _EXPERTS = {
     ),
     # MindSpeed-LLM's own names.
     "--moe-intermediate-size": Flag("expert_ffn", count),
-    "--first-k-dense-replace": Flag("leading_dense_layers", count_or_zero),
+    "--first-k-dense-replace": Flag("leading_dense_layers", values.count_or_none),
     "--n-shared-experts": Flag("shared_experts", count_or_zero),
     "--routed-scaling-factor": Flag("config.moe_router_topk_scaling_factor", number),
     "--router-gating-in-fp32": Flag("config.moe_router_dtype", constant="fp32"),

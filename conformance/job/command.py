@@ -22,6 +22,8 @@ from conformance.settings import MOST_RANKS, Settings, positive_integer, report_
 
 _BAD_USAGE = 2
 _STATUS = {CONFORMS: 0, PARTIAL: 0, FAILS: 1}
+# Those that no training script has a flag of the same name for.
+_OWN_OPTIONS = ("--json", "--html", "--max-ranks", "--chip", "--require-hardware")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -67,6 +69,8 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     options, others = parser.parse_known_args(arguments[:end])
     if strays := [word for word in others if not word.startswith("@")]:
         parser.error(f"{strays[0]} is no option of this command; Megatron's flags go after --")
+    if late := [word for word in arguments[end:] if word.partition("=")[0] in _OWN_OPTIONS]:
+        parser.error(f"{late[0]} is an option of this command, and goes before --")
     if options.json and options.json == options.html:
         parser.error("--json and --html need different files")
     if not 0 <= options.seed < 2**31:

@@ -108,7 +108,7 @@ def _follow(name: str, arguments: list[str], flags: Flags) -> None:
         parsed = [flag.parse(argument) for argument in arguments] if flag.parse else [flag.constant]
     except UnmodelledValue as value:
         suggestion = value.suggestion and f"{name} {value.suggestion}"
-        flags.leave_out(name, f"the check lacks {written}, and takes the default", changes=True, suggestion=suggestion)
+        flags.leave_out(name, f"the check lacks {written}, and runs without it", changes=True, suggestion=suggestion)
     except ValueError as error:
         raise JobError(f"{name} must be {error}, not {written!r}") from None
     else:

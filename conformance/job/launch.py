@@ -17,12 +17,17 @@ from conformance.job.shell.unresolved import is_resolved, shown
 _PER_NODE = ("--nproc-per-node", "--num-gpus")
 _NODES = ("--nnodes", "--num-nodes")
 _TOTAL = ("--worker-num",)
+# The same for mpirun and srun, which count ranks only if they start no other launcher.
+_TASKS = ("-np", "-n", "--ntasks")
+_TASKS_PER_NODE, _TASK_NODES = "--ntasks-per-node", ("-N", "--nodes")
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "msrun")
 _MODULE_OPTIONS = ("-m", "--module")
 _LAUNCHER_SWITCHES = ("--standalone", "--use-env", "--no-python", "-u")
 _UNREMARKABLE_VARIABLES = re.compile(r".*(PATH|HOME|DIR)|PWD|USER|HOSTNAME")
 # A word processor turns two hyphens into a dash.
 _LONG_DASH = re.compile("^-?[\u2010-\u2015\u2212]+-?(?=[a-z])")
+_BRACKETED = re.compile(r"(?<=[\s=])\([][\d*+,()]+\)[][\d*+,()]*")
+_REDIRECTION = re.compile(r"(?<!\S)(\d?>|[&|]).*")
 
 
 @dataclass
@@ -58,21 +63,37 @@ def read_launch(arguments: Sequence[str], environment: Mapping[str, str]) -> Lau
                 words.append(argument)
     words = [_LONG_DASH.sub("--", word.strip()) for word in words]
     launch.words = _without_launcher([word for word in words if word != "\\"], launch)
+    launch.words = _without_world_size(launch.words, launch)
     return launch
+
+
+def _without_world_size(words: list[str], launch: Launch) -> list[str]:
+    """Megatron has no such flag, but people write it among the others."""
+    kept, remaining = [], iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if flag in ("--world-size", "--world_size"):
+            launch.world_factors = {"--world-size": value if equals else next(remaining, "")}
+        else:
+            kept.append(word)
+    return kept
 
 
 def _read(name: str, text: str, environment: Mapping[str, str], launch: Launch) -> list[str]:
     script = Script(Path(name), environment)
     first = next((line.strip() for line in text.splitlines() if line.strip()[:1] not in ("", "#", "\\")), "")
     only_flags = _LONG_DASH.sub("--", first.lstrip("\"'")).startswith("-")
-    # As the elements of an array, flags may stand on any lines, with comments between them.
-    source = Source.parse(name, f"flags=( {text})" if only_flags else text)
+    source = _parse_flags(name, text) if only_flags else Source.parse(name, text)
     if error := source.first_error():
         start = source.text(error).strip().partition("\n")[0][:40]
         raise JobError(f"{source.place(error)}: not valid shell from {start!r} on; check the quotes and brackets")
     script.follow(source)
     launch.unread_files += script.unread
     launch.notes += [f"{name} sources {path}, which could not be read" for path in script.unread]
+    launch.notes += [
+        f"{place}: what follows # is left out, but a shell has no comments inside a value, and would pass it to the job"
+        for place in script.variables.commented
+    ]
     inherited = sorted(n for n in script.variables.read_from_environment if not _UNREMARKABLE_VARIABLES.fullmatch(n))
     if inherited:
         launch.notes.append(f"{name} takes {', '.join(inherited)} from the environment")
@@ -82,6 +103,19 @@ def _read(name: str, text: str, environment: Mapping[str, str], launch: Launch) 
     if not launch.world_factors and (world_size := script.variables.values.get("WORLD_SIZE")):
         launch.world_factors = {"WORLD_SIZE": world_size[0]}
     return words
+
+
+def _parse_flags(name: str, text: str) -> Source:
+    """As the elements of an array, flags may stand on any lines, with comments between them."""
+    source = Source.parse(name, f"flags=( {text})")
+    if source.first_error():
+        # Such a file never went through a shell, or was cut from the end of a command.
+        lines = [_BRACKETED.sub(r"'\g<0>'", _REDIRECTION.sub("", line)) for line in text.splitlines()]
+        source = Source.parse(name, "flags=( " + "\n".join(lines) + "\n)")
+        if source.first_error():
+            broken = (n for n, line in enumerate(lines, 1) if Source.parse(name, f"flags=( {line}\n)").first_error())
+            raise JobError(f"{name}, line {next(broken, len(lines))}: check the quotes and brackets")
+    return source
 
 
 def _training_command(name: str, script: Script, notes: list[str]) -> list[str]:
@@ -137,8 +171,13 @@ def _without_launcher(words: list[str], launch: Launch) -> list[str]:
         options[option.replace("_", "-")] = value if equals else following
     if any(name in options for name in _TOTAL):
         launch.world_factors = {name: options[name] for name in _TOTAL}
-    elif any(name in options for name in _PER_NODE):
+    elif any(name in options for name in (*_PER_NODE, "--nnodes")):
         launch.world_factors = {name: options[name] for name in (*_PER_NODE, *_NODES) if name in options}
+    elif {"mpirun", "mpiexec", "srun"} & {os.path.basename(word) for word in options}:
+        if total := next((name for name in _TASKS if name in options), None):
+            launch.world_factors = {total: options[total]}
+        elif _TASKS_PER_NODE in options and (nodes := next((name for name in _TASK_NODES if name in options), None)):
+            launch.world_factors = {name: options[name] for name in (_TASKS_PER_NODE, nodes)}
     return words[end:]
 
 

@@ -116,6 +116,10 @@ def describe(flags: Flags, world_size: int | None) -> Spec:
     groups["ddp"].setdefault("grad_reduce_in_fp32", not given.get("fp16"))
     if not given.get("experts"):
         groups["config"] = {key: value for key, value in groups["config"].items() if not key.startswith("moe_")}
+        if idle := [flag for flag in flags.modelled if flag.startswith("--moe-")]:
+            flags.notes.append(f"without --num-experts, these have no effect: {' '.join(idle)}")
+    else:
+        _stand_in_for_router(flags, groups["config"], given.get("top_k"))
     if "query_groups" in given and not given.get("group_query_attention"):
         flags.notes.append("--num-query-groups has no effect without --group-query-attention")
         del given["query_groups"]
@@ -153,6 +157,15 @@ def describe(flags: Flags, world_size: int | None) -> Spec:
         flags.world_size_assumed = True
         flags.notes.append(f"without --world-size, the check assumes the smallest that fits, {world_size}")
     return replace(spec, world_size=world_size)
+
+
+def _stand_in_for_router(flags: Flags, config: dict[str, Any], top_k: int | None) -> None:
+    """A router that the check lacks is not bound by the rules of Megatron's, so take one of those that fits."""
+    if not {"--moe-router-score-function", "--moe-router-load-balancing-type"}.isdisjoint(flags.not_modelled):
+        if config.get("moe_router_enable_expert_bias"):
+            config["moe_router_score_function"] = "sigmoid"
+        elif top_k == 1:
+            config["moe_router_pre_softmax"] = True
 
 
 def _assume_sizes(given: dict[str, Any], options: Options) -> None:

@@ -18,7 +18,7 @@ def describe_plan(report: JobReport) -> str:
         _wrapped("Modelled", " ".join(flags.modelled)),
         _wrapped("Passed over", " ".join(flags.passed_over)),
     ]
-    return _paragraphs(title, _lines(*lists), _not_modelled(report), _shrunk(report))
+    return _paragraphs(title, _lines(*lists), _not_modelled(report), _shrunk(report), _notes(report))
 
 
 def describe_outcome(report: JobReport) -> str:
@@ -27,9 +27,13 @@ def describe_outcome(report: JobReport) -> str:
         *(_failure(layout, report.replay) for layout in report.layouts),
         _table([("layout", "loss", "worst error / bound", "verdict"), *rows]),
         _savings(report.savings),
-        _lines(*(_wrapped("Note", note) for note in report.notes)),
+        _notes(report),
         f"{report.headline} ({report.seconds:.0f} s)",
     )
+
+
+def _notes(report: JobReport) -> str:
+    return _lines(*(_wrapped("Note", note) for note in report.notes))
 
 
 def _not_modelled(report: JobReport) -> str:

@@ -28,6 +28,10 @@ PASSED_SWITCHES = _flags("""
     deterministic-mode npu-deterministic use-deter-comp no-position-embedding enable-experimental jit-compile
     no-masked-softmax-fusion no-bias-gelu-fusion no-bias-swiglu-fusion no-bias-dropout-fusion no-rope-fusion
     no-persist-layer-norm no-async-tensor-model-parallel-allreduce no-overlap-p2p-communication
+    use-persistent-ckpt-worker load-main-params-from-ckpt load-checkpoint-loosely
+    no-use-tokenizer-model-from-checkpoint-args enable-hf2mg-convert enable-mg2hf-convert no-chat-template
+    full-validation multiple-validation-sets allow-ambiguous-pad-tokens mmap-warmup fim-data no-pad-vocab-size
+    calc-ft-timeouts disable-straggler-on-startup run-workload-inspector-server nvtx-ranges record-shapes
     use-cp-send-recv-overlap use-fused-ring-attention-update
 """)
 PASSED_WITH_VALUES = _flags("""
@@ -47,10 +51,16 @@ PASSED_WITH_VALUES = _flags("""
     seed init-method-std embedding-init-method-std manual-gc-interval empty-unused-memory-level rerun-mode
     check-weight-hash-across-dp-replicas-interval distributed-backend distributed-timeout-minutes local-rank
     hccl-group-buffer nccl-communicator-config-path optimization-level moe-model-type ai-framework
+    per-split-data-args-path object-storage-cache-path mid-level-dataset-surplus chat-template special-tokens
+    enable-thinking model-type-hf mg-save-dir hf-save-dir override-ckpt-iteration dist-ckpt-workers async-strategy
+    step-batch-size-schedule iterations-to-skip train-sync-interval start-eval-at-iter max-tokens-to-oom
     context-parallel-algo cp-comm-type ulysses-degree-in-cp cp-window-size cp-attention-mask-type attention-mask-type
 """)
 PASSED_FAMILIES = tuple(
-    _flags("lr- log- wandb- tensorboard- profile- tokenizer- tiktoken- dataloader- eval- exit- one-logger- inprocess-")
+    _flags("""
+        lr- log- wandb- tensorboard- profile- tokenizer- tiktoken- dataloader- eval- exit- one-logger- inprocess-
+        save- ckpt- async-ckpt- non-persistent- fim- app-tag- adlr- straggler- flight-recorder- pytorch-profiler-
+    """)
 )
 
 
@@ -96,7 +106,8 @@ NOT_MODELLED = {
         changes=False,
         switches="""tp-comm-overlap overlap-param-gather-with-optimizer-step no-align-param-gather no-align-grad-reduce
             ddp-pad-buckets-for-high-nccl-busbw use-tp-pp-dp-mapping optimize-send-recv-comm reset-bucket-group-order
-            distribute-saved-activations no-scatter-gather-tensors-in-pipeline use-nccl-ub use-sharp""",
+            distribute-saved-activations no-scatter-gather-tensors-in-pipeline use-nccl-ub use-sharp
+            hccl-group-buffer-adaptive disable-jit-fuser""",
         with_values="""ddp-bucket-size ddp-num-buckets tp-comm-overlap-cfg tp-comm-bootstrap-backend
             microbatch-group-size-per-virtual-pipeline-stage""",
     ),
@@ -157,7 +168,7 @@ NOT_MODELLED = {
     **_group(
         "the check cannot see the flags that this brings in",
         changes=True,
-        switches="use-checkpoint-args",
+        switches="use-checkpoint-args use-mp-args-from-checkpoint-args",
         with_values="yaml-cfg",
     ),
     **_group(

@@ -35,6 +35,11 @@ def count_or_zero(text: str) -> int:
     return int(text)
 
 
+def count_or_none(text: str) -> int:
+    """MindSpeed-LLM writes -1 for none."""
+    return 0 if integer(text) == -1 else count_or_zero(text)
+
+
 def layer_count(text: str) -> int:
     if count(text) > _MOST_LAYERS:
         raise ValueError(f"at most {_MOST_LAYERS}")

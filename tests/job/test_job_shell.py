@@ -62,6 +62,32 @@ A=1; cat <<END >/dev/null
 A=2
 END
 train $A
+---
+A=2; B=1; f() { local A=$((A * 2)) C; declare B=5; declare -g D=6; C=3; train $A $B; }; f; train $A $B ${C:-0} $D
+---
+A=2; f() { [ -z "$U" ] && return; A=4; }; f; declare -i N=2*3; train $A $N
+---
+for n in 1 2 3 4; do [ $n = 1 ] && continue; A="$A $n"; if [ $n = 3 ]; then break; fi; done; train $A
+---
+f() { shift; train "$@"; shift 2; train $# ${@:2}; }; f a b c d e; set -- --x "1 2"; train "$@" "${@:2}"
+---
+train first.py; (exit 0); train again; exit 0; train never
+---
+if [ -d / ]; then A=2; else echo no; exit 1; fi; die() { exit 1; }; [ -d / ] || { A=3; die; }; train $A
+---
+N=2; read -r -d '' A <<END
+  --a $N \
+  --b "${N}" $((N * 2))
+END
+B=$(cat <<'END'
+--c $N
+END
+)
+C=$(cat <<-END
+	--d $N
+	END
+)
+train $A $B $C
 """
 SCRIPTS = SAMPLES.split("---\n")
 
@@ -110,6 +136,10 @@ def test_arithmetic_is_that_of_bash():
         ("TP=1\nif [ -d /fast ]; then TP=2; fi; train $TP", "line 2"),
         ("TP=1; grep -q x y || TP=2; train $TP", "$TP"),
         ("TP=1; case $(hostname) in a*) TP=2;; esac; train $TP", "$TP"),
+        ("TP=1; printf -v TP %d 4; train $TP", "$TP"),
+        ("TP=1; f() { [ -d /fast ] && return; TP=2; }; f; train $TP", "$TP"),
+        ("for TP in 1 2; do grep -q $TP x && break; done; train $TP", "$TP"),
+        ("TP=1; if [ -d x ]; then TP=2; [ -z $DATA ] && exit 1; fi; train $TP", "$TP"),
         ("TP=1; for f in *.bin; do TP=$((TP + 1)); done; train $TP", "$TP"),
     ],
 )
@@ -123,6 +153,10 @@ def test_an_open_branch_keeps_what_both_sides_share():
     first, second, doubtful = words_of('A="--a 1"; if [ -f x ]; then A="$A --b"; fi; train $A')
     assert (first, second) == ("--a", "1")
     assert not is_resolved(doubtful)
+
+
+def test_a_guard_against_missing_arguments_is_passed():
+    assert words_of('[ $# = 0 ] && exit; python prepare.py; [ -n "$DATA" ] || exit 1; train 2') == ["2"]
 
 
 def test_the_environment_fills_defaults():

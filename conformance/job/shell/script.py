@@ -1,11 +1,7 @@
-"""Follows a script's statements, keeping its variables and listing its commands instead of running them.
+"""Follows a script's statements, keeping its variables and listing its commands instead of running them."""
 
-A branch whose condition cannot be known is followed both ways, and what differs between them becomes unknown.
-"""
-
-import os.path
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,18 +9,15 @@ from pathlib import Path
 from tree_sitter import Node
 
 from conformance.job.errors import JobError
-from conformance.job.shell import conditions
+from conformance.job.shell import builtins, conditions
 from conformance.job.shell.arithmetic import calculate
-from conformance.job.shell.syntax import Source, read_text
+from conformance.job.shell.flow import Flow, Outcome
+from conformance.job.shell.syntax import Source, field, readable_source
 from conformance.job.shell.unresolved import is_resolved, shown, unknown, unset
 from conformance.job.shell.variables import Variables
 from conformance.job.shell.words import Expander
 
 _MOST_STATEMENTS = 20_000
-_SHELLS = ("bash", "sh", "zsh")
-_PRINTERS = ("echo", "printf", "logger")
-
-Outcome = bool | None
 
 
 @dataclass(frozen=True)
@@ -43,10 +36,12 @@ class Script:
         self._folder = path.parent
         self._functions: dict[str, tuple[Source, Node]] = {}
         self._statements = 0
+        self._flow = Flow(self.variables)
 
     def follow(self, source: Source) -> None:
         try:
-            self._run(source, source.root)
+            with self._flow.left_by("exit"):
+                self._run(source, source.root)
         except RecursionError:
             raise JobError(f"{source.name} calls or sources itself without an end that can be worked out") from None
 
@@ -77,19 +72,22 @@ class Script:
             case "if_statement":
                 self._if(source, node, parts)
             case "case_statement":
-                word = _field(node, "value")
+                word = field(node, "value")
                 items = [part for part in parts if part.type == "case_item"]
                 self._case(source, expand.string(word.start_byte, word.end_byte), items)
             case "for_statement" | "c_style_for_statement" | "while_statement":
                 self._loop(source, node)
             case "function_definition":
-                self._functions[source.text(_field(node, "name"))] = source, _field(node, "body")
+                self._functions[source.text(field(node, "name"))] = source, field(node, "body")
+            case "declaration_command":
+                self._declare(source, node)
             case "unset_command":
                 for name in node.named_children:
                     self.variables.set(source.text(name), None)
             case "subshell" | "pipeline":
                 outside = dict(self.variables.values)
-                self._run_all(source, parts)
+                with self._flow.left_by("exit"):
+                    self._run_all(source, parts)
                 self.variables.values = outside
             case _:
                 return self._run_all(source, parts)
@@ -112,11 +110,26 @@ class Script:
         # ARGS="$ARGS --more" is how a list of flags begins, too.
         self.variables.set(name, [text if text == unset(name) else text.replace(unset(name), "") for text in values])
 
+    def _declare(self, source: Source, node: Node) -> None:
+        options = "".join(text for part in node.named_children if (text := source.text(part)).startswith("-"))
+        is_local = node.children[0].type in ("local", "declare", "typeset") and "g" not in options
+        for part in node.named_children:
+            name = re.split(r"[=+[]", source.text(part))[0]
+            if is_local and name.isidentifier():
+                self.variables.make_local(name)
+            self._run(source, part)
+            if "i" in options and part.type == "variable_assignment":
+                self.variables.set(name, [calculate(self.variables.text(name), self.variables)])
+
     def _redirected(self, source: Source, node: Node) -> Outcome:
         """The grammar takes the arguments that follow a redirection for more of its targets."""
         first, *redirects = node.children
         later = [word for redirect in redirects for word in redirect.children_by_field_name("destination")[1:]]
         count, outcome = len(self.commands), self._run(source, first)
+        if re.match(r"(IFS=\S* )?read .*-r?d", source.text(first)):
+            name, text = source.text(first).split()[-1], Expander(source, self.variables).here_document(node)
+            if text is not None:
+                self.variables.set(name, [text])
         if len(self.commands) > count:
             for word in later:
                 self.commands[-1].words.extend(Expander(source, self.variables).words(word.start_byte, word.end_byte))
@@ -128,31 +141,33 @@ class Script:
             return name != "false"
         if name == "test":
             return conditions.holds(arguments, patterns=False)
-        if name == "let":
-            for expression in arguments:
-                calculate(expression, self.variables)
-        elif name in ("read", "mapfile", "readarray"):
-            for variable in filter(str.isidentifier, arguments):
-                self.variables.set(variable, [unknown(f"${variable}, which is read at {place}")])
+        if name in ("return", "break", "continue") or (name == "exit" and self._really_exits(arguments)):
+            self._flow.leave(name)
+        elif builtins.follow(name, arguments, self.variables, place):
+            pass
         elif name in ("source", ".") and arguments:
             self._include(arguments[0])
         elif name in self._functions:
-            outside = self.variables.values.get("@")
-            self.variables.set("@", arguments)
-            self._run(*self._functions[name])
-            self.variables.set("@", outside)
-        elif (code := _code_in(words)) is not None:
+            with self.variables.inside_function(arguments), self._flow.left_by("return"):
+                self._run(*self._functions[name])
+        elif (code := builtins.code_in(words)) is not None:
             inner = Source.parse(f"the command at {place}", code)
             self._run(inner, inner.root)
-        elif name not in _PRINTERS:
+        elif name not in builtins.PRINTERS:
             self.commands.append(Command(words, place))
         return None
 
+    def _really_exits(self, arguments: list[str]) -> bool:
+        """An exit before the launch guards against missing arguments or variables, which the real run has."""
+        launched = any(word.endswith(".py") for command in self.commands for word in command.words)
+        return self._flow.in_doubt or (launched and arguments in ([], ["0"], [unknown("$?")]))
+
     def _include(self, name: str) -> None:
         paths = [Path(name), self._folder / name] if is_resolved(name) else []
-        source = next(filter(None, map(_readable_source, paths)), None)
+        source = next(filter(None, map(readable_source, paths)), None)
         if source:
-            self._run(source, source.root)
+            with self._flow.left_by("return"):
+                self._run(source, source.root)
         else:
             self.unread.append(shown(name))
 
@@ -163,7 +178,7 @@ class Script:
         # In `cd here && torchrun ...`, the script is written for the case that the command succeeds.
         if goes_on is None and sign.type == "&&" and source.text(left).startswith(("cd ", "mkdir ", "source ")):
             goes_on = True
-        self._branch(goes_on, source.place(node), lambda: outcomes.append(self._run(source, right)))
+        self._flow.branch(goes_on, source.place(node), lambda: outcomes.append(self._run(source, right)))
         return (conditions.all_of if sign.type == "&&" else conditions.any_of)(outcomes)
 
     def _if(self, source: Source, node: Node, parts: list[Node]) -> None:
@@ -178,7 +193,7 @@ class Script:
                 self._run_all(source, others)
 
         outcome = self._run_all(source, parts[:then])
-        self._branch(outcome, source.place(node), partial(self._run_all, source, body), otherwise)
+        self._flow.branch(outcome, source.place(node), partial(self._run_all, source, body), otherwise)
 
     def _case(self, source: Source, value: str, items: list[Node]) -> None:
         if items:
@@ -186,13 +201,20 @@ class Script:
             texts = [expand.string(pattern.start_byte, pattern.end_byte) for pattern in patterns]
             outcome = "*" in texts or conditions.any_of(conditions.matches(value, text) for text in texts)
             body = partial(self._run_all, source, [part for part in items[0].children if part not in patterns])
-            self._branch(outcome, source.place(items[0]), body, partial(self._case, source, value, items[1:]))
+            self._flow.branch(outcome, source.place(items[0]), body, partial(self._case, source, value, items[1:]))
 
     def _loop(self, source: Source, node: Node) -> None:
-        body = partial(self._run, source, _field(node, "body"))
+        with self._flow.left_by("break"):
+            self._passes(source, node)
+
+    def _passes(self, source: Source, node: Node) -> None:
+        def body() -> None:
+            with self._flow.left_by("continue"):
+                self._run(source, field(node, "body"))
+
         enters: Outcome = None
         if node.type == "for_statement":
-            name, listed = source.text(_field(node, "variable")), node.children_by_field_name("value")
+            name, listed = source.text(field(node, "variable")), node.children_by_field_name("value")
             expand = Expander(source, self.variables)
             values = expand.words(listed[0].start_byte, listed[-1].end_byte) if listed else []
             if all(is_resolved(value) and not re.search(r"[*{]", value) for value in values):
@@ -203,41 +225,4 @@ class Script:
             self.variables.set(name, [unknown(f"${name} of the loop at {source.place(node)}")])
         elif node.children[0].type == "while":
             enters = False if self._run_all(source, node.children_by_field_name("condition")) is False else None
-        self._branch(enters, source.place(node), body)
-
-    def _branch(
-        self, outcome: Outcome, place: str, then: Callable[[], object], otherwise: Callable[[], object] = lambda: None
-    ) -> None:
-        if outcome is not None:
-            then() if outcome else otherwise()
-            return
-        before = dict(self.variables.values)
-        then()
-        after_then, self.variables.values = self.variables.values, before
-        otherwise()
-        self.variables.merge(after_then, f"the condition at {place}")
-
-
-def _readable_source(path: Path) -> Source | None:
-    try:
-        source = Source.parse(str(path), read_text(path)) if os.path.isfile(path) else None
-    except JobError:
-        return None
-    return None if source is None or source.first_error() else source
-
-
-def _code_in(words: list[str]) -> str | None:
-    """What `eval` or `bash -c`, perhaps behind srun or docker, would run."""
-    if words[0] == "eval":
-        return " ".join(words[1:])
-    for shell, option, code in zip(words, words[1:], words[2:], strict=False):
-        if shell.rpartition("/")[2] in _SHELLS and re.fullmatch(r"-[a-z]*c", option) and words[0] not in _PRINTERS:
-            return code
-    return None
-
-
-def _field(node: Node, name: str) -> Node:
-    child = node.child_by_field_name(name)
-    if child is None:
-        raise JobError(f"a {node.type.replace('_', ' ')} has no {name}")
-    return child
+        self._flow.branch(enters, source.place(node), body)

@@ -1,6 +1,7 @@
 """Decodes a file as editors save it, and parses it with tree-sitter's bash grammar."""
 
 import codecs
+import os.path
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,11 +37,29 @@ class Source:
         return self.data[node.start_byte : node.end_byte].decode()
 
     def place(self, node: Node) -> str:
-        line = self.data.count(b"\n", 0, node.start_byte) + 1
+        return self.place_of_byte(node.start_byte)
+
+    def place_of_byte(self, at: int) -> str:
+        line = self.data.count(b"\n", 0, at) + 1
         return f"{self.name}, line {line}"
 
     def first_error(self) -> Node | None:
         return next((node for node in _walk(self.root) if node.is_error or node.is_missing), None)
+
+
+def field(node: Node, name: str) -> Node:
+    child = node.child_by_field_name(name)
+    if child is None:
+        raise JobError(f"a {node.type.replace('_', ' ')} has no {name}")
+    return child
+
+
+def readable_source(path: Path) -> Source | None:
+    try:
+        source = Source.parse(str(path), read_text(path)) if os.path.isfile(path) else None
+    except JobError:
+        return None
+    return None if source is None or source.first_error() else source
 
 
 def read_text(path: Path) -> str:
@@ -58,6 +77,8 @@ def read_text(path: Path) -> str:
 def tidy(text: str) -> str:
     """Undoes what is invisible in an editor, but would change the meaning."""
     text = re.sub(r"\r+\n|\r", "\n", text).translate(_LOOKALIKES)
+    # The only comment that a continued line can hold. The grammar cannot read it.
+    text = re.sub(r"`#[^`\n]*`", "", text)
     return re.sub(r"\\[ \t]+$", r"\\", text, flags=re.MULTILINE).rstrip().removesuffix("\\") + "\n"
 
 

@@ -1,18 +1,25 @@
 """A script's variables. Each holds a list: a plain one has a single element."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from conformance.job.errors import JobError
 from conformance.job.shell.unresolved import unknown, unset, without_unset
 
 _LONGEST_VALUE = 1 << 18
 
+Values = dict[str, list[str] | None]
+
 
 class Variables:
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.values: dict[str, list[str] | None] = {}
+        self.values: Values = {}
         self._environment = environment
         self.read_from_environment: set[str] = set()
+        # The places where a comment was left out of a value.
+        self.commented: list[str] = []
+        # For each function that is running, what its local variables hide.
+        self._hidden: list[Values] = []
 
     def get(self, name: str) -> list[str] | None:
         if name.isdecimal() and name != "0":
@@ -26,8 +33,7 @@ class Variables:
             return [unknown(f"${name}")]
         if name in self._environment:
             self.read_from_environment.add(name)
-            return [self._environment[name]]
-        return None
+        return self._inherited(name)
 
     def text(self, name: str) -> str:
         values = self.get(name)
@@ -37,6 +43,23 @@ class Variables:
         if sum(len(value) + 1 for value in values or ()) > _LONGEST_VALUE:
             raise JobError(f"${name} grows beyond {_LONGEST_VALUE} characters")
         self.values[name] = values
+
+    @contextmanager
+    def inside_function(self, arguments: list[str]) -> Iterator[None]:
+        self._hidden.append({})
+        self.make_local("@")
+        self.set("@", arguments)
+        try:
+            yield
+        finally:
+            self.values.update(self._hidden.pop())
+
+    def make_local(self, name: str) -> None:
+        if self._hidden:
+            self._hidden[-1].setdefault(name, self.values.get(name, self._inherited(name)))
+
+    def _inherited(self, name: str) -> list[str] | None:
+        return [self._environment[name]] if name in self._environment else None
 
     def merge(self, other: Mapping[str, list[str] | None], doubt: str) -> None:
         """Keeps what two branches agree on. Where they differ after some common words, the rest is unknown."""

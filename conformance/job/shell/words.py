@@ -17,6 +17,8 @@ from conformance.job.shell.variables import Variables
 
 _NAME = re.compile(rb"\$([A-Za-z_]\w*|[0-9@*#?$!-])")
 _PLAIN = re.compile(rb"""[^\s"'\\$`]+|.""", re.DOTALL)
+_COMMENT = re.compile(rb'(?<=\s)#[^\n"]*')
+_LINES_OF_FLAGS = re.compile(rb"\n[ \t#]*--\w")
 _PARAMETER = re.compile(
     rb"\$\{(?P<length>#(?=\w))?(?P<name>\w+|[@*#])(?:\[(?P<index>[^]]*)\])?(?P<sign>:?[-=+?]|##?|%%?|//?|,,|\^\^|)"
 )
@@ -56,8 +58,19 @@ class Expander:
     def string(self, start: int, end: int) -> str:
         return " ".join(self._scan(start, end, split_text=False, split_values=False))
 
-    def _scan(self, at: int, end: int, *, split_text: bool, split_values: bool) -> list[str]:
-        data, words, quoted = self._source.data, _Words(), False
+    def here_document(self, statement: Node) -> str | None:
+        """The text that `<<` gives a statement."""
+        parts = {part.type: part for redirect in statement.children for part in redirect.children}
+        if (body := parts.get("heredoc_body")) is None:
+            return None
+        if not self._source.text(parts["heredoc_start"]).isidentifier():
+            return self._source.text(body).strip()
+        return "".join(self._scan(*body.byte_range, split_text=False, split_values=False, document=True)).strip()
+
+    def _scan(self, at: int, end: int, *, split_text: bool, split_values: bool, document: bool = False) -> list[str]:
+        data, words, quoted = self._source.data, _Words(), document
+        # Between quotes a shell has no comments, but among lines of flags people mean them.
+        has_comments = _LINES_OF_FLAGS.search(data, at, end)
         while at < end:
             first = data[at : at + 1]
             if expansion := self._expansion_at(at):
@@ -66,7 +79,10 @@ class Expander:
                     if index:
                         words.end()
                     words.add_split(value) if split_values and not quoted else words.add(value)
-            elif first == b'"':
+            elif quoted and has_comments and (comment := _COMMENT.match(data, at, end)):
+                self._variables.commented.append(self._source.place_of_byte(at))
+                at = comment.end()
+            elif first == b'"' and not document:
                 if quoted and not data.endswith((b"[@]}", b"$@"), 0, at):
                     words.add("")
                 quoted, at = not quoted, at + 1
@@ -126,7 +142,8 @@ class Expander:
             values = (values or [])[int(position) :][:1] or [unset(name)]
         values, text = values or [], " ".join(values or [])
         if not sign and match.end() != end - 1:
-            return None
+            rest = self.string(match.end(), end - 1)
+            return values[max(int(rest[1:]) - 1, 0) :] if name == "@" and re.fullmatch(r":\d+", rest) else None
         if match["length"]:
             return [str(len(values) if many else len(text))] if is_resolved(text) else None
         if not sign or sign[-1] == "?":
@@ -146,6 +163,9 @@ class Expander:
 
     def _substitute(self, node: Node) -> list[str] | None:
         """The output of the few commands that scripts use as functions of their arguments."""
+        if re.match(r"\$\(\s*cat\s*<<[^<|\n]*\n", self._source.text(node)):
+            text = self.here_document(node.named_children[0])
+            return None if text is None else [text]
         if [child.type for child in node.named_children] != ["command"]:
             return None
         command = node.named_children[0]
