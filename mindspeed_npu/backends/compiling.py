@@ -1,31 +1,43 @@
 """How the CPU kernels are compiled: by numba, at first use, and once for all the processes of a machine."""
 
+import hashlib
+import logging
 import os
+import stat
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from filelock import BaseFileLock, FileLock
-from numba import njit
+from numba import config, njit
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _WAIT_SECONDS = 600
+_logger = logging.getLogger("mindspeed_npu")
 
 
 def compiled(function: Function) -> Function:
     """Compiles to code that releases the GIL, and that divides by zero as IEEE 754 says instead of raising."""
-    return _compile(function, fastmath=False)
+    return _compile(function)
 
 
-def compiled_in_any_order(function: Function) -> Function:
-    """As `compiled`, but sums may be reassociated, which lets a reduction use vectors."""
-    return _compile(function, fastmath={"reassoc"})
+def compiled_with(**options: Any) -> Callable[[Function], Function]:
+    """As `compiled`, with more of numba's options."""
+    return lambda function: _compile(function, **options)
 
 
-def _compile(function: Function, fastmath: bool | set[str]) -> Function:
-    kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath=fastmath)(function)
+def _compile(function: Function, **options: Any) -> Function:
+    kernel = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    if _enable_caching(kernel):
+        # numba would notice a change only to the kernel's own file, and not to what it inlines from others.
+        folder = Path(function.__code__.co_filename).parent
+        kernel._cache._cache_file._source_stamp = _digest(folder), _digest(Path(__file__).parent)
     load_or_compile = kernel.compile
 
     # Ranks start together. Without the lock each would compile the same code, and their writes to the index of
@@ -37,6 +49,46 @@ def _compile(function: Function, fastmath: bool | set[str]) -> Function:
 
     kernel.compile = in_turn
     return cast(Function, kernel)
+
+
+@cache
+def target_has(feature: str) -> bool:
+    """Whether kernels are compiled for a CPU with this feature, by LLVM's name. `NUMBA_CPU_FEATURES` overrides it."""
+    _triple, _name, features = cpu_target.target_context.codegen().magic_tuple()
+    return f"+{feature}" in features.split(",")
+
+
+def _enable_caching(kernel: Any) -> bool:
+    """numba tries `NUMBA_CACHE_DIR`, the package's folder and the user's cache. In a container all may be read-only."""
+    with suppress(RuntimeError):
+        kernel.enable_caching()
+        return True
+    if (folder := _private_folder()) is None:
+        return False
+    before, config.CACHE_DIR = config.CACHE_DIR, folder
+    try:
+        kernel.enable_caching()
+    finally:
+        config.CACHE_DIR = before
+    return True
+
+
+@cache
+def _private_folder() -> str | None:
+    """The cache holds code, so it is not kept where another user could have written."""
+    path = os.path.join(tempfile.gettempdir(), f"mindspeed_npu-kernels-{os.getuid()}")
+    with suppress(OSError):
+        os.makedirs(path, 0o700, exist_ok=True)
+        status = os.lstat(path)
+        if (status.st_uid, stat.S_IMODE(status.st_mode)) == (os.getuid(), 0o700):
+            return path
+    _logger.warning("Every process will compile its CPU kernels afresh: set NUMBA_CACHE_DIR to a writable folder")
+    return None
+
+
+@cache
+def _digest(folder: Path) -> bytes:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).digest()
 
 
 def _lock_of(module: str) -> BaseFileLock:

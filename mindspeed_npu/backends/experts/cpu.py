@@ -1,125 +1,63 @@
-"""The experts' kernels on the CPU.
+"""The experts' kernels on the CPU. Matmuls are compiled where the CPU suits that, and the library's elsewhere."""
 
-A call into the matmul library costs as much as a small expert's arithmetic. So experts with few rows are padded to
-one capacity and multiplied as a batch, and only the busier ones get calls of their own.
-
-Padding is fresh zeros for each matmul. Padded rows of a product are never read, and in a weight gradient padding
-meets only padding, so it cannot spread a NaN or an infinity.
-"""
-
-from functools import cache
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mindspeed_npu.backends.dispatch import unless
+from mindspeed_npu.backends.experts import cpu_library, cpu_matmul
 from mindspeed_npu.backends.experts.cpu_activation import activate, activate_backward
+from mindspeed_npu.backends.experts.cpu_matmul import LONGEST_RUN, Run
 from mindspeed_npu.backends.experts.groups import Groups
 
-__all__ = ["activate", "activate_backward", "matmul", "wgrad"]
-
-# Costs in multiply-adds, by element size: one call into the library, and moving one element into or out of a batch.
-_CALL_COST = {2: 2**21, 4: 2**18, 8: 2**17}
-_MOVE_COST = 32
-
-
-class _Plan(NamedTuple):
-    """Row `rows[i]` of an operand is row `slots[i]` of the batch; `alone` lists the experts outside it."""
-
-    capacity: int
-    rows: Tensor
-    slots: Tensor
-    alone: list[tuple[int, slice]]
+__all__ = ["accumulate_wgrad", "activate", "activate_backward", "matmul", "wgrad"]
 
 
 def matmul(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+    if not cpu_matmul.takes(x.dtype):
+        return cpu_library.matmul(x, weight, groups)
     out = x.new_empty(x.shape[0], weight.shape[2])
-    plan = _plan(groups, x, out.shape[1])
-    if plan.capacity:
-        if _is_batch_already(plan, groups):
-            torch.bmm(_pad(x, plan, groups), weight, out=out.view(groups.experts, plan.capacity, -1))
-        else:
-            batch = x.new_empty(groups.experts, plan.capacity, out.shape[1])
-            torch.bmm(_pad(x, plan, groups), weight, out=batch)
-            _move_rows(batch.flatten(0, 1), plan.slots, out, plan.rows)
-    for expert, rows in plan.alone:
-        _multiply(x[rows], weight[expert], out[rows])
+    short, long = _runs(groups.counts)
+    cpu_matmul.matmul(x, weight, [run for run in short if run.rows], out)
+    for expert, start, rows in long:
+        torch.mm(x[start : start + rows], weight[expert], out=out[start : start + rows])
     return out
 
 
 def wgrad(x: Tensor, grad: Tensor, groups: Groups) -> Tensor:
+    if not cpu_matmul.takes(x.dtype):
+        return cpu_library.wgrad(x, grad, groups)
     out = x.new_empty(groups.experts, x.shape[1], grad.shape[1])
-    plan = _plan(groups, x, grad.shape[1])
-    if plan.capacity:
-        torch.bmm(_pad(x, plan, groups).mT, _pad(grad, plan, groups), out=out)
-    else:
-        for expert, count in enumerate(groups.counts):
-            if not count:
-                out[expert].zero_()
-    for expert, rows in plan.alone:
-        _multiply(x[rows].t(), grad[rows], out[expert])
+    short, long = _runs(groups.counts)
+    cpu_matmul.wgrad(x, grad, short, out)
+    for expert, start, rows in long:
+        torch.mm(x[start : start + rows].t(), grad[start : start + rows], out=out[expert])
     return out
 
 
-def batch_capacity(counts: list[int], row_cost: int, move_cost: int, call_cost: int) -> int:
-    """The cheapest capacity. Experts with more rows run alone, so zero means no batch."""
-    busy = sorted(filter(None, counts))
-    alone_cost = sum(count * row_cost + call_cost for count in busy)
-    best, best_cost = 0, alone_cost
-    for count in busy:
-        alone_cost -= count * row_cost + call_cost
-        moves = 0 if count * len(counts) == sum(busy) and count == busy[-1] else move_cost
-        if (cost := alone_cost + call_cost + len(counts) * count * (row_cost + moves)) < best_cost:
-            best, best_cost = count, cost
-    return best
+def accumulation_objection(x: Tensor, main_grad: Tensor) -> str | None:
+    if not cpu_matmul.takes(x.dtype):
+        return "the compiled accumulation takes bf16, on a CPU with AVX-512 BF16 and no AMX"
+    if main_grad.dtype != torch.float32 or not main_grad.is_contiguous() or main_grad.is_neg():
+        return "the compiled accumulation adds to contiguous fp32"
+    return None
 
 
-def _plan(groups: Groups, x: Tensor, columns: int) -> _Plan:
-    capacity = 0
-    if _library_multiplies(x.dtype):
-        depth = x.shape[1]
-        costs = depth * columns, (depth + columns) * _MOVE_COST, _CALL_COST[x.element_size()]
-        capacity = batch_capacity(groups.counts, *costs)
-    return _lay_out(groups.counts, capacity)
+@unless(lambda x, grad, groups, main_grad: accumulation_objection(x, main_grad))
+def accumulate_wgrad(x: Tensor, grad: Tensor, groups: Groups, main_grad: Tensor) -> None:
+    # A user may have put anything in `main_grad`, and the kernel would write past its end.
+    if main_grad.shape != (shape := (groups.experts, x.shape[1], grad.shape[1])) or not main_grad.is_cpu:
+        raise ValueError(f"main_grad must be {list(shape)} on cpu; got {list(main_grad.shape)} on {main_grad.device}")
+    short, long = _runs(groups.counts)
+    cpu_matmul.wgrad(x, grad, [run for run in short if run.rows], main_grad)
+    for expert, start, rows in long:
+        for done in range(0, rows, LONGEST_RUN):
+            cpu_matmul.wgrad(x, grad, [Run(expert, start + done, min(LONGEST_RUN, rows - done))], main_grad)
+    torch.autograd.graph.increment_version(main_grad)
 
 
-def _lay_out(counts: list[int], capacity: int) -> _Plan:
-    spans = [slice(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
-    alone = [(expert, span) for expert, span in enumerate(spans) if counts[expert] > capacity]
-    sizes = torch.tensor(counts, device="cpu")
-    places = torch.arange(capacity, device="cpu")
-    experts, places = (places < (sizes * (sizes <= capacity))[:, None]).nonzero(as_tuple=True)
-    return _Plan(capacity, (sizes.cumsum(0) - sizes)[experts] + places, experts * capacity + places, alone)
-
-
-def _is_batch_already(plan: _Plan, groups: Groups) -> bool:
-    return len(plan.slots) == groups.experts * plan.capacity
-
-
-def _pad(operand: Tensor, plan: _Plan, groups: Groups) -> Tensor:
-    if not _is_batch_already(plan, groups):
-        batch = operand.new_zeros(groups.experts * plan.capacity, operand.shape[1])
-        _move_rows(operand, plan.rows, batch, plan.slots)
-        operand = batch
-    return operand.view(groups.experts, plan.capacity, -1)
-
-
-def _move_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
-    target.index_copy_(0, target_rows, source.index_select(0, source_rows))
-
-
-def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
-    if _library_multiplies(out.dtype):
-        torch.mm(left, right, out=out)
-    else:
-        out.copy_(torch.mm(left.float(), right.float(), out=torch.empty_like(out, dtype=torch.float32)))
-
-
-@cache
-def _library_multiplies(dtype: torch.dtype) -> bool:
-    """Where oneDNN lacks a 16-bit type on this CPU, torch's own loop is several times slower than widening."""
-    if dtype.itemsize > 2:
-        return True
-    name = "bf16" if dtype == torch.bfloat16 else "fp16"
-    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+def _runs(counts: list[int]) -> tuple[list[Run], list[Run]]:
+    """The experts within `LONGEST_RUN`, and the others, for which a call into the library costs next to nothing."""
+    runs = list(map(Run, range(len(counts)), accumulate(counts, initial=0), counts))
+    return [run for run in runs if run.rows <= LONGEST_RUN], [run for run in runs if run.rows > LONGEST_RUN]

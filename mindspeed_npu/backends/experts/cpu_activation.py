@@ -1,19 +1,25 @@
 """The activation times the probability in one compiled pass, for bf16 and fp16.
 
-A 16-bit input has only 65,536 values, so the nonlinearity and its slope are looked up, correctly rounded to fp32.
+A 16-bit input has only 65,536 values, so a nonlinearity and its slope can be looked up, correctly rounded to fp32.
+Only SwiGLU's are computed, which is faster still.
 """
 
+import math
 from functools import cache
 
 import numpy as np
 import torch
-from numba import float32
 from torch import Tensor
 
-from mindspeed_npu.backends.compiling import compiled, compiled_in_any_order
-from mindspeed_npu.backends.cpu_floats import Bits, Floats, array_of, narrow, widen
+from mindspeed_npu.backends.compiling import compiled
+from mindspeed_npu.backends.cpu_floats import Array, Floats, array_of, read, values_of, write
 from mindspeed_npu.backends.dispatch import unless
 from mindspeed_npu.backends.experts import portable
+from mindspeed_npu.backends.threads import in_parts
+from mindspeed_npu.backends.tracing import LANES, Code, Memory, compiled_inline
+from mindspeed_npu.backends.vectors import FLOAT, Value
+
+_ROUNDER = 1.5 * 2**23 + 127
 
 
 def _too_wide(first: Tensor, *_: object) -> str | None:
@@ -23,8 +29,9 @@ def _too_wide(first: Tensor, *_: object) -> str | None:
 @unless(_too_wide)
 def activate(hidden: Tensor, probs: Tensor | None, activation: str) -> Tensor:
     out = hidden.new_empty(hidden.shape[0], hidden.shape[1] // (2 if activation in portable.GATED else 1))
+    source, scales, target = values_of(hidden), _scales(probs, len(hidden)), array_of(out)
     values, _ = _tables(activation, hidden.dtype)
-    _forward(_rows(hidden), _scales(probs, len(hidden)), values, array_of(out), hidden.dtype == torch.float16)
+    in_parts(lambda part: _forward(source[part], scales[part], values, target[part]), len(out), 2 * source[0].nbytes)
     return out
 
 
@@ -33,82 +40,120 @@ def activate_backward(
     grad: Tensor, hidden: Tensor, probs: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor | None]:
     grad_hidden, grad_probs = hidden.new_empty(hidden.shape), hidden.new_empty(len(hidden), dtype=torch.float32)
-    _backward(
-        _rows(grad),
-        _rows(hidden),
-        _scales(probs, len(hidden)),
-        *_tables(activation, hidden.dtype),
-        array_of(grad_hidden),
-        array_of(grad_probs),
-        hidden.dtype == torch.float16,
-        activation == "squared_relu",
-    )
+    arrays = values_of(grad), values_of(hidden), _scales(probs, len(hidden)), *map(array_of, (grad_hidden, grad_probs))
+    (_, pairs), rectified = _tables(activation, hidden.dtype), activation == "squared_relu"
+    in_parts(lambda part: _backward(pairs, rectified, *(a[part] for a in arrays)), len(grad), 3 * arrays[1][0].nbytes)
     return grad_hidden, None if probs is None else grad_probs
 
 
-def _rows(tensor: Tensor) -> Bits:
-    return array_of(tensor.contiguous())
-
-
 def _scales(probs: Tensor | None, rows: int) -> Floats:
-    return np.ones(rows, np.float32) if probs is None else array_of(probs.float().resolve_neg().contiguous())
+    return np.ones(rows, np.float32) if probs is None else values_of(probs.float())
 
 
 @cache
-def _tables(activation: str, dtype: torch.dtype) -> tuple[Floats, Floats]:
+def _tables(activation: str, dtype: torch.dtype) -> tuple[Floats | None, Array | None]:
+    """The values, and each value with its slope in 64 bits, which one load fetches."""
+    if activation == "swiglu":
+        return None, None
     x = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16).view(np.int16)).view(dtype).double()
-    value, slope = portable.nonlinearity(x, activation), portable.slope(x, activation)
-    return value.float().numpy().copy(), slope.float().numpy().copy()
+    pairs = torch.stack([portable.nonlinearity(x, activation), portable.slope(x, activation)], 1).float().numpy()
+    return pairs[:, 0].copy(), pairs.view(np.uint64).copy()
 
 
 @compiled
-def _forward(hidden: Bits, probs: Floats, values: Floats, out: Bits, fp16: bool) -> None:
-    rows, width = out.shape
-    up, product = np.ones(width, np.float32), np.empty(width, np.float32)
-    for row in range(rows):
-        gate, prob = hidden[row], probs[row]
-        if hidden.shape[1] > width:
-            widen(gate[width:], up, fp16)
-        for i in range(width):
-            product[i] = values[gate[i]] * up[i] * prob
-        narrow(product, out[row], fp16)
+def _forward(hidden: Array, probs: Floats, values: Floats | None, out: Array) -> None:
+    _forward_loop(len(out), out.shape[1], hidden.shape[1], hidden, probs, values, out)
 
 
 @compiled
 def _backward(
-    grad: Bits,
-    hidden: Bits,
-    probs: Floats,
-    values: Floats,
-    slopes: Floats,
-    grad_hidden: Bits,
-    grad_probs: Floats,
-    fp16: bool,
+    pairs: Array | None,
     rectified: bool,
+    grad: Array,
+    hidden: Array,
+    probs: Floats,
+    grad_hidden: Array,
+    grad_probs: Floats,
 ) -> None:
-    rows, width = grad.shape
-    gated = hidden.shape[1] > width
-    up, incoming = np.ones(width, np.float32), np.empty(width, np.float32)
-    grad_gate, grad_up, terms = np.empty_like(up), np.empty_like(up), np.empty_like(up)
-    for row in range(rows):
-        gate, prob = hidden[row], probs[row]
-        widen(grad[row], incoming, fp16)
-        if gated:
-            widen(gate[width:], up, fp16)
-        for i in range(width):
-            value, slope, scaled = values[gate[i]], slopes[gate[i]], incoming[i] * prob
-            grad_gate[i] = float32(0) if rectified and slope == 0 else scaled * up[i] * slope
-            grad_up[i] = scaled * value
-            terms[i] = incoming[i] * (value * up[i])
-        narrow(grad_gate, grad_hidden[row, :width], fp16)
-        if gated:
-            narrow(grad_up, grad_hidden[row, width:], fp16)
-        grad_probs[row] = _sum(terms)
+    _backward_loop(
+        len(grad), grad.shape[1], hidden.shape[1], pairs, rectified, grad, hidden, probs, grad_hidden, grad_probs
+    )
 
 
-@compiled_in_any_order
-def _sum(terms: Floats) -> float:
-    total: float = float32(0)
-    for i in range(len(terms)):
-        total += terms[i]
-    return total
+@compiled_inline
+def _forward_loop(
+    code: Code,
+    rows: Value,
+    width: Value,
+    projected: Value,
+    hidden: Memory,
+    probs: Memory,
+    values: Memory | None,
+    out: Memory,
+) -> None:
+    gated = projected > width
+    for row in code.range(rows):
+        gate, prob = hidden + row * projected, probs[row]
+        # Without a gate this is the same row again, which is read and not used.
+        ups = gate + (projected - width)
+        for at in code.spans(width):
+            (gate + projected).prefetch(at)
+            (ups + projected).prefetch(at)
+            value = _silu(read(gate, at))[0] if values is None else values.gather(gate[at])
+            write(out + row * width, at, value * read(ups, at).where(gated, 1.0) * prob)
+
+
+@compiled_inline
+def _backward_loop(
+    code: Code,
+    rows: Value,
+    width: Value,
+    projected: Value,
+    pairs: Memory | None,
+    rectified: Value,
+    grad: Memory,
+    hidden: Memory,
+    probs: Memory,
+    grad_hidden: Memory,
+    grad_probs: Memory,
+) -> None:
+    gated = projected > width
+    for row in code.range(rows):
+        gate, grad_gate, prob, total = hidden + row * projected, grad_hidden + row * projected, probs[row], code.total()
+        for at in code.spans(width):
+            (gate + projected).prefetch(at)
+            (gate + (projected * 2 - width)).prefetch(at)
+            if pairs is None:
+                value, slope = _silu(read(gate, at))
+            else:
+                value, slope = pairs.gather(gate[at]).reinterpreted(FLOAT, 2 * LANES).deinterleaved()
+            incoming, up = read(grad + row * width, at), read(gate + (projected - width), at).where(gated, 1.0)
+            scaled = incoming * prob
+            passed = scaled * up * slope
+            # As in torch's ReLU, a closed unit passes nothing on, not even NaN.
+            write(grad_gate, at, passed if pairs is None else passed.where((rectified == 0) | (slope != 0.0), 0.0))
+            with code.when(gated):
+                write(grad_gate + width, at, scaled * value)
+            total.add(incoming * (value * up), at)
+        grad_probs[row] = total.value.sum()
+
+
+def _silu(x: Value) -> tuple[Value, Value]:
+    """x sigmoid(x) and its slope, with sigmoid(x) and sigmoid(-x) each right to about 2^-17 of itself."""
+    decay = _power_of_two((x.as_bits() | -0x80000000).as_float() * math.log2(math.e))
+    larger = (decay + 1.0).reciprocal()
+    smaller, negative = decay * larger, x < 0.0
+    share, rest = smaller.where(negative, larger), larger.where(negative, smaller)
+    return x * share, share * (x * rest + 1.0)
+
+
+def _power_of_two(exponent: Value) -> Value:
+    """For exponents up to 0. Subnormal results, and that of NaN, are zero."""
+    # The sum is rounded to an integer, and has the biased exponent in its low bits.
+    shifted = exponent + _ROUNDER
+    fraction = exponent - (shifted - _ROUNDER)
+    *terms, last = (math.log(2) ** degree / math.factorial(degree) for degree in range(1, 6))
+    series = fraction * last
+    for term in reversed(terms):
+        series = (series + term) * fraction
+    return ((series + 1.0) * (shifted.as_bits() << 23).as_float()).where(exponent > -126.0, 0.0)

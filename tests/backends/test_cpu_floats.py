@@ -1,10 +1,23 @@
 import numpy as np
 import pytest
 import torch
+from numba import njit
 
-from mindspeed_npu.backends.cpu_floats import array_of, narrow, widen
+from mindspeed_npu.backends.cpu_floats import array_of, read, write
+from mindspeed_npu.backends.tracing import compiled_inline
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+@compiled_inline
+def convert_loop(code, count, source, target):
+    for at in code.spans(count):
+        write(target, at, read(source, at))
+
+
+@njit
+def convert(source, target):
+    convert_loop(len(source), source, target)
 
 
 def every_value(dtype):
@@ -17,18 +30,18 @@ def assert_same_values(got, expected):
     assert torch.equal(got[real].view(torch.uint8), expected[real].view(torch.uint8))
 
 
-def test_widen_equals_torch_on_every_pattern(dtype):
+def test_widening_equals_torch_on_every_pattern(dtype):
     values, wide = every_value(dtype), torch.empty(1 << 16)
-    widen(array_of(values), array_of(wide), dtype == torch.float16)
+    convert(array_of(values), array_of(wide))
     assert_same_values(wide, values.float())
 
 
-def test_narrow_equals_torch_on_both_sides_of_every_rounding_boundary(dtype):
+def test_narrowing_equals_torch_on_both_sides_of_every_rounding_boundary(dtype):
     # Every boundary of both formats, fp16's subnormals included, has twelve low zero bits.
     coarse = np.arange(1 << 20, dtype=np.uint32) << 12
     wide = torch.from_numpy(np.concatenate([coarse, coarse + 1, coarse - 1]).view(np.float32))
     short = torch.empty(len(wide), dtype=dtype)
-    narrow(array_of(wide), array_of(short), dtype == torch.float16)
+    convert(array_of(wide), array_of(short))
     assert_same_values(short, wide.to(dtype))
 
 

@@ -1,0 +1,73 @@
+"""No compiled kernel's result depends on the number of threads."""
+
+import pytest
+import torch
+
+from conformance.compare import assert_identical
+from conformance.differentiate import poisoned_memory
+from conformance.strategies import Fill
+from mindspeed_npu.backends import experts, fp8, masters, norm, threads
+from mindspeed_npu.backends.experts import cpu_matmul
+from mindspeed_npu.backends.fp8.quantized import Scheme
+
+COUNTS = torch.tensor([3, 0, 70, 1, 17, 0])
+ROWS = int(COUNTS.sum())
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return Fill().make(shape, dtype, salt=sum(shape))
+
+
+def adamw(count=2 * 512 + 37):
+    master, grad = (Fill(seed).make([count], torch.float32) for seed in range(2))
+    weight, low = torch.empty(count, dtype=torch.bfloat16), torch.empty(count, dtype=torch.int16)
+    parts = weight, low, torch.empty(-(-count // masters.CARRIES_PER_WORD), dtype=torch.int16)
+    moments, merged = (grad / 3, grad * grad), torch.empty(count)
+    masters.split(master, *parts)
+    masters.adamw(*parts, grad, *moments, masters.AdamWStep(3, 1e-2, 0.9, 0.99, 1e-8, 0.1))
+    masters.merge(*parts, merged)
+    return *parts, *moments, merged
+
+
+def layer_norm():
+    rows, weight = random(5 * 64 + 3, 37), random(37)
+    normed, mean, rstd = norm.forward(rows, weight, weight, True, 1e-5, False)
+    return normed, mean, rstd, *norm.backward(normed, rows, weight, mean, rstd, True, False)
+
+
+def activation():
+    hidden, probs = random(ROWS, 2 * 37), random(ROWS, dtype=torch.float32)
+    inner = experts.activate(hidden, probs, "swiglu")
+    return inner, *experts.activate_backward(inner, hidden, probs, "swiglu")
+
+
+def matmuls():
+    if not cpu_matmul.takes(torch.bfloat16):
+        pytest.skip("this CPU's matmuls are the library's")
+    x, weight, groups = random(ROWS, 131), random(len(COUNTS), 131, 197), experts.Groups(COUNTS)
+    out, main_grad = experts.matmul(x, weight, groups), weight.float()
+    experts.accumulate_wgrad(x, out, groups, main_grad)
+    return out, experts.matmul(out, weight.mT, groups), experts.wgrad(x, out, groups), main_grad
+
+
+def quantizer():
+    results = []
+    for tile in (None, (1, 32), (8, 8)):
+        quantized = fp8.quantize(random(3, 21, 70), Scheme("e4m3", tile))
+        results += quantized.codes, quantized.scales, fp8.dequantize(quantized)
+    return results
+
+
+@pytest.mark.parametrize("kernels", [adamw, layer_norm, activation, matmuls, quantizer])
+def test_any_thread_count_gives_the_same_bits(monkeypatch, kernels):
+    sizes, pool = [], threads._pool
+    monkeypatch.setattr(threads, "_MIN_PART_BYTES", 1)
+    monkeypatch.setattr(threads, "_pool", lambda size: sizes.append(size) or pool(size))
+    results = {}
+    for count in (1, 2, 3, 7):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        with poisoned_memory():
+            results[count] = kernels()
+        for index, (result, expected) in enumerate(zip(results[count], results[1], strict=True)):
+            assert_identical(f"result {index} on {count} threads", result, expected)
+    assert set(sizes) == {1, 2, 6}
