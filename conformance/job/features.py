@@ -4,7 +4,7 @@ An estimate is the measured saving, scaled by the ratio of one quantity in the t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from conformance.job.spec import Spec
 from mindspeed_npu.megatron.options import Options
@@ -91,6 +91,17 @@ def _compressible(job: Spec) -> float:
     return _over_layers(job, width) + inputs
 
 
+def _scores(job: Spec) -> float:
+    """What stock keeps beyond the fused kernel: the softmax, and vectors of a head, which matter in a small model."""
+    if job.config.get("recompute_granularity") == "selective":
+        return 0.0
+    copies = 1 + 2 * job.config["attention_softmax_in_fp32"] + 1.5 * (job.config["attention_dropout"] > 0)
+    # Stock repeats grouped keys and values. Ungrouped values are a view, which also holds the unrotated rest.
+    holds_projection = job.heads == job.query_groups and job.gpt["position_embedding_type"] == "rope"
+    vectors = job.heads + 2 * (job.heads if holds_projection else job.heads - job.query_groups)
+    return _over_layers(job, lambda _: job.heads * copies * job.sequence + vectors * job.head_size)
+
+
 def _counted_share(job: Spec, count: int | None) -> float:
     chunks = job.virtual_stages if job.options.enable_recompute_layers_per_pp_rank else 1
     return min(1 - _recomputed_share(job), 1.0 if count is None else count / (job.chunk_layers * chunks))
@@ -123,6 +134,7 @@ LEVERS = (
     Lever("norm-linear", ACTIVATIONS, ("fused_norm_linear", "use_fused_rmsnorm", "use_ascend_mc2"), _fused_norms),
     Lever("activation recompute", ACTIVATIONS, ("recompute_activation_function",), _activation_outputs, _PER_RANK),
     Lever("norm recompute", ACTIVATIONS, ("recompute_norm",), _norm_outputs, _PER_RANK),
+    Lever("flash attention", ACTIVATIONS, ("use_flash_attn",), _scores),
     Lever("param-sync", GATHERS, ("split_param_sync",), _gathered_parameters),
 )
 
@@ -137,4 +149,6 @@ def estimate(lever: Lever, saved: float, small: Spec, job: Spec) -> int | None:
         return None
     if lever.quantity == GATHERS and job.ep > 1 and small.ep == 1:
         return None
-    return round(saved * lever.scale(job) / lever.scale(small)) if lever.scale(small) else 0
+    # Each saving is measured alone, so beside stock's attention.
+    measured = lever.scale(replace(small, keeps_scores=True))
+    return round(saved * lever.scale(job) / measured) if measured else 0

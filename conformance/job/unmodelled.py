@@ -1,6 +1,12 @@
-"""The flags of Megatron, MindSpeed and MindSpeed-LLM that the check knows and does not follow."""
+"""The flags of Megatron, MindSpeed and MindSpeed-LLM that the check knows and does not follow.
+
+MindSpeed's own come from the adaptor, which refuses them.
+"""
 
 from dataclasses import dataclass
+
+from conformance.job.catalog import MODELLED
+from mindspeed_npu.megatron.lacking import GAPS
 
 
 def _flags(names: str) -> list[str]:
@@ -11,13 +17,12 @@ def _flags(names: str) -> list[str]:
 
 PASSED_SWITCHES = _flags("""
     mock-data no-mmap-bin-files no-shared-storage eod-mask-loss no-create-attention-mask-in-dataloader
-    is-instruction-dataset is-pairwise-dataset tokenizer-not-use-fast trust-remote-code no-data-sharding
+    is-instruction-dataset is-pairwise-dataset trust-remote-code no-data-sharding
     no-pad-to-seq-lengths full-shuffle-instruction-dataset no-shuffle legacy-tokenizer
     log-throughput log-params-norm log-num-zeros-in-grad log-progress log-timers-to-tensorboard log-straggler
     log-memory-to-tensorboard log-world-size-to-tensorboard log-validation-ppl-to-tensorboard log-energy
     log-batch-size-to-tensorboard no-log-loss-scale-to-tensorboard no-barrier-with-level-1-timing no-one-logger
-    moe-per-layer-logging profile use-pytorch-profiler record-memory-history profile-with-cpu profile-with-stack
-    profile-with-memory profile-record-shapes
+    moe-per-layer-logging profile use-pytorch-profiler record-memory-history
     finetune no-load-optim no-load-rng no-save-optim no-save-rng exit-on-missing-checkpoint async-save
     auto-detect-ckpt-format ckpt-fully-parallel-save ckpt-fully-parallel-load no-ckpt-fully-parallel-save
     ckpt-assume-constant-structure use-dist-ckpt override-opt_param-scheduler override-opt-param-scheduler
@@ -25,23 +30,22 @@ PASSED_SWITCHES = _flags("""
     skip-train exit-signal-handler manual-gc no-manual-gc-eval decrease-batch-size-if-needed adlr-autoresume
     no-check-for-nan-in-loss-and-grad check-for-large-grads check-for-spiky-loss enable-ft-package
     use-mcore-models use-cpu-initialization no-initialization init-method-xavier-uniform data-parallel-random-init
-    deterministic-mode npu-deterministic use-deter-comp no-position-embedding enable-experimental jit-compile
+    deterministic-mode use-deter-comp no-position-embedding enable-experimental
     no-masked-softmax-fusion no-bias-gelu-fusion no-bias-swiglu-fusion no-bias-dropout-fusion no-rope-fusion
     no-persist-layer-norm no-async-tensor-model-parallel-allreduce no-overlap-p2p-communication
     use-persistent-ckpt-worker load-main-params-from-ckpt load-checkpoint-loosely
     no-use-tokenizer-model-from-checkpoint-args enable-hf2mg-convert enable-mg2hf-convert no-chat-template
     full-validation multiple-validation-sets allow-ambiguous-pad-tokens mmap-warmup fim-data no-pad-vocab-size
     calc-ft-timeouts disable-straggler-on-startup run-workload-inspector-server nvtx-ranges record-shapes
-    use-cp-send-recv-overlap use-fused-ring-attention-update
 """)
 PASSED_WITH_VALUES = _flags("""
     data-path train-data-path valid-data-path test-data-path data-cache-path data-args-path data-impl split
     dataloader-type num-workers num-dataset-builder-threads prompt-type pad-to-multiple-of stage
-    tokenizer-type tokenizer-model tokenizer-name-or-path tokenizer-kwargs tokenizer-padding-side vocab-file
+    tokenizer-type tokenizer-model tokenizer-kwargs tokenizer-padding-side vocab-file
     merge-file vocab-extra-ids make-vocab-size-divisible-by max-position-embeddings
     log-interval logging-level timing-log-level timing-log-option tensorboard-dir tensorboard-log-interval
-    tensorboard-queue-size wandb-project wandb-exp-name wandb-save-dir wandb-entity profile-ranks profile-level
-    profile-step-start profile-step-end profile-save-path memory-snapshot-path
+    tensorboard-queue-size wandb-project wandb-exp-name wandb-save-dir wandb-entity profile-ranks
+    profile-step-start profile-step-end memory-snapshot-path
     save load save-interval save-retain-interval pretrained-checkpoint ckpt-step dist-ckpt-strictness
     train-iters train-samples eval-iters eval-interval exit-interval exit-duration-in-mins rampup-batch-size
     lr min-lr lr-decay-style lr-decay-iters lr-decay-samples lr-warmup-fraction lr-warmup-iters lr-warmup-samples
@@ -50,12 +54,13 @@ PASSED_WITH_VALUES = _flags("""
     loss-scale initial-loss-scale min-loss-scale loss-scale-window hysteresis
     seed init-method-std embedding-init-method-std manual-gc-interval empty-unused-memory-level rerun-mode
     check-weight-hash-across-dp-replicas-interval distributed-backend distributed-timeout-minutes local-rank
-    hccl-group-buffer nccl-communicator-config-path optimization-level moe-model-type ai-framework
+    nccl-communicator-config-path cp-comm-type
     per-split-data-args-path object-storage-cache-path mid-level-dataset-surplus chat-template special-tokens
     enable-thinking model-type-hf mg-save-dir hf-save-dir override-ckpt-iteration dist-ckpt-workers async-strategy
     step-batch-size-schedule iterations-to-skip train-sync-interval start-eval-at-iter max-tokens-to-oom
-    context-parallel-algo cp-comm-type ulysses-degree-in-cp cp-window-size cp-attention-mask-type attention-mask-type
 """)
+PASSED_SWITCHES += [flag for gap in GAPS if gap.loses == "nothing" for flag in _flags(gap.switches)]
+PASSED_WITH_VALUES += [flag for gap in GAPS if gap.loses == "nothing" for flag in _flags(gap.with_values)]
 PASSED_FAMILIES = tuple(
     _flags("""
         lr- log- wandb- tensorboard- profile- tokenizer- tiktoken- dataloader- eval- exit- one-logger- inprocess-
@@ -95,19 +100,16 @@ NOT_MODELLED = {
     **_group(
         "a kernel for the same formula; the check uses the plain one",
         changes=False,
-        switches="""use-flash-attn use-fused-swiglu use-fused-rotary-pos-emb use-fused-rotary-pos-emb-new
-            use-fusion-attn-v2 use-fused-moe-token-permute-and-unpermute moe-permute-fusion moe-router-fusion
-            cross-entropy-loss-fusion moe-use-legacy-grouped-gemm use-fused-mlp""",
-        with_values="""transformer-impl attention-backend cross-entropy-fusion-impl shape-order sparse-mode
-            pre-tockens next-tockens""",
+        switches="""use-fused-rotary-pos-emb-new moe-permute-fusion moe-router-fusion cross-entropy-loss-fusion
+            moe-use-legacy-grouped-gemm use-fused-mlp""",
+        with_values="transformer-impl attention-backend cross-entropy-fusion-impl",
     ),
     **_group(
         "it only places or schedules work",
         changes=False,
         switches="""tp-comm-overlap overlap-param-gather-with-optimizer-step no-align-param-gather no-align-grad-reduce
-            ddp-pad-buckets-for-high-nccl-busbw use-tp-pp-dp-mapping optimize-send-recv-comm reset-bucket-group-order
-            distribute-saved-activations no-scatter-gather-tensors-in-pipeline use-nccl-ub use-sharp
-            hccl-group-buffer-adaptive disable-jit-fuser""",
+            ddp-pad-buckets-for-high-nccl-busbw use-tp-pp-dp-mapping disable-jit-fuser
+            distribute-saved-activations no-scatter-gather-tensors-in-pipeline use-nccl-ub use-sharp""",
         with_values="""ddp-bucket-size ddp-num-buckets tp-comm-overlap-cfg tp-comm-bootstrap-backend
             microbatch-group-size-per-virtual-pipeline-stage""",
     ),
@@ -123,9 +125,8 @@ NOT_MODELLED = {
     **_group(
         "multi-latent attention is checked as plain attention",
         changes=True,
-        switches="multi-latent-attention multi-head-latent-attention mla-mm-split mla-fa-without-pad mla-zero-memory",
-        with_values="""q-lora-rank kv-lora-rank qk-head-dim qk-pos-emb-head-dim v-head-dim qk-rope-head-dim
-            qk-nope-head-dim""",
+        switches="multi-latent-attention mla-mm-split mla-fa-without-pad mla-zero-memory",
+        with_values="q-lora-rank kv-lora-rank qk-head-dim qk-pos-emb-head-dim v-head-dim",
     ),
     **_group(
         "the small model has no multi-token prediction",
@@ -137,9 +138,8 @@ NOT_MODELLED = {
         "the check does not scale rotary positions",
         changes=True,
         switches="use-rope-scaling use-glm-rope",
-        with_values="""rope-type rope-scaling-type rope-scaling-factor rope-scaling-mscale rope-scaling-mscale-all-dim
-            rope-scaling-original-max-position-embeddings rope-scaling-beta-fast rope-scaling-beta-slow beta-fast
-            beta-slow rotary-scaling-factor rotary-seq-len-interpolation-factor mscale mscale-all-dim low-freq-factor
+        with_values="""rope-type rope-scaling-factor beta-fast beta-slow rotary-scaling-factor
+            rotary-seq-len-interpolation-factor mscale mscale-all-dim low-freq-factor
             high-freq-factor original-max-position-embeddings no-rope-freq""",
     ),
     **_group(
@@ -152,15 +152,15 @@ NOT_MODELLED = {
     **_group(
         "the check uses Megatron's top-k router",
         changes=True,
-        switches="norm-topk-prob seq-aux fix-router moe-router-force-load-balancing shared-expert-gate",
+        switches="norm-topk-prob seq-aux moe-router-force-load-balancing shared-expert-gate",
         with_values="""n-group topk-group moe-input-jitter-eps moe-device-level-aux-loss-coeff moe-comm-aux-loss-coeff
-            moe-router-topk-limited-devices moe-train-capacity-factor""",
+            moe-router-topk-limited-devices""",
     ),
     **_group(
         "the check builds Megatron's own GPT layer and loss",
         changes=True,
         switches="""use-legacy-models openai-gelu quick-geglu qk-l2-norm qk-clip attention-output-gate post-norm
-            add-dense-bias skip-bias-add apply-residual-connection-post-layernorm fp32-residual-connection
+            apply-residual-connection-post-layernorm fp32-residual-connection
             apply-query-key-layer-scaling calculate-per-token-loss fp16-lm-cross-entropy lora-fusion qlora""",
         with_values="""spec hybrid-override-pattern hybrid-layer-pattern experimental-attention-variant softmax-type
             moe-latent-size activation-func-clamp-value lora-r lora-alpha lora-target-modules""",
@@ -174,16 +174,19 @@ NOT_MODELLED = {
     **_group(
         "it replaces code that the check runs",
         changes=True,
-        switches="""use-precision-aware-optimizer optimizer-cpu-offload swap-optimizer use-megatron-fsdp use-custom-fsdp
-            use-torch-fsdp2 swap-attention smart-swap recompute-in-advance recompute-in-bubble moe-fb-overlap
-            overlap-moe-expert-parallel-comm delay-wgrad-compute defer-embedding-wgrad-compute moe-enable-deepep
-            moe-hierarchical-alltoallv use-ascend-coc use-mc2 tp-2d unaligned-linear use-nanopipe enable-cuda-graph
-            fine-grained-activation-offloading""",
+        switches="""use-precision-aware-optimizer optimizer-cpu-offload use-megatron-fsdp use-custom-fsdp
+            use-torch-fsdp2 overlap-moe-expert-parallel-comm delay-wgrad-compute defer-embedding-wgrad-compute
+            moe-enable-deepep use-mc2 enable-cuda-graph fine-grained-activation-offloading""",
         with_values="""main-grads-dtype main-params-dtype exp-avg-dtype exp-avg-sq-dtype optimizer-offload-fraction
-            num-distributed-optimizer-instances data-parallel-sharding-strategy optimizer-selection virtual-optimizer
-            moe-zero-memory moe-zero-memory-num-layers swap-modules compress-dense tp-x tp-y cuda-graph-impl
+            num-distributed-optimizer-instances data-parallel-sharding-strategy cuda-graph-impl
             cpu-offloading-num-layers""",
     ),
+    **{
+        flag: Effect(f"mindspeed_npu lacks {gap.what}", gap.loses == "same computation", flag in _flags(gap.switches))
+        for gap in GAPS
+        for flag in gap.flags
+        if gap.loses != "nothing" and flag not in MODELLED
+    },
 }
 
 # Given this value, a flag of the table above does nothing.

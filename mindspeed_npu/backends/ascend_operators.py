@@ -67,14 +67,34 @@ _EXCHANGE_MATMUL: dict[str, Limit] = {
     "a top-k from 2 to 8": lambda call: 2 <= call.top_k <= 8,
     "at least 2 MB of tokens a card": lambda call: call.first.nbytes >= 2 << 20,
 }
+_ATTENTION: dict[str, Limit] = {
+    **_ONE_DTYPE,
+    **_NOT_EMPTY,
+    "at most 2048 heads": lambda call: call.first.shape[1] <= 2048,
+    "at most 512 features a head": lambda call: call.first.shape[3] <= 512,
+}
+_ROTARY: dict[str, Limit] = {
+    **_ONE_DTYPE,
+    **_NOT_EMPTY,
+    "fewer than 896 features a head": lambda call: call.first.shape[3] < 896,
+    "fewer than 1000 samples and heads": lambda call: max(call.first.shape[1:3]) < 1000,
+}
+_INTERLEAVED_ROTARY: dict[str, Limit] = {
+    **_ROTARY,
+    "fewer than 1000 heads in all samples": lambda call: call.first.shape[1] * call.first.shape[2] < 1000,
+    "the same angles for every sample": lambda call: call.tensors[1].shape[1] == 1,
+}
 _QUANTIZER = Operator((A5,), _HALVES, _NOT_EMPTY)
 
 OPERATORS: Mapping[str, Operator] = {
-    # The documentation of these four is silent on the later chips; they are CANN's basic operators.
+    # The documentation of these seven is silent on the later chips; they are CANN's basic operators.
     "npu_rms_norm": Operator((A2, A3, A5), _FLOATS, _NORM),
     "npu_rms_norm_backward": Operator((A2, A3, A5), _FLOATS, _NORM),
     "npu_swiglu": Operator((A2, A3, A5), _FLOATS, _SWIGLU),
     "npu_swiglu_backward": Operator((A2, A3, A5), _FLOATS, _SWIGLU),
+    "npu_fusion_attention": Operator((A2, A3, A5), _FLOATS, _ATTENTION),
+    "npu_rotary_mul": Operator((A2, A3, A5), _FLOATS, _ROTARY),
+    "npu_rotary_mul (interleaved)": Operator((A2, A3, A5), _FLOATS, _INTERLEAVED_ROTARY, attribute="npu_rotary_mul"),
     "npu_grouped_matmul": Operator((A2, A3, A5), _FLOATS, {**_ONE_DTYPE, **_GROUPED}),
     "npu_grouped_matmul_add_": Operator((A2, A3, A5), _HALVES, {**_ONE_DTYPE, **_GROUPED}),
     "npu_hans_encode": Operator((A2, A3), _FLOATS, _HANS),

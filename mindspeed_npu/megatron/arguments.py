@@ -26,7 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         else:
             kind = {"type": option.metadata["type"], "choices": option.metadata.get("choices")}
         group.add_argument(flag, dest=option.name, default=option.default, help=option.metadata["help"], **kind)
+    if (dispatcher := parser._option_string_actions.get("--moe-token-dispatcher-type")) and dispatcher.choices:
+        dispatcher.choices = list(dict.fromkeys([*dispatcher.choices, "alltoall_seq"]))
     return parser
+
+
+def flags_in(arguments: Sequence[str]) -> list[str]:
+    """The long flags of a command line, without their values."""
+    return [argument.partition("=")[0] for argument in arguments if argument.startswith("--")]
 
 
 def options_on_command_line(arguments: Sequence[str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import Field, dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
+from mindspeed_npu.megatron.lacking import refuse_lacking
 from mindspeed_npu.megatron.layer_ranges import parse_layer_ranges
 
 
@@ -69,6 +70,11 @@ class Options:
     use_fused_rmsnorm: bool = _switch("compute RMSNorm in one kernel")
     use_ascend_mc2: bool = _switch("overlap sequence-parallel collectives with matmuls; implies --fused-norm-linear")
 
+    use_flash_attn: bool = _switch("compute attention without keeping its scores")
+    use_fused_swiglu: bool = _switch("compute the SwiGLU of Megatron's own MLPs in one kernel")
+    use_fused_rotary_pos_emb: bool = _switch("apply rotary positions in one kernel")
+    npu_deterministic: bool = _switch("choose only deterministic kernels and collectives")
+
     recompute_activation_function: bool = _switch("free the activation function's output and recompute it")
     recompute_activation_function_num_layers: int | None = _count("layers that do so (default: all)", None, 0)
     recompute_norm: bool = _switch("free the norms' outputs and recompute them")
@@ -107,6 +113,7 @@ class Options:
     def from_names(cls, values: Mapping[str, Any]) -> "Options":
         """As the constructor, but an unknown name gets a suggestion, and None stands for any option's default."""
         known = [option.name for option in fields(cls)]
+        refuse_lacking(f"--{name.replace('_', '-')}" for name in values)
         for name in values:
             if name not in known:
                 close = get_close_matches(name.lstrip("-").replace("-", "_"), known, n=1)

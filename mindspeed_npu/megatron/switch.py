@@ -5,22 +5,28 @@ import os
 import sys
 import warnings
 from contextlib import ExitStack
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
-from mindspeed_npu.megatron import seams, versions
+from mindspeed_npu.megatron import script, seams, versions
+from mindspeed_npu.megatron.determinism import deterministic
 from mindspeed_npu.megatron.device import choose_device
 from mindspeed_npu.megatron.options import Options
 from mindspeed_npu.megatron.patches import patches_for
+from mindspeed_npu.megatron.script import rival
 
 _logger = logging.getLogger("mindspeed_npu")
 _applied = ExitStack()
+_determinism = ExitStack()
 _device: str | None = None
 
 
 def turn_on(device: str, options: dict[str, Any]) -> None:
     global _applied, _device
+    rival.refuse_loaded()
     chosen = Options.from_names(options)
     device = choose_device(device)
     seams.check_present(chosen)
@@ -30,15 +36,19 @@ def turn_on(device: str, options: dict[str, Any]) -> None:
             # Doing without these two is the point of the adaptor.
             warnings.filterwarnings("ignore", message=".*(Transformer Engine|Apex).* not installed")
             versions.warn_if_untested()
-            for patch in patches_for(device):
+            for patch in chain(patches_for(device), script.patches_for(device, partial(turn_on, device))):
                 applied.enter_context(patch.change())
             _applied, _device = applied.pop_all(), device
     seams.options = chosen
+    _determinism.close()
+    if chosen.npu_deterministic:
+        _determinism.enter_context(deterministic(device))
     _announce(device, chosen)
 
 
 def turn_off() -> None:
     global _device
+    _determinism.close()
     _applied.close()
     _device, seams.options = None, Options()
 

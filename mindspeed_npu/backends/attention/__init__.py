@@ -1,0 +1,7 @@
+"""Kernels of attention: the softmax over keys, and rotary positions."""
+
+from mindspeed_npu.backends.attention import portable
+from mindspeed_npu.backends.dispatch import Kernel
+
+attend = Kernel(portable.attend)
+rotate = Kernel(portable.rotate)

@@ -1,0 +1,61 @@
+"""Megatron's defaults ask for TransformerEngine and apex. Where those are missing, its plain layers serve."""
+
+import logging
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+Function = Callable[..., Any]
+
+# What both of Megatron's GPT layer specs take, in this order for the first five.
+_SHARED = ("num_experts", "moe_grouped_gemm", "qk_layernorm", "multi_latent_attention", "fp8")
+_SHARED_KEYWORDS = (*_SHARED, "moe_use_legacy_grouped_gemm", "qk_l2_norm")
+
+
+def has_transformer_engine() -> bool:
+    from megatron.core.models.gpt import gpt_layer_specs
+
+    return bool(gpt_layer_specs.HAVE_TE)
+
+
+def drop_missing_kernels(config: Any) -> None:
+    """Both are on by default on the command line, and only choose a kernel for the same formula."""
+    if not has_transformer_engine():
+        config.apply_rope_fusion = False
+    if not find_spec("scaled_masked_softmax_cuda"):
+        config.masked_softmax_fusion = False
+
+
+def adapt_arguments(args: Any) -> None:
+    """For what Megatron has parsed, before its checks and the script read it."""
+    drop_missing_kernels(args)
+    if args.moe_token_dispatcher_type == "alltoall_seq":
+        args.moe_token_dispatcher_type = "alltoall"
+    if has_transformer_engine():
+        return
+    if args.transformer_impl == "transformer_engine":
+        args.transformer_impl = "local"
+    if args.moe_permute_fusion:
+        args.moe_permute_fusion = False
+        logging.getLogger("mindspeed_npu").warning("--moe-permute-fusion is off: it needs TransformerEngine")
+
+
+def building_config(post_init: Function) -> Function:
+    def build(config: Any) -> None:
+        drop_missing_kernels(config)
+        post_init(config)
+
+    return build
+
+
+def making_local_spec(transformer_engine_spec: Function) -> Function:
+    def make(*args: Any, **kwargs: Any) -> Any:
+        from megatron.core.models.gpt import gpt_layer_specs
+
+        given = {**dict(zip(_SHARED, args, strict=False)), **kwargs}
+        refused = [name for name, value in given.items() if value is True and name not in _SHARED_KEYWORDS]
+        if refused or any(args[len(_SHARED) :]):
+            raise ValueError(f"without TransformerEngine, a layer spec takes only {', '.join(_SHARED_KEYWORDS)}")
+        return gpt_layer_specs.get_gpt_layer_local_spec(**{k: v for k, v in given.items() if k in _SHARED_KEYWORDS})
+
+    return make

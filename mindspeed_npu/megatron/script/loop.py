@@ -1,0 +1,108 @@
+"""Lets Megatron's own training loop, `megatron.training`, take our flags and run without CUDA."""
+
+import argparse
+import inspect
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_npu.megatron import seams
+from mindspeed_npu.megatron.arguments import add_arguments, flags_in, options_on_command_line
+from mindspeed_npu.megatron.determinism import with_variables
+from mindspeed_npu.megatron.lacking import refuse_lacking
+from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.script import defaults, rival
+
+Function = Callable[..., Any]
+# Megatron asks only whether a card is too old for grouped matmuls, or so new that it needs no ordered launches.
+_AMPERE = (8, 0)
+
+
+def parsing_our_flags(parse_args: Function, enable: Callable[[dict[str, Any]], None]) -> Function:
+    def parse(extra_args_provider: Function | None = None, *args: Any, **kwargs: Any) -> Any:
+        def with_ours(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+            parser = add_arguments(extra_args_provider(parser) if extra_args_provider else parser)
+            refuse_lacking(flag for flag in flags_in(sys.argv[1:]) if flag not in parser._option_string_actions)
+            return parser
+
+        rival.refuse_loaded()
+        parsed = parse_args(with_ours, *args, **kwargs)
+        # A flag that is accepted must act, also if the script called `enable()` itself or changed `sys.argv` since.
+        defaults_of_ours = vars(Options())
+        asked = options_on_command_line(sys.argv[1:])
+        wanted = {**seams.options.given(), **{k: v for k, v in asked.items() if v != defaults_of_ours[k]}}
+        if Options.from_names(wanted) != seams.options:
+            enable(wanted)
+        return parsed
+
+    return parse
+
+
+def validating(validate_args: Function, device: str) -> Function:
+    def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
+        defaults.adapt_arguments(args)
+        if device == "cuda":
+            return validate_args(args, *rest, **kwargs)
+        with (
+            instead(torch.cuda, get_device_capability=lambda device=None: _AMPERE),
+            with_variables({"CUDA_DEVICE_MAX_CONNECTIONS": "1"}),
+        ):
+            return validate_args(args, *rest, **kwargs)
+
+    return validate
+
+
+def naming_architecture(get_device_arch_version: Function) -> Function:
+    return lambda: _AMPERE[0]
+
+
+def allowing_no_cuda(initialize_megatron: Function) -> Function:
+    def initialize(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(initialize_megatron).bind(*args, **kwargs)
+        call.arguments["allow_no_cuda"] = True
+        return initialize_megatron(*call.args, **call.kwargs)
+
+    return initialize
+
+
+def compiling_dataset_helpers(compile_dependencies: Function) -> Function:
+    """A source checkout has a Makefile for them, and a wheel has them built."""
+
+    def compile_helpers() -> None:
+        utils = import_module("megatron.core.datasets.utils")
+        if dist.get_rank() == 0 and Path(inspect.getfile(utils)).with_name("Makefile").exists():
+            utils.compile_helpers()
+        dist.barrier()
+
+    return compile_helpers
+
+
+def naming_npu(get_device: Function) -> Function:
+    def device(*args: Any, **kwargs: Any) -> Any:
+        return torch.device("npu") if dist.get_backend() == "hccl" else get_device(*args, **kwargs)
+
+    return device
+
+
+def reducing_doubles(all_reduce: Function) -> Function:
+    """HCCL on A2 and A3 carries float64, but cannot reduce it. The loop does so for clock times and counts."""
+
+    def call(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+        reductions = {dist.ReduceOp.SUM: torch.sum, dist.ReduceOp.MIN: torch.amin, dist.ReduceOp.MAX: torch.amax}
+        if tensor.dtype != torch.float64 or tensor.is_cpu or async_op or op not in reductions:
+            return all_reduce(tensor, op, group, async_op)
+        # As bytes: on an NPU, most operators turn float64 into float32.
+        own = tensor.cpu().reshape(-1).view(torch.uint8).to(tensor.device)
+        gathered = own.new_empty(dist.get_world_size(group) * len(own))
+        dist.all_gather_into_tensor(gathered, own, group)
+        tensor.copy_(reductions[op](gathered.cpu().view(torch.float64).view(-1, *tensor.shape), 0))
+        return None
+
+    return call

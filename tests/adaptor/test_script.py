@@ -1,0 +1,229 @@
+"""What a script from MindSpeed meets at start-up: flags that we lack, MindSpeed's own adaptor, and the loop."""
+
+import argparse
+import importlib
+import re
+import runpy
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from textwrap import dedent
+from unittest import mock
+
+import megatron
+import pytest
+import torch
+import torch.distributed as dist
+
+import mindspeed_npu
+from conformance.job.flags import sort_flags
+from conformance.training import enable
+from mindspeed_npu.megatron import seams, switch
+from mindspeed_npu.megatron.lacking import GAPS
+from mindspeed_npu.megatron.script import loop
+
+LACKING = [flag for gap in GAPS for flag in gap.flags]
+
+
+def import_adaptor(line):
+    with mock.patch.object(sys, "argv", ["pretrain_gpt.py", *line.split()]):
+        runpy.run_module("mindspeed_npu.megatron_adaptor")
+
+
+def test_the_flags_that_we_lack_are_listed_in_one_error():
+    before = seams.options, switch._device
+    with pytest.raises(ValueError, match="lacks these flags of MindSpeed") as refusal:
+        import_adaptor("--swap-attention --lr 1 --tp-x=2 --tp-2d --use-flash-attn --sparse-mode 2 --tp-2d --fix-router")
+    listed = [line.partition(" (")[0].strip() for line in str(refusal.value).splitlines()[1:]]
+    assert listed == ["--sparse-mode", "--swap-attention", "--tp-2d, --tp-x", "--fix-router"]
+    assert (seams.options, switch._device) == before
+
+
+def test_enable_lists_them_too():
+    with pytest.raises(ValueError, match=r"(?s)--swap-optimizer.*--use-ascend-coc.*--use-ascend-mc2"):
+        mindspeed_npu.enable(use_ascend_coc=True, swap_optimizer=True)
+
+
+def test_none_of_them_is_ours_or_listed_twice():
+    ours = mindspeed_npu.add_arguments(argparse.ArgumentParser())._option_string_actions
+    assert len(set(LACKING)) == len(LACKING)
+    assert not set(LACKING) & set(ours)
+
+
+def test_the_job_check_knows_them_all():
+    words = [
+        word for gap in GAPS for flag in gap.flags for word in [flag, "1"][: 1 + (flag[2:] in gap.with_values.split())]
+    ]
+    flags = sort_flags(words)
+    assert not [name for name, flag in flags.not_modelled.items() if "lacks" not in flag.reason]
+    assert flags.not_modelled["--swap-attention"].changes_computation
+    assert not flags.not_modelled["--sparse-mode"].changes_computation
+    assert "--optimization-level" in flags.passed_over
+
+
+def test_the_manual_names_a_flag_of_each_gap():
+    manual = set(re.findall(r"--[a-z0-9-]+", (Path(__file__).parents[2] / "docs/from-mindspeed.md").read_text()))
+    assert not [gap.what for gap in GAPS if manual.isdisjoint(gap.flags)]
+
+
+@contextmanager
+def installed(files, path, *packages):
+    """Puts these modules first on `path`, and forgets the `packages` that they make afterwards."""
+
+    def own_modules():
+        return {name: module for name, module in sys.modules.items() if name.startswith(packages)}
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in files.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_text(dedent(text))
+        hidden = {name: sys.modules.pop(name) for name in own_modules()}
+        path.insert(0, folder)
+        try:
+            yield
+        finally:
+            mindspeed_npu.disable()
+            path.remove(folder)
+            for name in own_modules():
+                del sys.modules[name]
+            sys.modules.update(hidden)
+
+
+MINDSPEED = {
+    "mindspeed/__init__.py": "patched = False",
+    "mindspeed/ops.py": "",
+    "mindspeed/megatron_adaptor.py": "import mindspeed; mindspeed.patched = True",
+}
+
+
+def load_both(subject):
+    with installed(MINDSPEED, sys.path, "mindspeed."):
+        enable(subject)
+        importlib.import_module("mindspeed.ops")
+        assert importlib.util.find_spec("mindspeed.megatron_adaptor")
+        assert not importlib.util.find_spec("mindspeed.megatron_adaptor_v2")
+        with pytest.raises(RuntimeError, match=r"mindspeed\.megatron_adaptor"):
+            importlib.import_module("mindspeed.megatron_adaptor")
+        assert not sys.modules["mindspeed"].patched
+
+        mindspeed_npu.disable()
+        importlib.import_module("mindspeed.megatron_adaptor")
+        with pytest.raises(RuntimeError, match=r"mindspeed\.megatron_adaptor"):
+            import_adaptor("--use-flash-attn")
+        assert switch._device is None
+    del sys.modules["mindspeed"]
+
+
+@pytest.mark.ranks(1)
+def test_mindspeeds_adaptor_is_refused_in_either_order(ranks):
+    ranks.run(load_both)
+
+
+# Only source checkouts have the loop of 0.12 and 0.16. This has its shape: arguments are parsed while initializing,
+# by functions that were imported by name, and it wants a CUDA card and its compiler.
+OLDER_LOOP = {
+    "training/__init__.py": "from .initialize import initialize_megatron",
+    "training/dist_signal_handler.py": "def get_device(local_rank=None): return local_rank",
+    "training/utils.py": """
+        import torch
+
+        def get_device_arch_version():
+            return torch.cuda.get_device_properties(0).major
+    """,
+    "training/arguments.py": """
+        import argparse, os, torch
+        from megatron.training.utils import get_device_arch_version
+
+        def parse_args(extra_args_provider=None, ignore_unknown_args=False):
+            parser = argparse.ArgumentParser(allow_abbrev=False)
+            parser.add_argument("--transformer-impl", default="transformer_engine")
+            parser.add_argument("--moe-token-dispatcher-type", choices=["allgather", "alltoall"])
+            for flag in ("--use-flash-attn", "--moe-permute-fusion"):
+                parser.add_argument(flag, action="store_true")
+            parser.set_defaults(apply_rope_fusion=True, masked_softmax_fusion=True)
+            return (extra_args_provider(parser) if extra_args_provider else parser).parse_args()
+
+        def validate_args(args, defaults={}):
+            assert torch.cuda.get_device_capability()[0] >= 8
+            assert get_device_arch_version() >= 10 or os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+            return args
+    """,
+    "training/initialize.py": """
+        import torch
+        from megatron.training.arguments import parse_args, validate_args
+
+        def initialize_megatron(extra_args_provider=None, args_defaults={}, unknown=False, allow_no_cuda=False):
+            assert allow_no_cuda or torch.cuda.is_available()
+            args = validate_args(parse_args(extra_args_provider, unknown), args_defaults)
+            _compile_dependencies()
+            return args
+
+        def _compile_dependencies():
+            raise FileNotFoundError("nvcc")
+    """,
+}
+
+
+def with_own_flags(parser):
+    parser.add_argument("--use-fused-rmsnorm", action="store_true")
+    parser.add_argument("--tp-2d", action="store_true")
+    return parser
+
+
+def start_older_loop(subject, imported_first):
+    def start(line, *arguments):
+        with mock.patch.object(sys, "argv", ["pretrain_gpt.py", *line.split()]):
+            return importlib.import_module("megatron.training").initialize_megatron(*arguments)
+
+    path, capability = list(megatron.__path__), torch.cuda.get_device_capability
+    with mock.patch.dict(vars(megatron), __path__=path), installed(OLDER_LOOP, path, "megatron.training"):
+        mindspeed_npu.disable()
+        if imported_first:
+            importlib.import_module("megatron.training")
+        enable(subject, compress_optimizer=True)
+        assert ("megatron.training" in sys.modules) == imported_first
+
+        line = "--use-flash-attn --hccl-slice-size 7 --moe-token-dispatcher-type alltoall_seq --moe-permute-fusion"
+        args = start(f"{line} --use-fused-rmsnorm --tp-2d", with_own_flags)
+        assert (args.transformer_impl, args.moe_token_dispatcher_type) == ("local", "alltoall")
+        assert not any((args.apply_rope_fusion, args.masked_softmax_fusion, args.moe_permute_fusion))
+        on = {"compress_optimizer", "use_flash_attn", "hccl_slice_size", "use_fused_rmsnorm"}
+        assert set(seams.options.given()) == on
+        assert torch.cuda.get_device_capability is capability
+        if subject.device.type == "npu":
+            assert sys.modules["megatron.training.dist_signal_handler"].get_device().type == "npu"
+        with pytest.raises(ValueError, match=r"(?s)--swap-attention.*--tp-2d"):
+            start("--tp-2d --swap-attention")
+        with mock.patch.dict(sys.modules, {"mindspeed_llm.megatron_adaptor": sys}), pytest.raises(RuntimeError):
+            start("")
+
+        mindspeed_npu.disable()
+        with pytest.raises(AssertionError):
+            start("")
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_a_loop_of_the_older_shape_starts(ranks, imported_first):
+    ranks.run(start_older_loop, imported_first)
+
+
+def reduce_doubles(subject):
+    all_reduce, rank = loop.reducing_doubles(dist.all_reduce), dist.get_rank()
+    # As large as a clock time, so that fp32 would lose the seconds.
+    now = 1_800_000_000.25
+    found = []
+    for op in (dist.ReduceOp.MIN, dist.ReduceOp.MAX, dist.ReduceOp.SUM):
+        times = torch.tensor([now + rank, now - rank], dtype=torch.float64).to(subject.device)
+        all_reduce(times, op=op)
+        found.append([time - now for time in times.cpu().tolist()])
+    count = torch.ones(1, device=subject.device)
+    all_reduce(count)
+    assert (found, count.item()) == ([[0, -1], [1, 0], [now + 1, now - 1]], 2)
+
+
+@pytest.mark.emulator
+@pytest.mark.ranks(2)
+def test_the_loops_clock_times_are_reduced_though_hccl_refuses_float64(ranks):
+    ranks.run(reduce_doubles)
