@@ -2,3 +2,28 @@
 
 Importing this package loads nothing else, because the emulated NPU has to be in place before torch is imported.
 """
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from conformance.live.watcher import Watch
+
+__all__ = ["watch"]
+
+
+def watch(
+    every: int = 100, *, folder: str | PathLike[str] = "watch-cases", record: bool = False, keep: int = 2
+) -> Watch:
+    """Checks a sample of one live call of each optimized operator, and that replicas agree, every `every` steps.
+
+    A mismatch is logged and its case saved in `folder`, for `mindspeed-verify replay`; training goes on. `record` also
+    saves cases that pass. A rank saves at most `keep` cases of each operator and verdict. Watching ends with the
+    result's `stop()` or `with` block, with the next `watch()`, or with the process. See docs/watch.md.
+    """
+    from conformance.live.watcher import Watch
+
+    return Watch(every, folder, record, keep)

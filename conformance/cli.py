@@ -15,7 +15,11 @@ from conformance.settings import add_options, usage_problem
 _HERE = Path(__file__).parent
 _BAD_USAGE = 2
 # Imported only when asked for, since they load torch.
-_SUBCOMMANDS = {"job": "conformance.job.command", "faults": "conformance.faults.command"}
+_SUBCOMMANDS = {
+    "job": "conformance.job.command",
+    "replay": "conformance.live.command",
+    "faults": "conformance.faults.command",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,6 +17,12 @@ Observer = Callable[["Call"], object]
 # Replaced and never changed, since backward and the codec read it on threads of their own.
 _registrations: tuple["Registration", ...] = ()
 _FOLLOWERS = "mindspeed_npu.followers"
+_OPERANDS = {
+    "forward": ("x", "weight", "bias"),
+    "dgrad": ("grad", "weight"),
+    "wgrad": ("x", "grad"),
+    "accumulate_wgrad": ("x", "grad", "main_grad"),
+}
 
 
 class Call:
@@ -84,7 +90,7 @@ def conclude(call: Call, result: R) -> R:
 
 def observed(operator: str, like: Callable[..., Any] | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Makes a function an operator. Its arguments take their names from `like`, or else from the function."""
-    return lambda function: _announcing(operator, function, like, lambda: None)
+    return lambda function: _announcing(operator, function, _names(like or function), lambda: None)
 
 
 def backward_stage(name: str, like: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -94,7 +100,7 @@ def backward_stage(name: str, like: Callable[..., Any]) -> Callable[[Callable[P,
         node = torch._C._current_autograd_node()
         return () if node is None else node.metadata.get(_FOLLOWERS, ())
 
-    return lambda function: _announcing(name, function, like, followers)
+    return lambda function: _announcing(name, function, _names(like), followers)
 
 
 def follow_backward(call: Call, output: torch.Tensor) -> torch.Tensor:
@@ -111,21 +117,20 @@ def with_stages(call: Call, prefix: str, matmuls: R) -> R:
 class _Stages:
     def __init__(self, prefix: str, matmuls: object, followers: Sequence[Observer]) -> None:
         self._matmuls = matmuls
-        for name in ("forward", "dgrad", "wgrad", "accumulate_wgrad"):
-            setattr(self, name, _announcing(f"{prefix}.{name}", getattr(matmuls, name), None, lambda: followers))
+        for name, operands in _OPERANDS.items():
+            setattr(self, name, _announcing(f"{prefix}.{name}", getattr(matmuls, name), operands, lambda: followers))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._matmuls, name)
 
 
-def _announcing(
-    operator: str,
-    function: Callable[P, R],
-    like: Callable[..., Any] | None,
-    audience: Callable[[], Sequence[Observer] | None],
-) -> Callable[P, R]:
-    names = list(inspect.signature(like or function).parameters)
+def _names(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
+
+def _announcing(
+    operator: str, function: Callable[P, R], names: Sequence[str], audience: Callable[[], Sequence[Observer] | None]
+) -> Callable[P, R]:
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         if not _registrations:

@@ -25,8 +25,8 @@ def observed_run_mlp(
         return run_mlp(tokens, probs, fc1, fc2, activation, recompute)
     arguments = {
         "tokens": tokens,
-        "w1": fc1.stacked(fc1.weight.detach()),
-        "w2": fc2.stacked(fc2.weight.detach()),
+        "w1": fc1.stacked(fc1.weight),
+        "w2": fc2.stacked(fc2.weight),
         "tokens_per_expert": tokens_per_expert,
         "probs": probs,
         "activation": activation,

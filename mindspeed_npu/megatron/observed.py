@@ -31,7 +31,9 @@ def _announcing_replicas(finish_grad_sync: Function) -> Function:
                 if kind not in series:
                     series[kind] = f"{kind} of chunk {next_number(group, f'chunks with {kind}')}"
                 arguments = {"series": series[kind], "group": group, "number": next_number(group, series[kind])}
-                observers.announce("replicas", {**arguments, "tensors": partial(_replicated, chunk, kind)})
+                observers.announce(
+                    "replicas", {**arguments, "kind": kind, "tensors": partial(_replicated, chunk, kind)}
+                )
         return finish_grad_sync(chunk, *args, **kwargs)
 
     return run
@@ -41,21 +43,21 @@ def _replica_groups(chunk: Any) -> dict[str, Any]:
     """A buffer's own group spans one instance of the distributed optimizer, and serves where no wider one is known."""
     groups = {}
     if chunk.buffers:
-        groups["dense weights"] = getattr(chunk, "dp_cp_group", chunk.buffers[0].data_parallel_group)
-        groups["weights that TP repeats"] = getattr(chunk, "tp_group", None)
+        groups["dense"] = getattr(chunk, "dp_cp_group", chunk.buffers[0].data_parallel_group)
+        groups["TP"] = getattr(chunk, "tp_group", None)
     if chunk.expert_parallel_buffers:
         own = chunk.expert_parallel_buffers[0].data_parallel_group
-        groups["expert weights"] = getattr(chunk, "expt_dp_group", own)
+        groups["expert"] = getattr(chunk, "expt_dp_group", own)
     return groups
 
 
 def _replicated(chunk: Any, kind: str) -> dict[str, Tensor]:
-    bucket_groups = chunk.expert_parallel_bucket_groups if kind == "expert weights" else chunk.bucket_groups
+    bucket_groups = chunk.expert_parallel_bucket_groups if kind == "expert" else chunk.bucket_groups
     current = {param for group in bucket_groups if _is_gathered(group) for param in group.params}
     return {
         name.removeprefix("module."): param
         for name, param in chunk.module.named_parameters()
-        if param in current and (kind != "weights that TP repeats" or _is_repeated_over_tp(name, param))
+        if param in current and (kind != "TP" or _is_repeated_over_tp(name, param))
     }
 
 

@@ -1,0 +1,1 @@
+"""Checks of a live run, the cases that they save, and their replay. docs/watch.md is the manual."""

@@ -1,0 +1,147 @@
+"""`conformance.watch`: connects the samplers to the observer hook and to torch's optimizers."""
+
+import atexit
+import copy
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+import mindspeed_npu
+from conformance.live import counts
+from conformance.live.archive import Archive
+from conformance.live.inspector import Inspector
+from conformance.live.operators import codec, experts, masters, norm_linear
+from conformance.live.operators.replicas import Replicas
+from conformance.live.schedule import Schedule
+from conformance.live.verdict import JudgingThread
+from mindspeed_npu.observers import Call
+
+# These run only in a model's forward pass, so after an optimizer they begin the next step.
+_OF_THE_MODEL = ("grouped_mlp", "norm_linear", "norm", "save_activation")
+
+
+class Watch:
+    """A running watch, and afterwards its results. All of them are this rank's; `print` shows them as a table."""
+
+    _running: ClassVar["Watch | None"] = None
+
+    def __init__(self, every: int, folder: str | PathLike[str], record: bool, keep: int) -> None:
+        _require_count("every", every, least=1)
+        _require_count("keep", keep, least=0)
+        if not isinstance(folder, str | PathLike):
+            raise TypeError(f"folder must be a path, not {type(folder).__name__}")
+        if not isinstance(record, bool):
+            raise TypeError(f"record must be True or False, not {record!r}")
+        if Watch._running is not None:
+            Watch._running.stop()
+        self._schedule, self._archive = Schedule(every), Archive(Path(folder).absolute(), keep)
+        inspector = self._inspector = Inspector(self._schedule, self._archive, record)
+        self._replicas = Replicas(inspector)
+        self._samplers: dict[str, Callable[[Call], object]] = {
+            **codec.RoundTrips(inspector).samplers(),
+            **masters.samplers(inspector),
+            **experts.samplers(inspector),
+            **norm_linear.samplers(inspector),
+            **self._replicas.samplers(),
+            "optimizer_step": self._on_megatron_step,
+        }
+        self._hooks = ExitStack()
+        self._hooks.enter_context(mindspeed_npu.observe(self._on_call))
+        self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
+        self._hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+        self._hooks.callback(atexit.unregister, atexit.register(self.stop))
+        Watch._running = self
+
+    @property
+    def steps(self) -> int:
+        """The steps that have ended since watching began."""
+        return self._schedule.finished_steps
+
+    @property
+    def counts(self) -> dict[str, counts.Count]:
+        """A snapshot of each operator's `calls`, `checks`, `mismatches`, `worst_share_of_bound` and `passed_over`."""
+        with self._inspector.lock:
+            self._replicas.compare()
+            return copy.deepcopy(self._inspector.counts)
+
+    @property
+    def mismatches(self) -> int:
+        return sum(count.mismatches for count in self.counts.values())
+
+    @property
+    def files(self) -> list[Path]:
+        """The saved cases, oldest first."""
+        return list(self._archive.files)
+
+    def stop(self) -> None:
+        """Ends the watch, if it still runs. Rank 0, and any rank that saw a mismatch, prints its table."""
+        if Watch._running is not self:
+            return
+        Watch._running = None
+        self._hooks.close()
+        with self._inspector.lock:
+            self._replicas.finish()
+            self._inspector.active = False
+        if self._inspector.rank == 0 or self.mismatches:
+            print(self, file=sys.stderr)
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __str__(self) -> str:
+        now = self.counts
+        checks, mismatches = (sum(getattr(count, name) for count in now.values()) for name in ("checks", "mismatches"))
+        found = f"checks {checks}, mismatches {mismatches}" if checks else "NOTHING WAS CHECKED"
+        head = f"conformance.watch, rank {self._inspector.rank}: steps {self.steps}, {found}"
+        return "\n  ".join([head, *counts.describe(now)])
+
+    def _on_call(self, call: Call) -> None:
+        if sampler := self._samplers.get(call.operator):
+            with self._inspector.lock:
+                if call.operator in _OF_THE_MODEL:
+                    self._schedule.model_runs()
+                try:
+                    sampler(call)
+                except Exception:  # noqa: BLE001 - a failed check must not end an expensive run
+                    message = f"a call of {call.operator} cannot be watched, and training goes on"
+                    self._inspector.warn_once(call.operator, message, traceback=True)
+
+    def _on_megatron_step(self, call: Call) -> None:
+        self._before_optimizer(call.arguments["optimizer"])
+        call.after(self._after_optimizer)
+
+    def _before_optimizer(self, optimizer: object, *_: Any) -> None:
+        if _is_the_runs():
+            with self._inspector.lock:
+                if self._schedule.optimizer_begins(optimizer):
+                    self._inspector.find_rank()
+                    if isinstance(optimizer, torch.optim.Optimizer):
+                        self._replicas.on_torch_step()
+
+    def _after_optimizer(self, *_: Any) -> None:
+        if _is_the_runs():
+            with self._inspector.lock:
+                if self._schedule.optimizer_ends():
+                    self._replicas.compare()
+
+
+def _is_the_runs() -> bool:
+    """The reference's AdamW is an optimizer too."""
+    return not isinstance(threading.current_thread(), JudgingThread)
+
+
+def _require_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
