@@ -34,7 +34,8 @@ def code_blocks(
     for index in range(first, stop):
         written = index * block * planes
         values = bytes_at(address, nbytes)[written : written + block * planes]
-        count, glanced, upcoming = len(values) // planes, 0, address + written + len(values)
+        upcoming = address + written + (len(values) if index + 1 < stop else 0)
+        count, glanced = len(values) // planes, 0
         for plane in range(planes):
             # The glance comes after one pass in order, which has brought the block into the cache.
             varies = plane > 0 or take_plane(values, planes, plane, symbols)
