@@ -1,5 +1,6 @@
 """Symbol tables: how they are fitted, reused and outgrown."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -38,6 +39,43 @@ def test_a_table_is_fitted_again_when_refreshed_or_outgrown():
         shifted = compress_with(similar * 2, table)
         assert fit.call_count == 3
     assert shifted.nbytes <= tolerances.CODEC_NORMAL_SHARE[torch.bfloat16] * similar.nbytes
+
+
+def entropy_share(tensor):
+    """Of a bf16 tensor whose exponents took their entropy."""
+    shares = torch.bincount(tensor.view(torch.int16).int() >> 7 & 0xFF) / len(tensor)
+    return (8 + torch.special.entr(shares).sum().item() / math.log(2)) / 16
+
+
+@pytest.mark.parametrize("backend", [cpu, portable], ids=["cpu", "portable"])
+@pytest.mark.parametrize("count", [50_000, 4_200_000])
+def test_a_long_tail_of_rare_symbols_does_not_spoil_the_first_levels(backend, count):
+    """The rare ones alone would take more levels than a segment may have."""
+    for seed in range(1 + 400_000 // count):
+        tensor = Sample((count,), seed=seed).make()
+        assert backend.encode(tensor, SymbolTable()).data.nbytes / tensor.nbytes < entropy_share(tensor) + 0.01
+
+
+@pytest.mark.parametrize("width", range(1, 8))
+def test_equally_likely_symbols_get_one_level_of_their_width(width):
+    generator = torch.Generator().manual_seed(width)
+    alphabet = torch.randperm(256, generator=generator)[: 2**width - 1]
+    exponents = alphabet[torch.randint(len(alphabet), [65536 + 65], generator=generator)]
+    exponents[1] = torch.arange(256)[~torch.isin(torch.arange(256), alphabet)][0]
+    tensor = (exponents << 7).short().view(torch.bfloat16)
+    table = SymbolTable()
+    # So that the sample is large enough to tell 127 symbols from 256.
+    compress_with(tensor.repeat(64), table)
+    compressed = compress_with(tensor, table)
+    assert compressed._payload.data[0] == width
+    assert_identical("the restored tensor", decompress(compressed), tensor)
+
+
+@pytest.mark.parametrize("columns", [64, 256, 576, 4096])
+def test_the_compiled_sample_favours_no_column(columns):
+    tensor = Sample((256, columns)).make()
+    tensor[:, :16] *= 2.0**30
+    assert compress(tensor).nbytes / tensor.nbytes < entropy_share(tensor.ravel()) + 0.02
 
 
 def test_a_sample_sees_every_column():

@@ -58,6 +58,12 @@ AWKWARD = [
     Sample((257, 512), torch.float32, "nearly_widened", "transposed"),
     Sample((131073,), kind="drifting", layout="offset"),
 ]
+# Both sides of a vector, of a sample that is the whole tensor, and of a block with a short vector after it.
+EDGES = [
+    Sample((width + extra,), dtype, kind, seed=width)
+    for width, kind in ((64, "sparse"), (128, "outlier"), (256, "widened"), (1024, "few_patterns"), (65600, "normal"))
+    for extra, dtype in ((-1, torch.float32), (0, torch.float16), (1, torch.bfloat16), (1, torch.float32))
+]
 
 
 def samples(largest):

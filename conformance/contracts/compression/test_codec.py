@@ -6,7 +6,7 @@ import torch
 from conformance import tolerances
 from conformance.compare import assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
-from conformance.contracts.compression.samples import AWKWARD, Sample, samples
+from conformance.contracts.compression.samples import AWKWARD, EDGES, Sample, samples
 from conformance.differentiate import poisoned_memory, unchanged
 from conformance.meters import NewStorages
 from conformance.strategies import FLOAT_DTYPES
@@ -14,7 +14,7 @@ from conformance.strategies import FLOAT_DTYPES
 CODEC = ("compression", "compress", "decompress")
 
 
-@contract(*CODEC, portable=True, cases=samples(70_000), always=AWKWARD, examples=90)
+@contract(*CODEC, portable=True, cases=samples(70_000), always=[*AWKWARD, *EDGES], examples=90)
 def test_every_bit_returns(subject, case):
     tensor = case.make()
     placed = subject.place(tensor)

@@ -59,7 +59,12 @@ def test_the_documented_example_is_read(subject):
     *READER,
     portable=True,
     cases=files(1500),
-    always=[File(1025, torch.float32, (1,) * 8, filling=127), File(4000, widths=(7, 3), block_bits=24, filling=127)],
+    always=[
+        File(1025, torch.float32, (1,) * 8, filling=127),
+        File(4000, widths=(7, 3), block_bits=24, filling=127),
+        # Each width, on both sides of a whole group.
+        *(File(2047 + w % 3, torch.float32, (w, 2), block_bits=12, filling=127, seed=w) for w in range(1, 8)),
+    ],
     examples=45,
 )
 def test_any_legal_file_is_read(subject, case):

@@ -1,0 +1,106 @@
+"""Each family of CPUs has its own code for a few steps. Here each is run, or for another architecture modelled."""
+
+import ctypes
+from functools import cache
+
+import numpy as np
+import pytest
+from llvmlite import binding, ir
+
+from mindspeed_npu.backends.codec import cpu_instructions
+from mindspeed_npu.backends.codec.cpu_instructions import BYTE, GROUP, WORD, Avx2, Avx512, Generic, Neon, Ssse3
+
+FEATURES = {Ssse3: "+ssse3", Avx2: "+ssse3,+avx2", Avx512: "+ssse3,+avx2,+avx512bw,+avx512vbmi,+avx512vbmi2"}
+
+
+class ModelledNeon(Neon):
+    """Arm's two instructions, as its manual defines them."""
+
+    def call(self, name, first, second):
+        if "tbl1" in name:
+            return Generic.shuffle(self, first, second)
+        assert "addp" in name
+        return self.builder.add(*(self.pick(first, range(start, 32, 2), second) for start in (0, 1)))
+
+
+def steps(family):
+    """A function of (group, word, table, lowest, highest, out) that writes each step's result to a row of `out`."""
+    module, pointer = ir.Module(), BYTE.as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [pointer, WORD, pointer, WORD, WORD, pointer])
+    function = ir.Function(module, kind, "steps")
+    builder = ir.IRBuilder(function.append_basic_block())
+    cpu, (source, word, table, lowest, highest, out) = family(builder), function.args
+    group, rows = cpu.load(source, GROUP), [builder.gep(out, [WORD(64 * row)]) for row in range(5)]
+    cpu.prefetch(word)
+    cpu.store(rows[0], builder.zext(cpu.flags_of(word), GROUP))
+    cpu.store(rows[1], cpu.word_of(builder.icmp_unsigned("<", group, cpu.repeat(BYTE(100)))))
+    cpu.store(rows[2], cpu.load_chosen(table, group, word))
+    cpu.store(rows[3], cpu.look_up(table, lowest, highest, group, cpu.repeat(BYTE(7))))
+    cpu.store_chosen(rows[4], group, word)
+    builder.ret_void()
+    return binding.parse_assembly(str(module))
+
+
+def machine(triple, features=""):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(triple).create_target_machine(features=features, jit=True)
+
+
+@cache
+def engine(family):
+    needed, triple = FEATURES.get(family, ""), binding.get_process_triple()
+    present = binding.get_host_cpu_features()
+    runs = triple.startswith("aarch64") if family is Neon else all(present.get(f[1:]) for f in needed.split(",") if f)
+    if not runs:
+        pytest.skip(f"this CPU lacks {family.__name__}")
+    result = binding.create_mcjit_compiler(steps(family), machine(triple, needed))
+    result.finalize_object()
+    return result
+
+
+@pytest.mark.parametrize("family", [Generic, Ssse3, Avx2, Avx512, Neon, ModelledNeon])
+def test_every_step_does_what_numpy_does(family):
+    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 6)
+    run, rng = kind(engine(family).get_function_address("steps")), np.random.default_rng(0)
+    # Every byte of a word, in every place.
+    words = [np.roll(np.arange(256, dtype=np.uint8), shift)[::32].copy() for shift in range(256)]
+    for word in [*words, *rng.integers(0, 256, (200, 8), np.uint8), np.zeros(8, np.uint8), np.full(8, 255, np.uint8)]:
+        group, (lowest, highest) = rng.integers(0, 256, 64, np.uint8), sorted(rng.integers(0, 256, 2).tolist())
+        table, out = np.full(256, 7, np.uint8), np.zeros((6, 64), np.uint8)
+        table[lowest : highest + 1] = rng.integers(0, 256, highest + 1 - lowest)
+        run(group.ctypes.data, int(word.view(np.uint64)[0]), table.ctypes.data, lowest, highest, out.ctypes.data)
+
+        chosen, filled = np.unpackbits(word, bitorder="little").astype(bool), group.copy()
+        filled[chosen] = table[: chosen.sum()]
+        np.testing.assert_array_equal(out[0], chosen)
+        np.testing.assert_array_equal(out[1, :8], np.packbits(group < 100, bitorder="little"))
+        np.testing.assert_array_equal(out[2], filled)
+        np.testing.assert_array_equal(out[3], table[group])
+        np.testing.assert_array_equal(out[4, : chosen.sum()], group[chosen])
+        assert not out[5].any()
+
+
+def test_arms_steps_compile_to_its_vector_instructions():
+    try:
+        target = machine("aarch64-unknown-linux-gnu", "+neon")
+    except RuntimeError:
+        pytest.skip("this llvmlite has no Arm target")
+    assembly = target.emit_assembly(steps(Neon))
+    assert assembly.count("\ttbl\t") >= 8 + 8 + 4
+    assert assembly.count("\taddp\t") >= 4
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "family"),
+    [
+        ("x86_64-unknown-linux-gnu", "", Generic),
+        ("x86_64-unknown-linux-gnu", "-ssse3,-avx2", Generic),
+        ("x86_64-unknown-linux-gnu", "+avx2,+avx512bw,+avx512vbmi,-avx512vbmi2", Avx2),
+        *(("x86_64-unknown-linux-gnu", features, family) for family, features in FEATURES.items()),
+        ("aarch64-unknown-linux-gnu", "", Neon),
+        ("arm64-apple-darwin", "", Neon),
+    ],
+)
+def test_a_cpu_gets_only_instructions_that_it_has(triple, features, family):
+    assert cpu_instructions.instructions_for(triple, features) is family
