@@ -11,16 +11,17 @@ from mindspeed_npu.backends import masters as kernels
 from mindspeed_npu.eager import eager
 from mindspeed_npu.master_weights import checks
 from mindspeed_npu.master_weights.moments import MOMENTS, moment_pieces, plain_moment, stored_moment, zero_moment
+from mindspeed_npu.master_weights.pieces import elements_of
 from mindspeed_npu.master_weights.split import SplitMaster, flat, merge_master, split_master, zero_residual
 
 
-def fused_update(master: SplitMaster, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+def fused_update(master: SplitMaster, grad: Tensor, state: dict[str, Any], group: dict[str, Any], among: int) -> None:
     """Takes one AdamW step on `master` and on the moments and step count in `state`."""
     settings = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
     step = kernels.AdamWStep(int(state["step"]) + 1, *map(float, settings))
     grad = flat(grad)
     dtype = torch.bfloat16 if grad.dtype == torch.bfloat16 else torch.float32
-    for span, exp_avg, exp_avg_sq in moment_pieces(state):
+    for span, exp_avg, exp_avg_sq in moment_pieces(state, among):
         kernels.adamw(*master.part(span), grad[span].to(dtype), exp_avg, exp_avg_sq, step)
     state["step"] = state["step"] + 1
 
@@ -70,9 +71,10 @@ class MasterAdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             checks.require_group(group)
         work = [(group, p, checks.checked_gradient(p)) for group in self.param_groups for p in group["params"]]
+        among = elements_of(self)
         for group, param, grad in work:
             if grad is not None:
-                self._update(param, grad, group)
+                self._update(param, grad, group, among)
         return loss
 
     def master(self, param: Tensor) -> Tensor:
@@ -105,9 +107,10 @@ class MasterAdamW(torch.optim.Optimizer):
         saved_states = checks.checked_states(state_dict, self.param_groups)
         # torch would cast the tensors to bf16, so it is given the groups alone.
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        among = elements_of(self)
         for param, saved in saved_states.items():
             weight, residual = split_master(saved["master"].to(param.device))
-            moments = {name: stored_moment(saved[name], param.device, self._compress_state) for name in MOMENTS}
+            moments = {name: stored_moment(saved[name], param.device, self._compress_state, among) for name in MOMENTS}
             self.state[param] = {"step": int(saved["step"]), "residual": residual, **moments}
             param.copy_(weight)
 
@@ -124,12 +127,12 @@ class MasterAdamW(torch.optim.Optimizer):
         return {"step": state["step"], "master": self._master(param), **moments}
 
     @eager
-    def _update(self, param: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+    def _update(self, param: Tensor, grad: Tensor, group: dict[str, Any], among: int) -> None:
         if not self.state[param]:
-            moments = {name: zero_moment(param, self._compress_state) for name in MOMENTS}
+            moments = {name: zero_moment(param, self._compress_state, among) for name in MOMENTS}
             self.state[param] = {"step": 0, "residual": zero_residual(param), **moments}
         state, weight = self.state[param], flat(param)
-        fused_update(SplitMaster.over(weight, state["residual"]), grad, state, group)
+        fused_update(SplitMaster.over(weight, state["residual"]), grad, state, group, among)
         if not param.is_contiguous():
             param.copy_(weight.view(param.shape))
         # Compiled kernels write behind autograd's back, which would let a stale graph run on the new weights.

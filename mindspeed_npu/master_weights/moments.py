@@ -42,8 +42,8 @@ class _Piece:
 class CompressedMoment:
     """An fp32 tensor that is held compressed. It starts as zeros, which take no memory."""
 
-    def __init__(self, shape: torch.Size, device: torch.device) -> None:
-        self.shape, self.device = shape, device
+    def __init__(self, shape: torch.Size, device: torch.device, among: int) -> None:
+        self.shape, self.device, self.spans = shape, device, pieces(shape.numel(), among)
         self._pieces: dict[int, _Piece] = {}
 
     @property
@@ -51,7 +51,7 @@ class CompressedMoment:
         return sum(piece.compressed.nbytes for piece in self._pieces.values())
 
     def read(self, span: slice) -> Tensor:
-        """Decodes one of `pieces(numel)`."""
+        """Decodes one of `spans`."""
         if span.start in self._pieces:
             return decompress(self._pieces[span.start].compressed)
         return torch.zeros(span.stop - span.start, dtype=torch.float32, device=self.device)
@@ -66,18 +66,18 @@ class CompressedMoment:
 Moment = Tensor | CompressedMoment
 
 
-def zero_moment(param: Tensor, compressed: bool) -> Moment:
+def zero_moment(param: Tensor, compressed: bool, among: int = 0) -> Moment:
     if compressed:
-        return CompressedMoment(param.shape, param.device)
+        return CompressedMoment(param.shape, param.device, among)
     return torch.zeros(param.shape, dtype=torch.float32, device=param.device)
 
 
-def stored_moment(values: Tensor, device: torch.device, compressed: bool) -> Moment:
+def stored_moment(values: Tensor, device: torch.device, compressed: bool, among: int = 0) -> Moment:
     """A copy of `values` on `device`, in the form that it keeps between steps."""
     if not compressed:
         return values.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-    moment, values = CompressedMoment(values.shape, device), flat(values)
-    for span in pieces(len(values)):
+    moment, values = CompressedMoment(values.shape, device, among), flat(values)
+    for span in moment.spans:
         moment.write(span, values[span].to(device))
     return moment
 
@@ -87,15 +87,15 @@ def plain_moment(moment: Moment, device: torch.device) -> Tensor:
     if isinstance(moment, Tensor):
         return moment.detach().to(device, copy=True)
     values = torch.empty(moment.shape.numel(), dtype=torch.float32, device=device)
-    for span in pieces(len(values)):
+    for span in moment.spans:
         values[span] = moment.read(span)
     return values.view(moment.shape)
 
 
-def moment_pieces(state: dict[str, Any]) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def moment_pieces(state: dict[str, Any], among: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yields each span with both moments' flat values there, to be changed in place before the next is asked for."""
     first, second = (state[name] for name in MOMENTS)
-    for span in pieces(first.shape.numel()):
+    for span in pieces(first.numel(), among) if isinstance(first, Tensor) else first.spans:
         if isinstance(first, Tensor):
             yield span, first.view(-1)[span], second.view(-1)[span]
         else:

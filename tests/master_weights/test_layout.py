@@ -61,8 +61,9 @@ def test_low_halves_come_to_rest_behind_the_weights_one_to_a_block(num_pieces):
 
 
 @seeded
-@given(st.integers(1, 2**34))
-def test_pieces_are_bounded_and_start_on_words_of_carries(count):
-    spans = pieces(count)
+@given(st.integers(1, 2**34), st.integers(0, 2**34))
+def test_pieces_are_bounded_and_start_on_words_of_carries(count, others):
+    spans = pieces(count, count + others)
+    assert spans[0].stop <= max(piece_size(count + others), piece_size(count))
     assert tiles(spans, 0, count)
     assert all(span.start % 64 == 0 and span.stop - span.start <= LARGEST_PIECE for span in spans)

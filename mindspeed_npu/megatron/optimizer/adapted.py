@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 from torch import Tensor
 
 from mindspeed_npu.master_weights.moments import CompressedMoment, plain_moment
+from mindspeed_npu.master_weights.pieces import elements_of
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing
 from mindspeed_npu.megatron.optimizer.masters import Masters
 from mindspeed_npu.megatron.optimizer.update import step_in_pieces
@@ -40,6 +42,10 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
         """Takes the place of a constructor."""
         self._options = options
         self._masters = Masters()
+
+    @cached_property
+    def _elements(self) -> int:
+        return elements_of(self.optimizer)
 
     def step_with_ready_grads(self) -> bool:
         inner = self.optimizer

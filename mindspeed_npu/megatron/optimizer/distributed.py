@@ -65,8 +65,8 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
     def _start_state(self, model_params: Any) -> None:
         """Left to itself, Megatron would allocate the moments whole, and uninitialized."""
         if isinstance(self.optimizer, torch.optim.Adam):
-            for model_param in model_params:
-                started_state(self.optimizer, self._main_of(model_param), self._options.compress_optimizer)
+            for main in map(self._main_of, model_params):
+                started_state(self.optimizer, main, self._options.compress_optimizer, self._elements)
 
     def _get_main_param_and_optimizer_states(self, model_param: Tensor) -> dict[str, Any]:
         self._start_state([model_param])
@@ -87,7 +87,7 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
             state = self.optimizer.state[main]
             for name in state.keys() - {"step"}:
                 compressed = self._options.compress_optimizer and name in MOMENTS
-                state[name] = stored_moment(tensors[name], main.device, compressed)
+                state[name] = stored_moment(tensors[name], main.device, compressed, self._elements)
         else:
             with torch.no_grad():
                 super()._set_main_param_and_optimizer_states(model_param, tensors)

@@ -117,10 +117,10 @@ def take_replicated(optimizer: Any, aliased: bool) -> Masters:
     pairs = _paired(optimizer.float16_groups, optimizer.fp32_from_float16_groups)
     main_of = {param: main for param, main in pairs.items() if param.dtype == torch.bfloat16}
     _release(main_of, main_of.values())
-    masters = Masters()
+    masters, among = Masters(), sum(param.numel() for param in main_of)
     for param, main in main_of.items():
         if aliased and param.numel():
-            region, slots = Region.around(param.detach())
+            region, slots = Region.around(param.detach(), among)
             param.data = slots[: param.numel()].view(param.shape)
             masters.add_aliased(region, [(main, slice(0, param.numel()))])
         else:
@@ -143,14 +143,14 @@ def take_distributed(optimizer: Any, aliased: bool) -> Masters:
     params = [param for buffer, _ in buffers for param in buffer.params]
     _release(params, [main_of[param] for param in params if param in main_of])
 
-    masters = Masters()
+    masters, among = Masters(), sum(main.numel() for main in main_of.values())
     for buffer, bucket_ranges in buffers:
         group, ranges = buffer.data_parallel_group, {p: r for ranges in bucket_ranges for p, r in ranges.items()}
         if not aliased:
             for param in ranges:
                 masters.add_unaliased(main_of[param], shard_of[param])
         elif group.size() == 1:
-            region, slots = Region.around(buffer.param_data)
+            region, slots = Region.around(buffer.param_data, among)
             _move_buffer(optimizer, buffer, slots)
             for param in ranges:
                 _move(shard_of[param], slots[_span(ranges[param]["gbuf_world"])])
@@ -158,7 +158,7 @@ def take_distributed(optimizer: Any, aliased: bool) -> Masters:
         else:
             for bucket, ranges in zip(buffer.buckets, bucket_ranges, strict=True):
                 if ranges:
-                    region = Region.within(bucket.param_data, group.rank(), group.size())
+                    region = Region.within(bucket.param_data, group.rank(), group.size(), among)
                     masters.add_aliased(region, [(main_of[p], _span(r["gbuf_local"])) for p, r in ranges.items()])
     failed_reads.protect(params)
     return masters

@@ -34,18 +34,19 @@ class Region:
         ]
 
     @classmethod
-    def around(cls, weights: Tensor) -> tuple["Region", Tensor]:
+    def around(cls, weights: Tensor, among: int = 0) -> tuple["Region", Tensor]:
         """A region in new memory, and its bf16 slots, which start with a copy of the non-empty `weights`."""
-        size = piece_size(weights.numel())
+        size = piece_size(weights.numel(), among)
         slots = weights.new_zeros(2 * size * ceil_div(weights.numel(), size))
         slots[: weights.numel()].view(weights.shape).copy_(weights)
         return cls(slots, size, weights_first=True, holds_low=True), slots
 
     @classmethod
-    def within(cls, bucket: Tensor, rank: int, world_size: int) -> "Region":
+    def within(cls, bucket: Tensor, rank: int, world_size: int, among: int = 0) -> "Region":
         """A region over this rank's shard of a bucket of weights and a neighbour's."""
         count, first = len(bucket) // world_size, layout.first_borrowed_shard(rank, world_size)
-        return cls(bucket[first * count : (first + 2) * count], piece_size(count), first == rank, holds_low=False)
+        slots = bucket[first * count : (first + 2) * count]
+        return cls(slots, piece_size(count, among), first == rank, holds_low=False)
 
     def masters(self, elements: slice) -> Tensor:
         """An fp32 view that is meaningful only while the region is merged."""

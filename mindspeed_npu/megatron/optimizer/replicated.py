@@ -48,7 +48,7 @@ class _Replicated(Adapted):
         for main, entry in entries.items():
             for name, value in entry.items():
                 if name in (*MOMENTS, "momentum_buffer"):
-                    entry[name] = stored_moment(value, main.device, self._options.compress_optimizer)
+                    entry[name] = stored_moment(value, main.device, self._options.compress_optimizer, self._elements)
                 elif isinstance(value, Tensor):
                     entry[name] = value.clone()
 
