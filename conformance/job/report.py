@@ -61,6 +61,7 @@ class LayoutResult:
     worst_share_of_bound: float | None = None
     routing_flips: int = 0
     resumed_after_step: int | None = None
+    checkpoint_format: str | None = None
     # Of "job" and of "stock", each step's from the same weights. None stands for a loss that is not finite.
     losses: dict[str, list[float | None]] = field(default_factory=dict)
     mismatch: Difference | None = None

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import SkipTest
 
 from conformance import evidence
 from conformance.job.errors import JobError
@@ -31,7 +32,7 @@ class Runner:
         """One rank fills the cache. Otherwise, in a new installation, all eight would compile the same kernels."""
         if self._subject.settings.device.kind == "cpu":
             # Whatever fails here fails in training too, where it is reported.
-            with suppress(RankFailure):
+            with suppress(RankFailure, SkipTest):
                 self._run(plan.single_rank, "trial.train_alone", None)
 
     def train(self, plan: Plan, report: JobReport) -> None:
@@ -39,6 +40,9 @@ class Runner:
         for small, result in zip(plan.small_jobs, report.layouts, strict=True):
             self._say(f"Training {result.name} ...")
             self._train(small, result)
+            note = "the installed Megatron and torch cannot save --ckpt-format torch_dist, so the check uses torch"
+            if result.checkpoint_format not in (None, small.checkpoint_format) and note not in report.notes:
+                report.notes.append(note)
 
     def measure(self, job: Spec, plan: Plan, report: JobReport) -> None:
         """Savings mean nothing unless the job conforms."""
@@ -57,6 +61,9 @@ class Runner:
         with _checkpoint_folder() as folder:
             try:
                 vars(result).update(self._run(small, "trial.train", folder)[0])
+            except SkipTest as lack:
+                result.message = str(lack)
+                return
             except RankFailure as failure:
                 if refusal := re.search(rf"^[\w.]*{JobError.__name__}: (.*)", str(failure), re.MULTILINE):
                     raise JobError(refusal[1]) from None
@@ -74,7 +81,7 @@ class Runner:
         with _checkpoint_folder() as folder:
             try:
                 self._run(replace(small, options=Options()), "trial.train_alone", folder)
-            except RankFailure as failure:
+            except (RankFailure, SkipTest) as failure:
                 return _cause(failure)
         return None
 
@@ -115,7 +122,7 @@ def _crash(failure: RankFailure, folder: Path) -> Difference:
     return Difference(str(failure), int(step) if step else None, int(first[1]) if first else None)
 
 
-def _cause(failure: RankFailure) -> str:
+def _cause(failure: Exception) -> str:
     first = str(failure).split("\n--- rank ")[0]
     errors = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", first, re.MULTILINE)
     return errors[-1] if errors else first

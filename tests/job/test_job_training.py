@@ -146,3 +146,24 @@ def test_a_job_that_stock_cannot_train_gets_no_verdict(ranks):
     )
     assert report.verdict == "not run"
     assert "moe-layer-recompute" in report.layouts[0].message
+
+
+def pretend(subject, name):
+    """That this release of Megatron lacks something."""
+    from conformance.training import versions
+
+    setattr(versions, name, False)
+
+
+def test_what_the_installed_megatron_lacks_is_worked_around_or_named(ranks):
+    try:
+        ranks.run(pretend, "SAVES_SHARDED")
+        report = check(ranks, "--use-distributed-optimizer --ckpt-format torch_dist")
+        assert (report.verdict, report.layouts[0].checkpoint_format) == ("conforms", "torch")
+        assert "cannot save --ckpt-format torch_dist" in report.notes[-1]
+        ranks.run(pretend, "HAS_MOE_BIASES")
+        report = check(ranks, "--num-experts 4")
+        assert report.verdict == "not run"
+        assert "has no MoE models with biases" in report.layouts[0].message
+    finally:
+        ranks.pool.close()

@@ -41,7 +41,7 @@ def train(subject: Subject, job: Spec, folder: Path) -> dict[str, Any]:
     except ValueError as refusal:
         raise JobError(str(refusal)) from None
     trial = _Trial(candidate, baseline, subject)
-    found: dict[str, Any] = {"losses": trial.curves}
+    found: dict[str, Any] = {"losses": trial.curves, "checkpoint_format": checkpoints.format_of(job)}
     for step in range(1, STEPS + 1):
         # A crash or a hang returns nothing, so the step that it was in is read from here.
         (folder / f"step-{dist.get_rank()}").write_text(str(step))
