@@ -6,6 +6,7 @@ else, so an import that is not declared fails here as it would there. The git UR
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -31,7 +32,7 @@ assert all(sys.modules[name].__file__.startswith(sys.prefix) for name in {PACKAG
 WIDER_IMPORTS = """
 mindspeed_npu.enable(reuse_fp32_param=True, moe_grouped_gemm=True, fused_norm_linear=True, compress_activation="0")
 import conformance.faults.command, conformance.job.plan, conformance.job.runner, conformance.training
-conformance.watch
+from conformance import *
 """
 
 
@@ -76,16 +77,19 @@ def run(folder: Path, *command: str | Path) -> str:
     return ended.stdout
 
 
-def package_files(*listing: str) -> list[str]:
-    return run(ROOT, "git", *listing, "-z", *PACKAGES).rstrip("\0").split("\0")
+def listed(command: str, *arguments: str) -> list[str]:
+    return run(ROOT, "git", command, "-z", *arguments).rstrip("\0").split("\0")
 
 
 def check_wheel(scratch: Path) -> None:
-    # By way of a source archive, so that nothing left in build/ can stand in for a file that is not packaged.
-    run(scratch, sys.executable, "-m", "build", "--outdir", scratch, ROOT)
+    # From a copy, so that nothing left by an earlier build can stand in for a file that is not packaged.
+    for name in listed("ls-files"):
+        (scratch / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, scratch / "source" / name)
+    run(scratch, sys.executable, "-m", "build", "--wheel", "--outdir", scratch, scratch / "source")
     (wheel,) = scratch.glob("*.whl")
     installed = Installation(scratch / "from the wheel", str(wheel))
-    installed.require_files(package_files("ls-files"))
+    installed.require_files(listed("ls-files", *PACKAGES))
     installed.run("python", "-c", IMPORTS + WIDER_IMPORTS)
     installed.run("mindspeed-verify", "--device=cpu", "--contract", CONTRACT, "--json=gate.json", "--html=gate.html")
     report = json.loads((installed.folder / "gate.json").read_text())
@@ -96,7 +100,7 @@ def check_wheel(scratch: Path) -> None:
 
 def check_git_url(scratch: Path) -> None:
     installed = Installation(scratch / "from git", f"git+{ROOT.as_uri()}")
-    installed.require_files(package_files("ls-tree", "-r", "--name-only", "HEAD"))
+    installed.require_files(listed("ls-tree", "-r", "--name-only", "HEAD", *PACKAGES))
     installed.run("python", "-c", IMPORTS)
     installed.run("mindspeed-verify", "job", "--help")
     print("git URL: every file is installed, and the command and the imports work.")
