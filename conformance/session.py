@@ -36,8 +36,7 @@ class ContractSession:
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         terms = _terms(metafunc.definition)
-        # On CUDA, the portable kernels are the only ones.
-        if terms and terms.portable and self._subject().is_ours and self._settings.device.kind != "cuda":
+        if terms and terms.portable and self._subject().is_ours:
             metafunc.parametrize("subject", [False, True], ids=["native", "portable"], indirect=True)
 
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:

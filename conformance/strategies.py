@@ -14,7 +14,7 @@ from torch import Tensor
 from conformance.subject import whole_storage
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-LAYOUTS = ("contiguous", "transposed", "offset", "padded_rows", "every_other")
+LAYOUTS = ("contiguous", "transposed", "offset", "padded_rows", "every_other", "column_major")
 FINITE_SPECIALS = ("zero", "negative_zero", "subnormal", "smallest_normal")
 SPECIALS = (*FINITE_SPECIALS, "largest", "nan", "inf", "negative_inf")
 
@@ -27,12 +27,16 @@ def seeds() -> st.SearchStrategy[int]:
     return st.integers(0, 2**16)
 
 
+def edges(widest: int) -> list[int]:
+    """The sizes on and beside each power of two from 4 to `widest`, where tiles and vectors end."""
+    return [2**power + step for power in range(2, widest.bit_length()) for step in (-1, 0, 1)]
+
+
 def sizes(largest: int, smallest: int = 0) -> st.SearchStrategy[int]:
-    """Tiny sizes, sizes on and beside each power of two (where tiles and vectors end), and any other."""
-    edges = {2**power + step for power in range(2, largest.bit_length() + 1) for step in (-1, 0, 1)}
+    """Tiny sizes, edges, and any other."""
     return st.one_of(
         st.integers(smallest, min(smallest + 3, largest)),
-        st.sampled_from(sorted({size for size in edges if smallest <= size < largest} | {largest})),
+        st.sampled_from(sorted({size for size in edges(2 * largest) if smallest <= size < largest} | {largest})),
         st.integers(smallest, largest),
     )
 
@@ -81,6 +85,9 @@ def lay_out(values: Tensor, layout: str) -> Tensor:
     *leading, last = values.shape
     if layout == "transposed":
         view = values.new_empty(values.shape[::-1]).permute(*reversed(range(values.dim())))
+    elif layout == "column_major":
+        # Each matrix of a stack by itself, as the weights of linear layers lie.
+        view = values.mT.contiguous().mT if leading else values.clone()
     elif layout == "offset":
         view = values.new_empty(values.numel() + 2)[1:-1].view(values.shape)
     elif layout == "padded_rows":

@@ -75,7 +75,10 @@ def conclusion(report: Report) -> str:
         return f"No verdict {where}: {report.incomplete or 'no contract ran'}."
     verdict = f"{subject} {'conforms' if report.verdict == CONFORMS else 'DOES NOT CONFORM'} {where}."
     judged = [feature.name for feature in report.features if feature.contracts_run]
-    return verdict if len(judged) == len(FEATURES) else f"{verdict} Judged: only {', '.join(judged)}."
+    if len(judged) < len(FEATURES):
+        verdict += f" Judged: only {', '.join(judged)}."
+    left_out = sum(contract.verdict == NOT_RUN for contract in report.contracts)
+    return f"{verdict} Not run: {_contracts(left_out)}." if left_out else verdict
 
 
 def _contracts(count: int) -> str:

@@ -98,6 +98,7 @@ def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_repl
     assert all(rows[feature].endswith(verdict) for feature, verdict in verdicts.items())
     assert "not run: needs 4 ranks, above --max-ranks (1 contract)" in run.stdout
     assert re.search(r"theirs DOES NOT CONFORM on cpu .* Judged: only compression, experts, param-sync", run.stdout)
+    assert re.search(r"param-sync\. Not run: [12] contracts?\.", run.stdout)
 
     report = json.loads((suite.folder / "new/report.json").read_text())
     assert (report["format_version"], report["verdict"], report["device"]) == (1, "fails", "cpu")

@@ -8,7 +8,8 @@ import torch
 import mindspeed_ref
 from conformance.compare import assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
-from conformance.contracts.experts.cases import ACTIVATIONS, Call, Routing, calls
+from conformance.contracts.experts.cases import ACTIVATIONS, INPUTS, Call, Routing, calls
+from conformance.contracts.reuse import check_evaluation, check_reuse, gradients_of_a_sum
 from conformance.differentiate import differentiate
 from conformance.meters import NewStorages
 from conformance.strategies import Fill
@@ -90,13 +91,23 @@ def test_calls_in_flight_share_nothing(subject, recompute):
 
 
 @contract("experts", "grouped_mlp")
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_training_loop_reuses_its_tensors(subject, recompute):
+    cases = [Call(SKEWED, recompute=recompute, fills=dict.fromkeys(INPUTS, Fill(seed))) for seed in range(3)]
+    check_reuse(subject, cases[0].bind(subject.impl), [(case.inputs(), case.upstream()) for case in cases])
+
+
+@contract("experts", "grouped_mlp")
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_evaluation_gives_the_training_output(subject, activation):
+    case = Call(SKEWED, activation=activation, recompute=activation == "swiglu")
+    check_evaluation(subject, case.bind(subject.impl), case.inputs(), case.upstream())
+
+
+@contract("experts", "grouped_mlp")
 def test_the_gradient_of_a_sum(subject):
-    """It arrives as one element with strides of zero."""
     case = Call(SKEWED, dtype=torch.float32)
-    inputs = leaves(subject, case)
-    output = case.bind(subject.impl)(**inputs)
-    output.sum().backward()
-    results = {"output": output, **{f"{name}.grad": tensor.grad for name, tensor in inputs.items()}}
+    results = gradients_of_a_sum(subject, case.bind(subject.impl), case.inputs())
     case.judge(results, case.inputs(), torch.ones_like(case.upstream()))
 
 

@@ -67,18 +67,20 @@ class Case:
         operator = self.operator(package, **options)
         return differentiate(operator, self.inputs(), self.upstream(), device, frozen=self.frozen)
 
-    def oracle(self):
-        return differentiate_exactly(self.operator(mindspeed_ref), self.inputs(), self.upstream(), frozen=self.frozen)
+    def oracle(self, upstream=None):
+        upstream = self.upstream() if upstream is None else upstream
+        return differentiate_exactly(self.operator(mindspeed_ref), self.inputs(), upstream, frozen=self.frozen)
 
-    def bounds(self, ranks=1, inputs=None):
-        return norm_linear_bounds(inputs or self.inputs(), self.upstream(), ranks=ranks, **self.formula)
+    def bounds(self, ranks=1, inputs=None, upstream=None):
+        upstream = self.upstream() if upstream is None else upstream
+        return norm_linear_bounds(inputs or self.inputs(), upstream, ranks=ranks, **self.formula)
 
-    def judge(self, results, ranks=1, exact_sums=()):
+    def judge(self, results, ranks=1, exact_sums=(), upstream=None):
         """Holds the whole problem's results to their bounds. Those named in `exact_sums` were added up in fp64."""
-        bounds = self.bounds(ranks)
+        bounds = self.bounds(ranks, upstream=upstream)
         # Equal formulas disagree on whether an infinity stays one, but a NaN always stays a NaN.
         inf_as_nan = bool({"inf", "negative_inf"} & set(self.fill.specials))
-        for name, exact in self.oracle().items():
+        for name, exact in self.oracle(upstream).items():
             dtype = torch.float64 if name in exact_sums else self.dtype
             assert_within(name, results[name], exact, bounds[name], dtype, inf_as_nan=inf_as_nan)
 

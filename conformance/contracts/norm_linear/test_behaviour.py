@@ -9,10 +9,13 @@ import mindspeed_ref
 from conformance.compare import assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
 from conformance.contracts.norm_linear.cases import FEATURE, Case, cases, with_each_norm
+from conformance.contracts.reuse import check_evaluation, check_reuse, gradients_of_a_sum
 from conformance.differentiate import differentiate, poisoned_memory
 from conformance.meters import NewStorages
+from conformance.strategies import Fill
 
 BLOCKS = with_each_norm(Case(leading=(67, 3), width=131, out=33, zero_centered_gamma=True, eps=0.25))
+EACH_PATH = [Case(zero_centered_gamma=True, eps=0.25), Case(norm="layer", recompute=True)]
 
 
 def leaves(subject, case):
@@ -55,13 +58,23 @@ def test_calls_in_flight_share_nothing(subject, recompute):
 
 
 @contract(FEATURE, "norm_linear")
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_evaluation_gives_the_training_output(subject, mode):
-    case = Case(norm="layer", recompute=True)
-    inputs = leaves(subject, case)
-    with mode():
-        output = case.operator(subject.impl)(**inputs)
-    assert_identical("output", output, case.run(subject.impl, subject.device)["output"])
+@pytest.mark.parametrize("case", EACH_PATH, ids=["rms", "layer"])
+def test_a_training_loop_reuses_its_tensors(subject, case):
+    rounds = [replace(case, fill=Fill(seed)) for seed in range(3)]
+    check_reuse(subject, case.operator(subject.impl), [(each.inputs(), each.upstream()) for each in rounds])
+
+
+@contract(FEATURE, "norm_linear")
+@pytest.mark.parametrize("case", EACH_PATH, ids=["rms", "layer"])
+def test_evaluation_gives_the_training_output(subject, case):
+    check_evaluation(subject, case.operator(subject.impl), case.inputs(), case.upstream())
+
+
+@contract(FEATURE, "norm_linear")
+def test_the_gradient_of_a_sum(subject):
+    case = Case(norm="layer", dtype=torch.float32)
+    results = gradients_of_a_sum(subject, case.operator(subject.impl), case.inputs())
+    case.judge(results, upstream=torch.ones_like(case.upstream()))
 
 
 @contract(FEATURE, "norm_linear", ours=True, devices=["cpu"], depth="default")

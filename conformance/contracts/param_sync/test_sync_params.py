@@ -107,6 +107,14 @@ def test_every_rank_gets_every_shard(ranks, case):
                 assert_identical(f"{name}[{index}] on rank {rank}", actual[name][index], expected)
 
 
+@contract("param-sync", "sync_params", ranks=1, cases=cases, examples=6)
+def test_a_lone_rank_keeps_its_buckets(ranks, case):
+    ((actual, _),) = ranks.run(sync_both, case)
+    for name in ("dense", "expert"):
+        for index, expected in enumerate(case.storages(name, 0)):
+            assert_identical(f"{name}[{index}]", actual[name][index], expected)
+
+
 def gathered_bytes(subject, selectors):
     side = Side((Bucket(64), Bucket(32)), dist.get_world_size())
     subgroup(side.ranks)
@@ -144,6 +152,11 @@ def refuse(subject, fault):
     keywords = {"dense": [good], "expert": [good], "dense_group": world, "expert_group": world, **change(good)}
     assert_same_error(subject, argument, lambda package: package.sync_params(**keywords))
     assert_identical("a good bucket of a refused call", good, before)
+
+
+@contract("param-sync", "sync_params", ranks=1)
+def test_a_lone_rank_refuses_an_unknown_selector(ranks):
+    ranks.run(refuse, "unknown selector")
 
 
 @pytest.mark.parametrize("fault", list(REFUSED)[:3])

@@ -1,0 +1,132 @@
+"""Mistakes that no single call on fresh, small tensors shows, each with the contract that must fail it."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import mindspeed_ref
+from conformance.compare import Mismatch
+from conformance.contracts.experts import test_behaviour as experts
+from conformance.contracts.master_weights import test_steps as adamw
+from conformance.contracts.norm_linear import test_behaviour as norm
+from conformance.settings import Settings
+from conformance.strategies import LAYOUTS, lay_out
+from conformance.subject import Subject
+
+
+def caching(name):
+    def wrap(operator):
+        packed = {}
+
+        def wrong(**arguments):
+            weight = arguments[name]
+            _, stale = packed.setdefault((id(weight), weight._version), (weight, weight.detach().clone()))
+            return operator(**{**arguments, name: stale + (weight - weight.detach())})
+
+        return wrong
+
+    return wrap
+
+
+def sharing_its_output(operator):
+    workspaces = {}
+
+    def wrong(**arguments):
+        output = operator(**arguments)
+        output.data = workspaces.setdefault(output.shape, torch.empty_like(output)).copy_(output.detach())
+        return output
+
+    return wrong
+
+
+def drawing(operator):
+    return lambda **arguments: operator(**arguments) + 0 * torch.rand(())
+
+
+def forgetting_probs_in_evaluation(operator):
+    return lambda probs, **others: operator(probs=probs if torch.is_grad_enabled() else None, **others)
+
+
+def misreading_a_broadcast_gradient(operator):
+    def wrong(**arguments):
+        output = operator(**arguments)
+        output.register_hook(lambda grad: grad / 2 if 0 in grad.stride() else grad)
+        return output
+
+    return wrong
+
+
+class CountsInSixteenBits(mindspeed_ref.MasterAdamW):
+    def step(self):
+        for state in self.state.values():
+            state["step"] %= 2**16
+        super().step()
+
+
+class LaunchesOnce(mindspeed_ref.MasterAdamW):
+    def step(self):
+        groups, self.param_groups = self.param_groups, self.param_groups[:110]
+        super().step()
+        self.param_groups = groups
+
+
+class StopsAtAMillion(mindspeed_ref.MasterAdamW):
+    def _store(self, param, state):
+        state["master"][2**20 :] = param[2**20 :]
+        super()._store(param, state)
+
+
+class Rebinds(mindspeed_ref.MasterAdamW):
+    def _store(self, param, state):
+        param.data = param.data.clone()
+        super()._store(param, state)
+
+
+def replaced_by(wrong):
+    return lambda right: wrong
+
+
+REUSE = experts.test_a_training_loop_reuses_its_tensors, False
+MISTAKES = {
+    "stale expert weights": ("grouped_mlp", caching("w2"), *REUSE),
+    "a shared output": ("grouped_mlp", sharing_its_output, *REUSE),
+    "random draws": ("grouped_mlp", drawing, *REUSE),
+    "another path in evaluation": (
+        "grouped_mlp",
+        forgetting_probs_in_evaluation,
+        experts.test_evaluation_gives_the_training_output,
+        "swiglu",
+    ),
+    "stale weights": ("norm_linear", caching("weight"), norm.test_a_training_loop_reuses_its_tensors, norm.Case()),
+    "a broadcast gradient": ("norm_linear", misreading_a_broadcast_gradient, norm.test_the_gradient_of_a_sum),
+    "a short counter": (
+        "MasterAdamW",
+        replaced_by(CountsInSixteenBits),
+        adamw.test_a_late_step_is_within_the_bound,
+        2**16 + 1,
+    ),
+    "one launch": (
+        "MasterAdamW",
+        replaced_by(LaunchesOnce),
+        adamw.test_every_edge_size_and_many_parameters.__wrapped__,
+        adamw.SIZES[1],
+    ),
+    "one grid": ("MasterAdamW", replaced_by(StopsAtAMillion), adamw.test_a_long_parameter_steps_as_its_parts_do),
+    "new storage": ("MasterAdamW", replaced_by(Rebinds), adamw.test_parameters_stay_views_of_their_buffer),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_the_contract_fails_the_mistake_and_passes_the_reference(monkeypatch, mistake):
+    name, spoil, check, *arguments = MISTAKES[mistake]
+    check(Subject(Settings(impl="mindspeed_ref")), *arguments)
+    monkeypatch.setitem(sys.modules, "wrong", SimpleNamespace(**{name: spoil(getattr(mindspeed_ref, name))}))
+    with pytest.raises(Mismatch):
+        check(Subject(Settings(impl="wrong")), *arguments)
+
+
+def test_one_layout_is_that_of_stacked_linear_weights():
+    stack = torch.zeros(2, 3, 4)
+    assert any(lay_out(stack, layout).mT.is_contiguous() for layout in LAYOUTS)
