@@ -35,9 +35,9 @@ class Case:
 
     @classmethod
     def read(cls, path: Path) -> "Case":
-        if not path.is_file():
-            raise CaseError("it is a folder" if path.is_dir() else "there is no such file")
         try:
+            if not path.is_file():
+                raise CaseError("it is a folder" if path.is_dir() else "there is no such file")
             with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
                 metadata = file.metadata() or {}
                 _check_format(metadata)

@@ -29,8 +29,8 @@ def of_running_module() -> Name:
         frame = frame.f_back
     if frame is None:
         return lambda: NOWHERE
-    module = weakref.ref(frame.f_locals["self"])
-    return lambda: _paths().get(id(module()), (NOWHERE,))[0]
+    module, kind = weakref.ref(frame.f_locals["self"]), type(frame.f_locals["self"]).__name__
+    return lambda: _paths().get(id(module()), (kind,))[0]
 
 
 def of_memory(weight: Tensor, master: Tensor | None = None) -> str:

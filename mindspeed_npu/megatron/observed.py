@@ -31,9 +31,8 @@ def _announcing_replicas(finish_grad_sync: Function) -> Function:
                 if kind not in series:
                     series[kind] = f"{kind} of chunk {next_number(group, f'chunks with {kind}')}"
                 arguments = {"series": series[kind], "group": group, "number": next_number(group, series[kind])}
-                observers.announce(
-                    "replicas", {**arguments, "kind": kind, "tensors": partial(_replicated, chunk, kind)}
-                )
+                arguments |= {"kind": kind, "tensors": partial(_replicated, chunk, kind)}
+                observers.announce("replicas", arguments)
         return finish_grad_sync(chunk, *args, **kwargs)
 
     return run

@@ -1,5 +1,6 @@
 """Agreement between ranks in plain PyTorch. No rank may wait for another, whatever each one watches."""
 
+import gc
 from contextlib import nullcontext
 from unittest import mock
 
@@ -11,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import conformance
 import mindspeed_npu
 from conformance.live.case import Case
-from conformance.live.operators.replicas import UNANSWERED
+from conformance.live.operators.replicas import ALIKE, UNANSWERED, UNNUMBERED
 from conformance.live.replay import judge_recorded, judge_replayed
 from conformance.meters import Collectives
 from conformance.ranks import subgroup
@@ -117,6 +118,7 @@ def test_ranks_that_watch_differently_neither_hang_nor_raise_an_alarm(ranks, tmp
 
 
 def with_torch_ddp(subject, folder):
+    gc.collect()
     model = DistributedDataParallel(torch.nn.Linear(8, 8).to(subject.device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with conformance.watch(every=1, folder=folder) as watching:
@@ -134,3 +136,18 @@ def test_torchs_own_data_parallel_replicas_are_compared(ranks, subject, tmp_path
     if subject.emulated:
         pytest.skip("the emulated HCCL does not number its collectives")
     assert ranks.run(with_torch_ddp, tmp_path) == [(3, 3, "weight and 1 more")] * 2
+
+
+def with_two_torch_models(subject, folder):
+    models = [DistributedDataParallel(torch.nn.Linear(3, 3).to(subject.device)) for _ in range(2)]
+    with conformance.watch(every=1, folder=folder) as watching:
+        torch.optim.SGD(models[0].parameters()).step()
+    return watching.counts["dense replicas"]
+
+
+@also_emulated
+@pytest.mark.ranks(2)
+def test_models_that_ranks_could_confuse_are_passed_over(ranks, subject, tmp_path, run_on):
+    for count in ranks.run(with_two_torch_models, tmp_path):
+        assert (count.checks, count.passed_over.total()) == (0, 2)
+        assert set(count.passed_over) == {UNNUMBERED if subject.emulated else ALIKE}

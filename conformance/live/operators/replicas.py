@@ -34,6 +34,7 @@ _REPLAYED_RANKS, _REPLAYED_SHARD = 4, 1 << 20
 _PARTS = ("checksums", "values")
 UNANSWERED = "the next rank did not check at the same point"
 UNNUMBERED = "this backend does not number its collectives, so ranks cannot tell that they are at the same point"
+ALIKE = "models of one shape, which ranks could take for each other"
 
 Prints = dict[str, Tensor]
 
@@ -128,10 +129,11 @@ class Replicas:
             self._inspector.pass_over("dense replicas", UNNUMBERED)
             return
         params = {name: param for name, param in model.module.named_parameters() if name not in ignored}
-        # Two models of one shape cannot be told apart across ranks.
         shapes = [_shapes(other) for reference in self._torch_models or () if (other := reference()) is not None]
         if shapes.count(_shapes(model)) == 1:
             self._post("dense replicas", "replicas", {}, params, group, _shapes(model), number)
+        else:
+            self._inspector.pass_over("dense replicas", ALIKE)
 
     def _post(
         self,
