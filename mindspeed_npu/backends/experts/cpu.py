@@ -1,14 +1,14 @@
 """The experts' kernels on the CPU. Matmuls are compiled where the CPU suits that, and the library's elsewhere."""
 
-from itertools import accumulate
-
+import numpy as np
 import torch
 from torch import Tensor
 
+from mindspeed_npu.backends.cpu_floats import Array
 from mindspeed_npu.backends.dispatch import unless
 from mindspeed_npu.backends.experts import cpu_library, cpu_matmul
 from mindspeed_npu.backends.experts.cpu_activation import activate, activate_backward
-from mindspeed_npu.backends.experts.cpu_matmul import LONGEST_RUN, Run
+from mindspeed_npu.backends.experts.cpu_matmul import LONGEST_RUN
 from mindspeed_npu.backends.experts.groups import Groups
 
 __all__ = ["accumulate_wgrad", "activate", "activate_backward", "matmul", "wgrad"]
@@ -19,7 +19,7 @@ def matmul(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
         return cpu_library.matmul(x, weight, groups)
     out = x.new_empty(x.shape[0], weight.shape[2])
     short, long = _runs(groups.counts)
-    cpu_matmul.matmul(x, weight, [run for run in short if run.rows], out)
+    cpu_matmul.matmul(x, weight, short[short[:, 2] > 0], out)
     for expert, start, rows in long:
         torch.mm(x[start : start + rows], weight[expert], out=out[start : start + rows])
     return out
@@ -50,14 +50,15 @@ def accumulate_wgrad(x: Tensor, grad: Tensor, groups: Groups, main_grad: Tensor)
     if main_grad.shape != (shape := (groups.experts, x.shape[1], grad.shape[1])) or not main_grad.is_cpu:
         raise ValueError(f"main_grad must be {list(shape)} on cpu; got {list(main_grad.shape)} on {main_grad.device}")
     short, long = _runs(groups.counts)
-    cpu_matmul.wgrad(x, grad, [run for run in short if run.rows], main_grad)
+    cpu_matmul.wgrad(x, grad, short[short[:, 2] > 0], main_grad)
     for expert, start, rows in long:
         for done in range(0, rows, LONGEST_RUN):
-            cpu_matmul.wgrad(x, grad, [Run(expert, start + done, min(LONGEST_RUN, rows - done))], main_grad)
+            cpu_matmul.wgrad(x, grad, np.array([[expert, start + done, min(LONGEST_RUN, rows - done)]]), main_grad)
     torch.autograd.graph.increment_version(main_grad)
 
 
-def _runs(counts: list[int]) -> tuple[list[Run], list[Run]]:
+def _runs(counts: list[int]) -> tuple[Array, list[list[int]]]:
     """The experts within `LONGEST_RUN`, and the others, for which a call into the library costs next to nothing."""
-    runs = list(map(Run, range(len(counts)), accumulate(counts, initial=0), counts))
-    return [run for run in runs if run.rows <= LONGEST_RUN], [run for run in runs if run.rows > LONGEST_RUN]
+    rows = np.array(counts, np.int64)
+    runs = np.column_stack([np.arange(len(rows)), rows.cumsum() - rows, rows])
+    return runs[rows <= LONGEST_RUN], runs[rows > LONGEST_RUN].tolist()

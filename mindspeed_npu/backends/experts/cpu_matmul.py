@@ -1,12 +1,14 @@
 """Grouped bf16 matmuls in one compiled call, for CPUs with AVX-512's bf16 dot product.
 
 An expert with few rows takes about as long to fetch from memory as to multiply, and a library does one after the
-other. Here the next expert's matrix is fetched during this one's arithmetic, no row is padded, and no call is paid for.
+other. Here the next weights are fetched during the arithmetic on these, no row is padded, and no call is paid for.
 Each element is one fp32 sum in the order of the depth, whatever the tile, the thread or the other experts.
+
+`runs` is int64 [runs, 3]: an expert, the first of its rows, and their count. No expert has two runs in one call.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,26 +16,18 @@ from torch import Tensor
 
 from mindspeed_npu.backends.compiling import compiled, target_has
 from mindspeed_npu.backends.cpu_floats import Array, array_of, values_of
-from mindspeed_npu.backends.experts.cpu_tiles import PANEL, TILE_ROWS, multiply_tile, pack_columns, pack_rows
+from mindspeed_npu.backends.experts.cpu_tiles import PACE_BITS, PANEL, STRIP_BYTES, TILE_ROWS, multiply_tile, pack_columns, pack_rows
 from mindspeed_npu.backends.threads import in_parts
-from mindspeed_npu.backends.tracing import LANES, LINE_BYTES
+from mindspeed_npu.backends.tracing import LANES
 
 # The most rows in a run. A weight gradient's panels are as deep as that, and should stay in the second-level cache.
 LONGEST_RUN = 2048
 # Panels are packed a block at a time: for a few rows the block fits the first-level cache, and for many the second.
 _BLOCK_WORDS, _BLOCK_WORDS_PER_ROW = 67_000, 1_100
-# A larger matrix would leave the cache again before its turn.
-_LARGEST_FETCH = 4 << 20
+# Matrices up to this size are fetched whole and in order, one expert ahead. Larger ones would leave the cache again.
+_WHOLE_BYTES = 1 << 18
 # Moving a matrix costs about as much as multiplying this many rows by it.
 _ROWS_PER_MOVE = 16
-
-
-class Run(NamedTuple):
-    """Consecutive rows of one expert. No expert has two runs in one call."""
-
-    expert: int
-    start: int
-    rows: int
 
 
 def takes(dtype: torch.dtype) -> bool:
@@ -41,7 +35,7 @@ def takes(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and target_has("avx512bf16") and not target_has("amx-bf16")
 
 
-def matmul(x: Tensor, weight: Tensor, runs: Sequence[Run], out: Tensor) -> None:
+def matmul(x: Tensor, weight: Tensor, runs: Array, out: Tensor) -> None:
     """Writes the rows of `out` that are in a run."""
     (_, depth, width), transposed = weight.shape, not weight.is_contiguous()
     words = values_of(torch.nn.functional.pad(x, (0, 1)) if depth % 2 else x).reshape(-1).view(np.uint32)
@@ -49,29 +43,28 @@ def matmul(x: Tensor, weight: Tensor, runs: Sequence[Run], out: Tensor) -> None:
     _spread(_matmul, runs, depth, width, words, matrices, transposed, array_of(out).reshape(-1))
 
 
-def wgrad(x: Tensor, grad: Tensor, runs: Sequence[Run], out: Tensor) -> None:
+def wgrad(x: Tensor, grad: Tensor, runs: Array, out: Tensor) -> None:
     """Replaces the runs' matrices in a bf16 `out`, and adds to those in an fp32 one."""
     _spread(_wgrad, runs, x.shape[1], grad.shape[1], values_of(x), values_of(grad), array_of(out).reshape(-1))
 
 
-def _spread(kernel: Callable[..., None], runs: Sequence[Run], height: int, width: int, *operands: object) -> None:
+def _spread(kernel: Callable[..., None], runs: Array, height: int, width: int, *operands: object) -> None:
     """Work is counted in rows times panels of the matrices [height, width], so that skewed experts share out evenly."""
-    table = np.fromiter((number for run in runs for number in run), np.int64).reshape(-1, 3)
-    work = (int(table[:, 2].sum()) + _ROWS_PER_MOVE * len(runs)) * -(-width // PANEL)
+    work = (int(runs[:, 2].sum()) + _ROWS_PER_MOVE * len(runs)) * -(-width // PANEL)
     item_bytes = height * PANEL // _ROWS_PER_MOVE
-    in_parts(lambda part: kernel(table, height, width, part.start, part.stop, *operands), work, item_bytes)
+    in_parts(lambda part: kernel(runs, height, width, part.start, part.stop, *operands), work, item_bytes)
 
 
 @compiled
 def _matmul(
     runs: Array, depth: int, width: int, start: int, stop: int, x: Array, weight: Array, transposed: bool, out: Array
 ) -> None:
-    size, pairs = _panel_size(depth), (depth + 1) // 2
+    size, pairs, matrix_bytes = _panel_size(depth), (depth + 1) // 2, 2 * depth * width
     panels, done = _aligned_words(max(_BLOCK_WORDS, size)), np.int64(0)
     for run in range(len(runs)):
         expert, row, rows = runs[run, 0], runs[run, 1], runs[run, 2]
         first, last, done = _share(done, rows, width, start, stop)
-        wanted, pace = _next_matrix(runs, run, weight.ctypes.data, depth * width * 2, rows, width, pairs)
+        own, following = _addresses(runs, run, weight.ctypes.data, matrix_bytes)
         block = max(min(rows * _BLOCK_WORDS_PER_ROW, _BLOCK_WORDS) // size, 1) * PANEL
         for column in range(first, last, block):
             columns = min(block, last - column)
@@ -80,12 +73,20 @@ def _matmul(
             else:
                 pack_rows(weight, expert * depth * width + column, width, depth, columns, panels, size)
             left, target = (row * pairs, pairs, np.int64(1)), (row * width + column, width, rows, columns)
-            wanted = _multiply(x, left, panels, size, pairs, out, target, wanted, pace)
+            if matrix_bytes <= _WHOLE_BYTES:
+                matrix, ahead = following, column
+            else:
+                matrix, ahead = (own, column + block) if column + block < width else (following, 0)
+            if transposed or matrix_bytes <= _WHOLE_BYTES:
+                wanted = matrix + 2 * depth * ahead, depth * STRIP_BYTES, np.int64(STRIP_BYTES), depth
+            else:
+                wanted = matrix + 2 * ahead, np.int64(STRIP_BYTES), 2 * width, depth
+            _multiply(x, left, panels, size, pairs, out, target, wanted)
 
 
 @compiled
 def _wgrad(runs: Array, height: int, width: int, start: int, stop: int, x: Array, grad: Array, out: Array) -> None:
-    largest, done = np.int64(0), np.int64(0)
+    largest, done, matrix_bytes = np.int64(0), np.int64(0), height * width * out.itemsize
     for run in range(len(runs)):
         largest = max(largest, _panel_size(runs[run, 2]))
     bands, panels = _aligned_words(-(-height // PANEL) * largest), _aligned_words(max(_BLOCK_WORDS, largest))
@@ -95,7 +96,7 @@ def _wgrad(runs: Array, height: int, width: int, start: int, stop: int, x: Array
         if first >= last:
             continue
         size, pairs = _panel_size(rows), (rows + 1) // 2
-        wanted, pace = _next_matrix(runs, run, out.ctypes.data, height * width * out.itemsize, height, width, pairs)
+        _, following = _addresses(runs, run, out.ctypes.data, matrix_bytes)
         # Packed in the same way, a panel of x's columns is a band of the left operand's rows.
         pack_rows(x, row * height, height, rows, height, bands, size)
         block = max(_BLOCK_WORDS // size, 1) * PANEL
@@ -105,7 +106,10 @@ def _wgrad(runs: Array, height: int, width: int, start: int, stop: int, x: Array
             for top in range(0, height, PANEL):
                 left = top // PANEL * size, np.int64(1), np.int64(PANEL)
                 target = (expert * height + top) * width + column, width, min(PANEL, height - top), columns
-                wanted = _multiply(bands, left, panels, size, pairs, out, target, wanted, pace)
+                strips = PANEL * PANEL * out.itemsize // STRIP_BYTES if matrix_bytes <= _WHOLE_BYTES else 0
+                wanted = following, strips * STRIP_BYTES, np.int64(STRIP_BYTES), strips
+                _multiply(bands, left, panels, size, pairs, out, target, wanted)
+                following += strips * STRIP_BYTES * columns // PANEL
 
 
 @compiled
@@ -117,22 +121,22 @@ def _multiply(
     pairs: int,
     out: Array,
     target: tuple[int, int, int, int],
-    wanted: int,
-    pace: int,
-) -> int:
-    """Covers a block of the result with tiles, and returns the next address to fetch."""
+    wanted: tuple[Any, Any, Any, Any],
+) -> None:
+    """Covers a block of the result with tiles, and spreads over them the fetching of `strips` for each panel."""
     (left_start, row_step, pair_step), (out_start, stride, rows, columns) = left, target
+    address, panel_spacing, spacing, strips = wanted
+    steps = max(-(-rows // TILE_ROWS) * pairs, 1)
+    position, pace = 0, min((strips << PACE_BITS) // steps, 1 << PACE_BITS)
     while rows:
         # A last tile of one or two rows would have too few sums to hide their latency.
         height = TILE_ROWS - 2 if TILE_ROWS < rows <= TILE_ROWS + 2 else min(rows, TILE_ROWS)
         for panel in range(-(-columns // PANEL)):
             tile = out_start + panel * PANEL, stride, height, columns - panel * PANEL
-            multiply_tile(
-                words, (left_start, row_step, pair_step), panels, panel * size, pairs, out, tile, wanted, pace
-            )
-            wanted += pace * pairs
+            fetch = address + panel * panel_spacing, spacing, position, pace
+            multiply_tile(words, (left_start, row_step, pair_step), panels, panel * size, pairs, out, tile, fetch)
+        position += pace * pairs
         rows, left_start, out_start = rows - height, left_start + height * row_step, out_start + height * stride
-    return wanted
 
 
 @compiled
@@ -144,12 +148,10 @@ def _share(done: int, rows: int, width: int, start: int, stop: int) -> tuple[int
 
 
 @compiled
-def _next_matrix(runs: Array, run: int, base: int, size: int, height: int, width: int, pairs: int) -> tuple[int, int]:
-    """Its address, and the bytes to fetch with each pair of each tile while computing a result [height, width]."""
-    if run + 1 == len(runs) or size > _LARGEST_FETCH:
-        return np.int64(base), 0
-    steps = -(-height // TILE_ROWS) * -(-width // PANEL) * pairs
-    return np.int64(base) + runs[run + 1, 0] * size, min(size // max(steps, 1) + 1, 2 * LINE_BYTES)
+def _addresses(runs: Array, run: int, base: int, matrix_bytes: int) -> tuple[Any, Any]:
+    """Of this run's matrix and of the next one's."""
+    own, following = runs[run, 0], runs[min(run + 1, len(runs) - 1), 0]
+    return np.int64(base) + own * matrix_bytes, np.int64(base) + following * matrix_bytes
 
 
 @compiled

@@ -7,11 +7,14 @@ two values. The left operand's pairs are read where they lie. Missing values of 
 from llvmlite import ir
 from numba import types
 
-from mindspeed_npu.backends.tracing import LANES, Code, Memory, Span, Total, compiled_inline
+from mindspeed_npu.backends.tracing import LANES, LINE_BYTES, Code, Memory, Span, Total, compiled_inline
 from mindspeed_npu.backends.vectors import INT16, INT32, Value, call
 
 # A tile's sums take 24 of the 32 registers.
 PANEL, TILE_ROWS = 4 * LANES, 6
+# A panel's width in a bf16 matrix.
+STRIP_BYTES = 2 * PANEL
+PACE_BITS = 16
 _HALVES = 2 * LANES
 # Rows of a wide matrix lie on different pages, which the CPU's own prefetcher does not cross.
 _ROWS_AHEAD = 8
@@ -70,20 +73,24 @@ def multiply_tile(
     pairs: Value,
     out: Memory,
     tile: tuple[Value, Value, Value, Value],
-    wanted: Value,
-    pace: Value,
+    fetch: tuple[Value, Value, Value, Value],
 ) -> None:
     """Multiplies up to `TILE_ROWS` rows of words by one panel. The product replaces bf16, and is added to fp32.
 
-    Meanwhile it fetches `pace` bytes a pair, at most two cache lines, from the address `wanted` on.
+    Meanwhile it fetches strips of `STRIP_BYTES` that lie `spacing` apart from `address` on. `position` and `pace`
+    say which comes first and how many go by with each pair, in units of 2^-`PACE_BITS`.
     """
     (left_start, row_step, pair_step), (out_start, out_stride, height, width) = left_layout, tile
+    address, spacing, position, pace = fetch
+    for tile_row in code.range(height):
+        (out + out_start + out_stride * tile_row).prefetch(Span(0, lanes=PANEL))
     for rows in range(1, TILE_ROWS + 1):
         with code.when(height == rows):
             sums = [[code.total() for _ in range(0, PANEL, LANES)] for _ in range(rows)]
             for pair in code.range(pairs):
-                code.prefetch(wanted + pair * pace, level=2)
-                code.prefetch(wanted + pair * pace + (pace >> 1), level=2)
+                strip = address + ((position + pair * pace) >> PACE_BITS) * spacing
+                for offset in range(0, STRIP_BYTES, LINE_BYTES):
+                    code.prefetch(strip + offset, level=2)
                 columns = [panels[Span(panel_start + pair * PANEL + lane)] for lane in range(0, PANEL, LANES)]
                 for row, totals in enumerate(sums):
                     word = left[left_start + row_step * row + pair * pair_step].spread(LANES)
