@@ -149,6 +149,8 @@ class Integers:
             (Routing.of(9, 8), 3, 4099, torch.float32),
             (Routing.of(1100), 1027, 3, torch.bfloat16),
             (Routing(130, 2, ((0, 0), (64, 300))), 8, 8, torch.bfloat16),
+            (Routing.of(2047, 2048, 2049), 3, 5, torch.bfloat16),
+            *((Routing.of(*range(15), 31, 33), hidden, 128 - hidden, torch.bfloat16) for hidden in (31, 63, 64, 65)),
         )
     ],
 )

@@ -22,6 +22,7 @@ AWKWARD = [
         Case(out=0),
         Case(leading=(), width=1),
         Case(leading=(67, 2), width=131, out=33, dtype=F32),
+        *(Case(leading=(64 + step,), width=16 + step) for step in (-1, 0, 1)),
         Case(zero_centered_gamma=True, absent=("bias",), recompute=True),
         Case(eps=0.25, recompute=True),
         Case(fill=Fill(scale=1e-3), dtype=F32, eps=1e-6),

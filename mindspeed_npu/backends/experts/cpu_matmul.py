@@ -16,7 +16,15 @@ from torch import Tensor
 
 from mindspeed_npu.backends.compiling import compiled, target_has
 from mindspeed_npu.backends.cpu_floats import Array, array_of, values_of
-from mindspeed_npu.backends.experts.cpu_tiles import PACE_BITS, PANEL, STRIP_BYTES, TILE_ROWS, multiply_tile, pack_columns, pack_rows
+from mindspeed_npu.backends.experts.cpu_tiles import (
+    PACE_BITS,
+    PANEL,
+    STRIP_BYTES,
+    TILE_ROWS,
+    multiply_tile,
+    pack_columns,
+    pack_rows,
+)
 from mindspeed_npu.backends.threads import in_parts
 from mindspeed_npu.backends.tracing import LANES
 
