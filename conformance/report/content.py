@@ -1,5 +1,6 @@
 """What the page shows of each kind of JSON report."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from conformance.report.model import CONFORMS, FAILS, combined_verdict
 Document = Mapping[str, Any]
 
 _UNCAUGHT = ("missed", "invalid")
+# An exception as pytest or a rank prints it. A RankFailure only wraps those of the ranks.
+_ERROR_LINE = re.compile(r"^(?:E +)*(?:\w+\.)*(?:Mismatch: (.+)|(\w+(?:Error|Exception): .+))", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Failure:
     # Such as {"Smallest case": ...}; those that are None are not shown.
     texts: dict[str, str | None]
     replay: str
+    traceback: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ def of_gate(document: Document) -> Content:
         savings=[saving for feature in features for saving in feature["savings"]],
         charts=[chart for c in contracts if (chart := chart_of(c["name"], c["losses"]))],
         failures=[
-            Failure(c["name"], {"Smallest case": c["smallest_case"], "What differs": c["message"]}, c["replay"])
+            _failure(c["name"], {"Smallest case": c["smallest_case"]}, c["message"], c["replay"])
             for c in judged
             if c["verdict"] == FAILS
         ],
@@ -112,11 +116,7 @@ def of_job(document: Document) -> Content:
         savings=document["savings"],
         charts=[chart for layout in layouts if (chart := chart_of(layout["name"], layout["losses"]))],
         failures=[
-            Failure(
-                layout["name"],
-                {"First difference": _place(found), "What differs": found["message"]},
-                document["replay"],
-            )
+            _failure(layout["name"], {"First difference": _place(found)}, found["message"], document["replay"])
             for layout in layouts
             if (found := layout["mismatch"])
         ],
@@ -157,6 +157,12 @@ def of_faults(document: Document) -> Content:
     )
 
 
+def _failure(title: str, where: dict[str, str | None], message: str, replay: str) -> Failure:
+    if error := _ERROR_LINE.search(message):
+        return Failure(title, {**where, "What went wrong": error[1] or error[2]}, replay, message)
+    return Failure(title, {**where, "What went wrong": message}, replay)
+
+
 def _cell(verdicts: list[str]) -> Cell | None:
     if not verdicts:
         return None
@@ -188,4 +194,4 @@ def _why_not_modelled(flag: Document) -> str:
 
 
 def _why_uncaught(fault: Document) -> str:
-    return str(fault["message"] or f"It passed {fault['contracts_run']} contracts, with {fault['cases']} cases.")
+    return str(fault["message"] or f"Contracts passed: {fault['contracts_run']}. Cases: {fault['cases']}.")

@@ -19,6 +19,11 @@ from conformance.report.page import write_page
 from conformance.settings import Settings
 
 MARKUP = """<img src=x onerror="1"> </pre> & {{ 7 * 7 }} 'é' 专家"""
+TRACEBACK = """x.py:1: in check
+    raise Mismatch(f"it is {value}")
+E   conformance.ranks.pool.RankFailure: --- rank 1
+E   conformance.compare.Mismatch: it is 3
+"""
 
 
 class Page(HTMLParser):
@@ -58,7 +63,7 @@ def test_the_gates_page(tmp_path):
         contract("wide", ["compression"], "not run", message=f"needs {MARKUP}"),
         contract("both", ["compression", "experts"], ranks=4, worst_share_of_bound=0.5, losses=losses),
         contract(MARKUP, ["experts"], "fails", 1, MARKUP, f"again {MARKUP}", worst_share_of_bound=7.0),
-        contract("hangs", ["param-sync"], "fails", 4, "no reply", "again hangs", smallest_case=MARKUP),
+        contract("differs", ["param-sync"], "fails", 4, TRACEBACK, "again", smallest_case=MARKUP),
     ]
     settings = Settings(device=Device("npu", True, "a3"))
     page = Page(as_document(Report(settings, contracts, 1.0, "the run was interrupted")), tmp_path)
@@ -74,8 +79,8 @@ def test_the_gates_page(tmp_path):
         "features together 0.500",
         "codec bytes 4,000 3,000 25.0%",
         "The largest gap is 0.25",
-        f"Failures {MARKUP} What differs {MARKUP} Replay again {MARKUP}",
-        f"hangs Smallest case {MARKUP} What differs no reply Replay again hangs",
+        f"Failures {MARKUP} What went wrong {MARKUP} Replay again {MARKUP}",
+        f"differs Smallest case {MARKUP} What went wrong it is 3 Replay again Traceback x.py:1",
         f"needs {MARKUP}",
     )
     assert page.is_inert()
@@ -104,7 +109,7 @@ def test_a_jobs_page(tmp_path):
         "Estimated at full size",
         "-50.0% ~\N{MINUS SIGN}1.0 GiB",
         "Not finite at step 2",
-        f"step 2, rank 1, module decoder.layers.0, tensor output What differs {MARKUP} Replay again",
+        f"step 2, rank 1, module decoder.layers.0, tensor output What went wrong {MARKUP} Replay again",
         "layers 32 4 32 32",
         f"Did you mean --swiglu? (1) --{MARKUP} Passed over (1) --lr Modelled (1) --bf16",
     )
@@ -120,7 +125,7 @@ def test_the_page_of_the_planted_faults(tmp_path):
         "1 of 2 faults were not run",
         MARKUP,
         f"Failures {missed.name}",
-        f"It passed 5 contracts, with 40 cases. Replay mindspeed-verify faults --fault {missed.name}",
+        f"Contracts passed: 5. Cases: 40. Replay mindspeed-verify faults --fault {missed.name}",
     )
     assert page.is_inert()
 
