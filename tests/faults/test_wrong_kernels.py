@@ -67,9 +67,10 @@ class CountsInSixteenBits(mindspeed_ref.MasterAdamW):
 
 class LaunchesOnce(mindspeed_ref.MasterAdamW):
     def step(self):
-        groups, self.param_groups = self.param_groups, self.param_groups[:110]
+        (group,) = self.param_groups
+        params, group["params"] = group["params"], group["params"][:110]
         super().step()
-        self.param_groups = groups
+        group["params"] = params
 
 
 class StopsAtAMillion(mindspeed_ref.MasterAdamW):

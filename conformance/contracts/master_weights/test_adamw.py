@@ -88,7 +88,10 @@ def give_gradient(subject, param, spec, step):
 def check_steps(subject, case, package):
     weights = [spec.weights.make(spec.shape, torch.bfloat16) for spec in case.params]
     params = [subject.place(weight).requires_grad_() for weight in weights]
-    groups = [{"params": [param], **spec.group} for param, spec in zip(params, case.params, strict=True)]
+    pairs = list(zip(params, case.params, strict=True))
+    groups = [{"params": [param], **spec.group} for param, spec in pairs if spec.group]
+    if plain := [param for param, spec in pairs if not spec.group]:
+        groups.append({"params": plain})
     optimizer = package.MasterAdamW(groups, **case.settings, compress_state=case.compress_state)
     judges = [Judge(spec.shape, {**DEFAULTS, **case.settings, **spec.group}) for spec in case.params]
     masters = [weight.float() for weight in weights]
@@ -96,7 +99,7 @@ def check_steps(subject, case, package):
         assert_identical("first master", optimizer.master(param), master, any_nan=True)
 
     for step in range(max(len(spec.sources) for spec in case.params)):
-        grads = [give_gradient(subject, param, spec, step) for param, spec in zip(params, case.params, strict=True)]
+        grads = [give_gradient(subject, param, spec, step) for param, spec in pairs]
         given = {f"gradient {i}": getattr(p, "main_grad", p.grad) for i, p in enumerate(params) if p.grad is not None}
         with unchanged(given), poisoned_memory():
             optimizer.step()
@@ -134,8 +137,10 @@ class TorchAdamW(torch.optim.AdamW):
     """torch's AdamW on fp32 copies, behind the interface of `MasterAdamW`."""
 
     def __init__(self, groups, *, compress_state, **settings):
-        self.masters = {group["params"][0]: group["params"][0].detach().float() for group in groups}
-        super().__init__([{**group, "params": [self.masters[group["params"][0]]]} for group in groups], **settings)
+        self.masters = {param: param.detach().float() for group in groups for param in group["params"]}
+        super().__init__(
+            [{**group, "params": [*map(self.masters.get, group["params"])]} for group in groups], **settings
+        )
 
     def master(self, param):
         return self.masters[param]
