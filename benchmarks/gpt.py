@@ -1,14 +1,16 @@
 """The MoE GPT of the whole-step rows, on real Megatron, and the checks that come before its timing."""
 
+import io
 import os
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore
 
 from benchmarks.bench import Bench, Readings, Work, assert_agrees, once
 from benchmarks.memory import tensor_memory
@@ -52,7 +54,7 @@ def join_world_of_one(bench: Bench) -> None:
     if not dist.is_initialized():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         backend = bench.subject.settings.device.collective_backend
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
 
 
 def stepping(job: Job) -> Work:
@@ -68,16 +70,17 @@ def warm_jobs(bench: Bench, options_by_name: Mapping[str, Mapping[str, Any]]) ->
     only on every hundredth.
     """
     join_world_of_one(bench)
-    works, peaks, reference = {}, {}, b""
+    works, peaks, reference = {}, {}, io.BytesIO()
     for name, options in {STOCK: {}, **options_by_name}.items():
         with tensor_memory(bench.device) as peak_of:
             job = Job(bench.subject, run_of(bench, options))
             parameters = job.atlas.size
             if name == STOCK:
-                # Pickled, so that stock's tensor memory does not include it.
-                reference = pickle.dumps(_first_steps(job, None))
+                # As bytes, so that stock's tensor memory does not include it.
+                torch.save(_first_steps(job, None), reference)
             else:
-                _check(name, job, pickle.loads(reference))
+                reference.seek(0)
+                _check(name, job, torch.load(reference, weights_only=False))
             # The harness's own map of the parameters is no part of a job.
             del job.atlas
             works[name] = stepping(job)

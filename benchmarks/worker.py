@@ -26,8 +26,9 @@ def measure(request: dict[str, Any], path: Path) -> None:
     if device.kind == "cpu":
         machine.confine_to(cores[:threads])
     torch.set_num_threads(threads)
-    # Megatron warns about each NVIDIA library that it does not find.
+    # Megatron warns about each NVIDIA library that it does not find, and torch about the calls that Megatron makes.
     warnings.filterwarnings("ignore", module="megatron")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
     setting = Setting(device.label, _hardware(device), threads, request["size"])
     done = []
     for name in request["rows"]:
