@@ -97,8 +97,8 @@ def backward_stage(name: str, like: Callable[..., Any]) -> Callable[[Callable[P,
     """Makes a kernel a stage of the call whose autograd node runs it. See `follow_backward`."""
 
     def followers() -> Sequence[Observer]:
-        node = torch._C._current_autograd_node()
-        return () if node is None else node.metadata.get(_FOLLOWERS, ())
+        node: Any = torch._C._current_autograd_node()
+        return () if node is None else tuple(node.metadata.get(_FOLLOWERS, ()))
 
     return lambda function: _announcing(name, function, _names(like), followers)
 

@@ -38,7 +38,7 @@ class Case:
         try:
             if not path.is_file():
                 raise CaseError("it is a folder" if path.is_dir() else "there is no such file")
-            with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+            with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 _check_format(metadata)
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - no dict

@@ -135,7 +135,7 @@ class Stages:
             return torch.stack(parts)
 
         def note_result(result: Tensor | None) -> None:
-            self._tensors[f"{name}.result"] = corner(main_grad if result is None else result)
+            self._tensors[f"{name}.result"] = corner(stage.arguments["main_grad"] if result is None else result)
 
         for side, operand, columns in (("left", x, axes.inputs), ("right", grad, axes.outputs)):
             parts = [sampling.take(operand[run], 1, columns) for run in runs if run.stop > run.start]

@@ -120,7 +120,7 @@ class Replicas:
                 self._inspector.guarded("dense replicas", self._post_torch_model)(model)
 
     def _post_torch_model(self, model: DistributedDataParallel) -> None:
-        group, ignored = model.process_group, model.parameters_to_ignore
+        group: Any = model.process_group
         if group.size() == 1:
             return
         try:
@@ -128,6 +128,7 @@ class Replicas:
         except RuntimeError:
             self._inspector.pass_over("dense replicas", UNNUMBERED)
             return
+        ignored = model.parameters_to_ignore
         params = {name: param for name, param in model.module.named_parameters() if name not in ignored}
         shapes = [_shapes(other) for reference in self._torch_models or () if (other := reference()) is not None]
         if shapes.count(_shapes(model)) == 1:
