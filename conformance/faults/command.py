@@ -14,7 +14,7 @@ from conformance.devices import Device, DeviceError, find_device
 from conformance.faults import report
 from conformance.faults.catalog import FAULTS
 from conformance.faults.fault import Fault
-from conformance.faults.runner import warm_server
+from conformance.faults.forking import warm_server
 from conformance.faults.trial import CAUGHT, MISSED, NOT_RUN, Outcome, Terms, attempt, confirmed
 from conformance.report.files import write_text
 from conformance.report.page import write_page

@@ -1,30 +1,20 @@
-"""Runs the gate's contracts again and again, each time in a new process, and pays for the imports once.
-
-One fork server has loaded torch and Megatron. Each run is forked from it, and so are that run's ranks, so nothing that
-a fault has damaged outlives its run.
-"""
+"""Runs the gate's contracts again and again, each time in a new process."""
 
 import json
-import multiprocessing
 import os
-import signal
 import sys
 import tempfile
-import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from multiprocessing import forkserver
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import pytest
 
 from conformance import watchdog
-from conformance.devices import Device, environment_for
 from conformance.faults.fault import Edit
+from conformance.faults.forking import forked
 from conformance.faults.planting import edited_sources, plant
 from conformance.report.model import CONFORMS, FAILS
 from conformance.settings import OURS
@@ -33,9 +23,6 @@ _GATE = Path(__file__).absolute().parents[1]
 # Each case has a limit of its own. This one is for whatever lies between cases.
 _RUN_SECONDS = 3600
 _LOG_LINES = 15
-# multiprocessing has no public way to share its fork server, or to stop it.
-_SERVER: Any = vars(forkserver)["_forkserver"]
-_SERVER_ACCESS = ("_forkserver_address", "_forkserver_authkey")
 
 
 class RunError(Exception):
@@ -63,41 +50,14 @@ class Run:
     edits: Sequence[Edit] = ()
 
 
-@contextmanager
-def warm_server(device: Device) -> Iterator[None]:
-    """Inside the block, `perform` runs on `device`."""
-    variables = {**environment_for(device), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    # Options and plugins meant for other projects could deselect contracts or rerun failures.
-    variables.update(PYTHONWARNINGS="ignore", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS="")
-    device_modules = ["torch", "torch_npu"] if device.emulated else []
-    forkserver.set_forkserver_preload([*device_modules, "conformance.faults.warm", __name__])
-    with mock.patch.dict(os.environ, variables):
-        forkserver.ensure_running()
-    try:
-        yield
-    finally:
-        os.kill(_SERVER._forkserver_pid, signal.SIGKILL)
-        _SERVER._stop()
-
-
 def perform(run: Run) -> list[Verdict]:
     """The verdict of each contract that ran. A run with edits stops at its first failure."""
     with tempfile.TemporaryDirectory(prefix="mindspeed-fault-") as name:
         folder = Path(name)
         if run.edits:
             plant(run.edits, folder)
-        access = {key: value for key, value in vars(_SERVER).items() if key in _SERVER_ACCESS}
-        arguments = run, list(edited_sources(run.edits)), folder, access
-        process = multiprocessing.get_context("forkserver").Process(target=_run_contracts, args=arguments)
-        process.start()
-        assert process.pid is not None
-        try:
+        with forked(folder / "log", _run_contracts, run, list(edited_sources(run.edits)), folder) as process:
             process.join(_RUN_SECONDS)
-        finally:
-            process.kill()
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.join()
         return _verdicts(folder)
 
 
@@ -117,12 +77,7 @@ def _verdicts(folder: Path) -> list[Verdict]:
     ]
 
 
-def _run_contracts(run: Run, edited_modules: list[str], folder: Path, server_access: dict[str, Any]) -> None:
-    os.setpgid(0, 0)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    with (folder / "log").open("ab") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
+def _run_contracts(run: Run, edited_modules: list[str], folder: Path) -> None:
     if OURS in sys.modules:
         raise RunError(f"{OURS} was imported before a fault could be planted")
     # Ranks are given this process's search path, and other programs its variables and its folder.
@@ -135,12 +90,7 @@ def _run_contracts(run: Run, edited_modules: list[str], folder: Path, server_acc
     files = dict.fromkeys(_GATE / "contracts" / name.partition("::")[0] for name in run.contracts or [""])
     arguments = ["-c", str(_GATE / "verify.ini"), *map(str, files), "-q", "--disable-warnings", *run.options]
     arguments += ["--timeout", str(run.hang_seconds), f"--json={folder / 'report.json'}"]
-    vars(_SERVER).update(server_access)
-    with (
-        mock.patch.object(_SERVER, "ensure_running"),
-        mock.patch.object(forkserver, "ensure_running"),
-        mock.patch("conformance.search.SHRINK_SECONDS", run.shrink_seconds),
-    ):
+    with mock.patch("conformance.search.SHRINK_SECONDS", run.shrink_seconds):
         pytest.main([*arguments, *(["--exitfirst"] if run.edits else [])], [_Supervisor(run, folder)])
 
 
@@ -175,10 +125,3 @@ def contract_file_exists(name: str) -> bool:
 
 def _contract_name(item: pytest.Item) -> str:
     return item.nodeid.rpartition("contracts/")[2]
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
