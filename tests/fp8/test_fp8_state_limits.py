@@ -1,0 +1,34 @@
+"""Both sides of what a stored amax history may hold."""
+
+import math
+
+import pytest
+
+from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+
+
+def with_history(history):
+    starter = GroupedStarter(Recipe("e4m3", amax_history_len=2))
+    starter.load_scaling_state(starter.scaling_state() | {"grad": history})
+    return starter.scaling_state()["grad"]
+
+
+@pytest.mark.parametrize("amax", [0.0, 2.0**-149, 2.0**127])
+def test_any_finite_magnitude_returns(amax):
+    assert with_history({"calls": 0, "amaxes": [amax]}) == {"calls": 0, "amaxes": [amax, 0.0]}
+
+
+@pytest.mark.parametrize(
+    ("calls", "amaxes"), [(1.0, []), (1, (1.0,)), *((1, [1.0, amax]) for amax in (-1e-30, math.inf, "1", None))]
+)
+def test_each_flaw_alone_is_refused(calls, amaxes):
+    with pytest.raises(ValueError, match="grad"):
+        with_history({"calls": calls, "amaxes": amaxes})
+
+
+def test_a_recipe_without_a_history_keeps_and_needs_no_state():
+    recipe = Recipe("e4m3", "blockwise")
+    starter = DenseStarter(recipe)
+    starter.load_scaling_state({"mindspeed_npu.fp8": 2})
+    assert starter.scaling_state() is None
+    assert repr(recipe) in repr(starter)

@@ -1,0 +1,60 @@
+"""The decision on a checkpoint's parameter order, without the training that the contracts wrap around it."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from mindspeed_npu.megatron import parameter_order
+
+KEY, FLAG = "mindspeed_npu_parameter_order", "fused_norm_linear"
+WEIGHT = torch.tensor([1.0, -3.0, 0.0, torch.nan], dtype=torch.bfloat16)
+
+
+def optimizer(*flags, bf16=True, fp16=False, frozen=False, stub=False, fsdp=False):
+    params = [torch.nn.Parameter(torch.ones(1), not frozen) for _ in (*flags, None)]
+    for param, flag in zip(params, flags, strict=False):
+        param.reordered_by = flag
+    return SimpleNamespace(
+        is_stub_optimizer=stub,
+        config=SimpleNamespace(bf16=bf16, fp16=fp16),
+        ddp_config=SimpleNamespace(use_megatron_fsdp=fsdp),
+        get_parameters=lambda: params,
+    )
+
+
+def saved_by(saver):
+    return parameter_order.marking(lambda _: {"optimizer": {}})(saver)["optimizer"]
+
+
+def test_the_mark_has_this_form():
+    assert saved_by(optimizer("b", "a", "b")) == {KEY: {"version": 1, "flags": ["a", "b"]}}
+
+
+@pytest.mark.parametrize("why", ["frozen", "stub", "fsdp"])
+def test_state_that_has_no_order_gets_no_mark(why):
+    assert saved_by(optimizer(FLAG, **{why: True})) == saved_by(optimizer()) == {}
+
+
+@pytest.mark.parametrize(
+    ("loader", "saved", "master", "cause"),
+    [
+        (optimizer(FLAG), saved_by(optimizer(FLAG)), WEIGHT + 1, None),
+        (optimizer(), {}, WEIGHT + 1, None),
+        (optimizer(FLAG), {KEY: {"version": 2, "flags": [FLAG]}}, WEIGHT, "version 2"),
+        (optimizer(), saved_by(optimizer(FLAG, "x")), WEIGHT, r"\(--fused-norm-linear\) with x .* stock Megatron"),
+        (optimizer(FLAG, bf16=False), {}, WEIGHT, "not saved with fused_norm_linear"),
+        (optimizer(FLAG, bf16=False, fp16=True), {}, WEIGHT, None),
+        (optimizer(FLAG), {}, WEIGHT.float() * (1 + 2**-8) + 1e-39, None),
+        (optimizer(FLAG), {}, WEIGHT.float() * (1 + 2**-6), "not this model's weights"),
+        (optimizer(FLAG), {}, WEIGHT.float() + 1e-30, "not this model's weights"),
+        (optimizer(FLAG), {}, WEIGHT[:3], "not this model's weights"),
+    ],
+)
+def test_the_mark_decides_and_else_the_masters(loader, saved, master, cause):
+    pairs = [(WEIGHT, WEIGHT.float()), (WEIGHT, master)]
+    if cause is None:
+        assert parameter_order.check(loader, saved, pairs) is None
+    else:
+        with pytest.raises(ValueError, match=cause):
+            parameter_order.check(loader, saved, pairs)
