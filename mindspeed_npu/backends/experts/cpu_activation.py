@@ -1,10 +1,9 @@
 """The activation times the probability in one compiled pass, for bf16 and fp16.
 
-A 16-bit input has only 65,536 values, so a nonlinearity and its slope can be looked up, correctly rounded to fp32.
-Only SwiGLU's are computed, which is faster still.
+A 16-bit input has only 65,536 values, so the nonlinearity and its slope are looked up, correctly rounded to fp32.
+That is also faster than a polynomial.
 """
 
-import math
 from functools import cache
 
 import numpy as np
@@ -18,8 +17,6 @@ from mindspeed_npu.backends.experts import portable
 from mindspeed_npu.backends.threads import in_parts
 from mindspeed_npu.backends.tracing import LANES, Code, Memory, compiled_inline
 from mindspeed_npu.backends.vectors import FLOAT, Value
-
-_ROUNDER = 1.5 * 2**23 + 127
 
 
 def _too_wide(first: Tensor, *_: object) -> str | None:
@@ -51,23 +48,21 @@ def _scales(probs: Tensor | None, rows: int) -> Floats:
 
 
 @cache
-def _tables(activation: str, dtype: torch.dtype) -> tuple[Floats | None, Array | None]:
+def _tables(activation: str, dtype: torch.dtype) -> tuple[Floats, Array]:
     """The values, and each value with its slope in 64 bits, which one load fetches."""
-    if activation == "swiglu":
-        return None, None
     x = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16).view(np.int16)).view(dtype).double()
     pairs = torch.stack([portable.nonlinearity(x, activation), portable.slope(x, activation)], 1).float().numpy()
     return pairs[:, 0].copy(), pairs.view(np.uint64).copy()
 
 
 @compiled
-def _forward(hidden: Array, probs: Floats, values: Floats | None, out: Array) -> None:
+def _forward(hidden: Array, probs: Floats, values: Floats, out: Array) -> None:
     _forward_loop(len(out), out.shape[1], hidden.shape[1], hidden, probs, values, out)
 
 
 @compiled
 def _backward(
-    pairs: Array | None,
+    pairs: Array,
     rectified: bool,
     grad: Array,
     hidden: Array,
@@ -82,14 +77,7 @@ def _backward(
 
 @compiled_inline
 def _forward_loop(
-    code: Code,
-    rows: Value,
-    width: Value,
-    projected: Value,
-    hidden: Memory,
-    probs: Memory,
-    values: Memory | None,
-    out: Memory,
+    code: Code, rows: Value, width: Value, projected: Value, hidden: Memory, probs: Memory, values: Memory, out: Memory
 ) -> None:
     gated = projected > width
     for row in code.range(rows):
@@ -99,8 +87,7 @@ def _forward_loop(
         for at in code.spans(width):
             (gate + projected).prefetch(at)
             (ups + projected).prefetch(at)
-            value = _silu(read(gate, at))[0] if values is None else values.gather(gate[at])
-            write(out + row * width, at, value * read(ups, at).where(gated, 1.0) * prob)
+            write(out + row * width, at, values.gather(gate[at]) * read(ups, at).where(gated, 1.0) * prob)
 
 
 @compiled_inline
@@ -109,7 +96,7 @@ def _backward_loop(
     rows: Value,
     width: Value,
     projected: Value,
-    pairs: Memory | None,
+    pairs: Memory,
     rectified: Value,
     grad: Memory,
     hidden: Memory,
@@ -120,40 +107,16 @@ def _backward_loop(
     gated = projected > width
     for row in code.range(rows):
         gate, grad_gate, prob, total = hidden + row * projected, grad_hidden + row * projected, probs[row], code.total()
+        ups = gate + (projected - width)
         for at in code.spans(width):
             (gate + projected).prefetch(at)
-            (gate + (projected * 2 - width)).prefetch(at)
-            if pairs is None:
-                value, slope = _silu(read(gate, at))
-            else:
-                value, slope = pairs.gather(gate[at]).reinterpreted(FLOAT, 2 * LANES).deinterleaved()
-            incoming, up = read(grad + row * width, at), read(gate + (projected - width), at).where(gated, 1.0)
+            (ups + projected).prefetch(at)
+            value, slope = pairs.gather(gate[at]).reinterpreted(FLOAT, 2 * LANES).deinterleaved()
+            incoming, up = read(grad + row * width, at), read(ups, at).where(gated, 1.0)
             scaled = incoming * prob
-            passed = scaled * up * slope
             # As in torch's ReLU, a closed unit passes nothing on, not even NaN.
-            write(grad_gate, at, passed if pairs is None else passed.where((rectified == 0) | (slope != 0.0), 0.0))
+            write(grad_gate, at, (scaled * up * slope).where((rectified == 0) | (slope != 0.0), 0.0))
             with code.when(gated):
                 write(grad_gate + width, at, scaled * value)
             total.add(incoming * (value * up), at)
         grad_probs[row] = total.value.sum()
-
-
-def _silu(x: Value) -> tuple[Value, Value]:
-    """x sigmoid(x) and its slope, with sigmoid(x) and sigmoid(-x) each right to about 2^-17 of itself."""
-    decay = _power_of_two((x.as_bits() | -0x80000000).as_float() * math.log2(math.e))
-    larger = (decay + 1.0).reciprocal()
-    smaller, negative = decay * larger, x < 0.0
-    share, rest = smaller.where(negative, larger), larger.where(negative, smaller)
-    return x * share, share * (x * rest + 1.0)
-
-
-def _power_of_two(exponent: Value) -> Value:
-    """For exponents up to 0. Subnormal results, and that of NaN, are zero."""
-    # The sum is rounded to an integer, and has the biased exponent in its low bits.
-    shifted = exponent + _ROUNDER
-    fraction = exponent - (shifted - _ROUNDER)
-    *terms, last = (math.log(2) ** degree / math.factorial(degree) for degree in range(1, 6))
-    series = fraction * last
-    for term in reversed(terms):
-        series = (series + term) * fraction
-    return ((series + 1.0) * (shifted.as_bits() << 23).as_float()).where(exponent > -126.0, 0.0)

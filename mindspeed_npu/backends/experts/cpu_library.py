@@ -3,30 +3,31 @@
 A call into the matmul library costs as much as a small expert's arithmetic. So experts with few rows are padded to
 one capacity and multiplied as a batch, and only the busier ones get calls of their own.
 
-Padding is fresh zeros for each matmul. Padded rows of a product are never read, and in a weight gradient padding
-meets only padding, so it cannot spread a NaN or an infinity.
+Padding repeats the first row. Padded rows of a product are never read, and for a weight gradient it is zeroed in both
+operands, so it cannot spread a NaN or an infinity.
 """
 
 from functools import cache
-from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mindspeed_npu.backends.experts.groups import Groups
 
 # Costs in multiply-adds, by element size: one call into the library, and moving one element into or out of a batch.
-_CALL_COST = {2: 2**21, 4: 2**18, 8: 2**17}
+_CALL_COST = {2: 2**22, 4: 2**18, 8: 2**17}
 _MOVE_COST = 32
 
 
 class _Plan(NamedTuple):
-    """Row `rows[i]` of an operand is row `slots[i]` of the batch; `alone` lists the experts outside it."""
+    """A batch has `capacity` slots for each expert; `alone` lists the experts whose rows are outside it."""
 
     capacity: int
-    rows: Tensor
-    slots: Tensor
+    row_of_slot: Tensor
+    slot_of_row: Tensor
+    padding: Tensor
     alone: list[tuple[int, slice]]
 
 
@@ -34,12 +35,10 @@ def matmul(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
     out = x.new_empty(x.shape[0], weight.shape[2])
     plan = _plan(groups, x, out.shape[1])
     if plan.capacity:
-        if _is_batch_already(plan, groups):
-            torch.bmm(_pad(x, plan, groups), weight, out=out.view(groups.experts, plan.capacity, -1))
-        else:
-            batch = x.new_empty(groups.experts, plan.capacity, out.shape[1])
-            torch.bmm(_pad(x, plan, groups), weight, out=batch)
-            _move_rows(batch.flatten(0, 1), plan.slots, out, plan.rows)
+        batch = out.new_empty(len(plan.row_of_slot), out.shape[1]) if len(plan.padding) else out
+        torch.bmm(_padded(x, plan), weight, out=batch.view(groups.experts, plan.capacity, -1))
+        if len(plan.padding):
+            torch.index_select(batch, 0, plan.slot_of_row, out=out)
     for expert, rows in plan.alone:
         _multiply(x[rows], weight[expert], out[rows])
     return out
@@ -49,7 +48,7 @@ def wgrad(x: Tensor, grad: Tensor, groups: Groups) -> Tensor:
     out = x.new_empty(groups.experts, x.shape[1], grad.shape[1])
     plan = _plan(groups, x, grad.shape[1])
     if plan.capacity:
-        torch.bmm(_pad(x, plan, groups).mT, _pad(grad, plan, groups), out=out)
+        torch.bmm(_padded(x, plan, zeroed=True).mT, _padded(grad, plan, zeroed=True), out=out)
     else:
         for expert, count in enumerate(groups.counts):
             if not count:
@@ -82,28 +81,24 @@ def _plan(groups: Groups, x: Tensor, columns: int) -> _Plan:
 
 
 def _lay_out(counts: list[int], capacity: int) -> _Plan:
-    spans = [slice(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
-    alone = [(expert, span) for expert, span in enumerate(spans) if counts[expert] > capacity]
-    sizes = torch.tensor(counts, device="cpu")
-    places = torch.arange(capacity, device="cpu")
-    experts, places = (places < (sizes * (sizes <= capacity))[:, None]).nonzero(as_tuple=True)
-    return _Plan(capacity, (sizes.cumsum(0) - sizes)[experts] + places, experts * capacity + places, alone)
+    sizes, places = np.array(counts), np.arange(capacity)
+    starts, fits = sizes.cumsum() - sizes, sizes <= capacity
+    filled = (places < (sizes * fits)[:, None]).ravel()
+    row_of_slot, slot_of_row = (starts[:, None] + places).ravel() * filled, np.zeros(sizes.sum(), np.int64)
+    slot_of_row[row_of_slot[filled]] = np.flatnonzero(filled)
+    outside = zip(np.flatnonzero(~fits).tolist(), starts[~fits].tolist(), strict=True)
+    alone = [(expert, slice(start, start + counts[expert])) for expert, start in outside]
+    row_indices, slot_indices, padding = map(torch.from_numpy, (row_of_slot, slot_of_row, np.flatnonzero(~filled)))
+    return _Plan(capacity, row_indices, slot_indices, padding, alone)
 
 
-def _is_batch_already(plan: _Plan, groups: Groups) -> bool:
-    return len(plan.slots) == groups.experts * plan.capacity
-
-
-def _pad(operand: Tensor, plan: _Plan, groups: Groups) -> Tensor:
-    if not _is_batch_already(plan, groups):
-        batch = operand.new_zeros(groups.experts * plan.capacity, operand.shape[1])
-        _move_rows(operand, plan.rows, batch, plan.slots)
-        operand = batch
-    return operand.view(groups.experts, plan.capacity, -1)
-
-
-def _move_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
-    target.index_copy_(0, target_rows, source.index_select(0, source_rows))
+def _padded(operand: Tensor, plan: _Plan, zeroed: bool = False) -> Tensor:
+    """[E, capacity, columns]. Selecting copies whole rows, and is many times as fast as `index_copy_`."""
+    if len(plan.padding):
+        operand = operand.index_select(0, plan.row_of_slot)
+        if zeroed:
+            operand.index_fill_(0, plan.padding, 0)
+    return operand.view(-1, plan.capacity, operand.shape[1])
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
