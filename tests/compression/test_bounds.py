@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import re
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ from conformance.contracts.compression.files import File, sealed
 from conformance.contracts.compression.samples import KINDS, Sample
 from conformance.strategies import FLOAT_DTYPES
 from mindspeed_npu import Compressed, compress, decompress
+from mindspeed_npu.backends.codec import cpu_blocks
 from mindspeed_npu.backends.codec.cpu_groups import load, store
 
 
@@ -81,3 +83,6 @@ def test_the_checks_see_both_ends_of_a_group():
 
 if __name__ == "__main__":
     print(exercise())
+    # numba makes a float of mixed signed and unsigned integers, and CPUs differ in how they turn a large one back.
+    for kernel in (cpu_blocks.code_blocks, cpu_blocks.gather_blocks, cpu_blocks.decode_blocks):
+        assert not re.search(r"\bfpto[us]i\b", "".join(kernel.inspect_llvm().values())), kernel

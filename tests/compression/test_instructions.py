@@ -16,11 +16,12 @@ FEATURES = {Ssse3: "+ssse3", Avx2: "+ssse3,+avx2", Avx512: "+ssse3,+avx2,+avx512
 class ModelledNeon(Neon):
     """Arm's two instructions, as its manual defines them."""
 
-    def call(self, name, first, second):
+    def call(self, name, *args):
         if "tbl1" in name:
-            return Generic.shuffle(self, first, second)
-        assert "addp" in name
-        return self.builder.add(*(self.pick(first, range(start, 32, 2), second) for start in (0, 1)))
+            return Generic.shuffle(self, *args)
+        if "addp" in name:
+            return self.builder.add(*(self.pick(args[0], range(start, 32, 2), args[1]) for start in (0, 1)))
+        return super().call(name, *args)
 
 
 def steps(family):

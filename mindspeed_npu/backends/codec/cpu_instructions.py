@@ -164,6 +164,13 @@ class Neon(Generic):
         fours = add(add(a, b), add(c, d))
         return self.builder.bitcast(self.pick(add(fours, fours), range(8)), WORD)
 
+    def _after(self, pointer: Value, word: Value, lanes: int) -> Value:
+        """Arm counts bits only in vectors. So all eight bytes are counted at once, and a product sums them up."""
+        builder = self.builder
+        counts = builder.bitcast(self.call("llvm.ctpop.v8i8", builder.bitcast(word, ir.VectorType(BYTE, 8))), WORD)
+        before = builder.mul(counts, WORD(0x0101010101010100))
+        return builder.gep(pointer, [builder.and_(builder.lshr(before, WORD(lanes)), WORD(255))])
+
 
 def instructions_for(triple: str, features: str) -> type[Generic]:
     """By what the compiler was told of the CPU, which is also what numba's cache is keyed on."""

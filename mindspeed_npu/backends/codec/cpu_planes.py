@@ -121,4 +121,5 @@ def _symbol(values: Bytes, itemsize: int, plane: int, index: int) -> np.uint8:
     if plane >= 2:
         return np.uint8(values[end - 1 - plane])
     high, low = values[end - 1], values[end - 2]
-    return np.uint8(high & 0x80 | low & 0x7F if plane else high << 1 | low >> 7)
+    # Each is narrowed by itself: one is signed and the other is not, and numba would choose between them as floats.
+    return np.uint8(high & 0x80 | low & 0x7F) if plane else np.uint8(high << 1 | low >> 7)
