@@ -14,6 +14,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 # Moments drift by whole binades between scheduled refreshes. A piece that has grown by more than this is fitted anew.
 # Only device bytes count: Ascend's host buffers come from a pool, and may be oversize.
 _STALE_GROWTH = 1.005
+_SMALL_VALUES, _NEGLIGIBLE_SHARE = 32768, 1 / 1024
 
 
 class _Piece:
@@ -66,15 +67,20 @@ class CompressedMoment:
 Moment = Tensor | CompressedMoment
 
 
+def is_worth_compressing(count: int, device: torch.device, among: int) -> bool:
+    """On an accelerator, coding a norm's moments takes dozens of launches and two waits, and saves next to nothing."""
+    return device.type == "cpu" or count >= _SMALL_VALUES or count > _NEGLIGIBLE_SHARE * among
+
+
 def zero_moment(param: Tensor, compressed: bool, among: int = 0) -> Moment:
-    if compressed:
+    if compressed and is_worth_compressing(param.numel(), param.device, among):
         return CompressedMoment(param.shape, param.device, among)
     return torch.zeros(param.shape, dtype=torch.float32, device=param.device)
 
 
 def stored_moment(values: Tensor, device: torch.device, compressed: bool, among: int = 0) -> Moment:
     """A copy of `values` on `device`, in the form that it keeps between steps."""
-    if not compressed:
+    if not (compressed and is_worth_compressing(values.numel(), device, among)):
         return values.detach().to(device, copy=True, memory_format=torch.contiguous_format)
     moment, values = CompressedMoment(values.shape, device, among), flat(values)
     for span in moment.spans:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from conformance import emulator
 from conformance.contracts.master_weights.bench import COMPRESS, REUSE, Bench, Param, Setup
 from mindspeed_npu import MasterAdamW
 from mindspeed_npu.backends import kernel_usage
@@ -47,3 +48,22 @@ def step_and_reload(subject, distributed):
 @pytest.mark.parametrize("distributed", [False, True])
 def test_megatron_takes_one_call_a_tensor_also_after_loading(ranks, distributed):
     ranks.run(step_and_reload, distributed)
+
+
+@pytest.mark.emulator
+def test_a_norms_moments_do_not_stall_the_host(subject):
+    def trained(compress_state):
+        params = [torch.ones(size, dtype=torch.bfloat16, device=subject.device) for size in (SIZE, 64)]
+        optimizer = MasterAdamW(params, compress_state=compress_state)
+        # The first three steps take statistics.
+        for seed in range(4):
+            for param in params:
+                grad = torch.randn(len(param), generator=torch.Generator().manual_seed(seed))
+                param.grad = grad.to(subject.device, torch.bfloat16)
+            with emulator.measure() as measured:
+                optimizer.step()
+        return measured, [optimizer.master(param).cpu() for param in params]
+
+    (measured, masters), (_, expected) = trained(True), trained(False)
+    assert (measured.operators["npu_hans_encode"], measured.host_syncs) == (4, 0)
+    assert all(map(torch.equal, masters, expected))

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from mindspeed_npu.master_weights.adamw import fused_update
-from mindspeed_npu.master_weights.moments import MOMENTS, moment_pieces, stored_moment, zero_moment
+from mindspeed_npu.master_weights.moments import (
+    MOMENTS,
+    is_worth_compressing,
+    moment_pieces,
+    stored_moment,
+    zero_moment,
+)
 from mindspeed_npu.master_weights.pieces import elements_of
 from mindspeed_npu.master_weights.split import flat
 from mindspeed_npu.megatron.optimizer.masters import Masters
@@ -16,6 +22,7 @@ from mindspeed_npu.megatron.optimizer.masters import Masters
 def started_state(adam: torch.optim.Optimizer, main: Tensor, compressed: bool, among: int) -> dict[str, Any]:
     """Adam's state for `main`, complete and in the form that it keeps between steps."""
     state: dict[str, Any] = adam.state[main]
+    compressed = compressed and is_worth_compressing(main.numel(), main.device, among)
     if "step" not in state:
         state["step"] = torch.tensor(0.0, device="cpu")
     for name in MOMENTS:
