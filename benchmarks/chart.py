@@ -1,6 +1,7 @@
 """Every ratio as a bar from 1, with its quartiles and its target."""
 
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
@@ -8,31 +9,35 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from benchmarks import table
-from benchmarks.results import Figure, RowResult
+from benchmarks.results import Figure, RowResult, Setting
 from benchmarks.rows import ROWS
 
 _COLOURS = {True: "#2a7ab0", False: "#d9622b", None: "#a9b4bd"}
 _LEGEND = {True: "target met", False: "target missed", None: "no target"}
 _TICKS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8, 16)
 _LINE_INCHES = 0.19
+_BANNER: dict[str, Any] = {"color": "white", "fontweight": "bold", "fontsize": 8.5, "va": "center", "zorder": 4}
 
 
 def draw(path: Path, results: list[RowResult]) -> None:
-    lines: list[str | Figure] = []
+    lines: list[Setting | str | Figure] = []
     for setting, rows in table.by_setting(results).items():
+        lines.append(setting)
         for result in rows:
-            lines.append(f"{ROWS[result.row].title} ({table.title(setting)})")
+            lines.append(ROWS[result.row].title)
             lines += [figure for figure in result.figures if figure.ratio]
-    canvas = Canvas(figsize=(10, 1.1 + _LINE_INCHES * len(lines)), layout="constrained")
+    canvas = Canvas(figsize=(11, 1.1 + _LINE_INCHES * len(lines)), layout="constrained")
     axes = canvas.subplots()
     reach = [1.0]
     for place, line in enumerate(lines):
         if isinstance(line, Figure):
             reach += _bar(axes, place, line)
-        elif place:
+        elif isinstance(line, Setting):
+            axes.axhspan(place - 0.5, place + 0.5, color="#333333", zorder=3)
+            axes.text(0.01, place, table.title(line), transform=axes.get_yaxis_transform(), **_BANNER)
+        else:
             axes.axhline(place - 0.5, color="#dddddd", linewidth=0.8)
-    labels = [line if isinstance(line, str) else f"{line.case}: {line.quantity}" for line in lines]
-    axes.set_yticks(range(len(lines)), labels, fontsize=8.5)
+    axes.set_yticks(range(len(lines)), list(map(_label, lines)), fontsize=8.5)
     for label, line in zip(axes.get_yticklabels(), lines, strict=True):
         label.set_fontweight("bold" if isinstance(line, str) else "normal")
     axes.set_xscale("log")
@@ -49,6 +54,12 @@ def draw(path: Path, results: list[RowResult]) -> None:
     mark = Line2D([], [], color="black", marker="D", markersize=4, linestyle="", label="target")
     canvas.legend(handles=[*handles, mark], loc="outside upper right", ncols=4, frameon=False, fontsize=9)
     canvas.savefig(path, dpi=100)
+
+
+def _label(line: Setting | str | Figure) -> str:
+    if isinstance(line, Figure):
+        return f"{line.case}: {line.quantity}"
+    return line if isinstance(line, str) else ""
 
 
 def _bar(axes: Axes, place: int, figure: Figure) -> list[float]:

@@ -24,7 +24,7 @@ from mindspeed_npu import compress, decompress, sync_params
 Builder = Callable[[int], Callable[[], object]]
 
 FACTOR = 10
-_LARGE, _LINEAR = "ten times the size", "10 x usual"
+_LARGE, _LINEAR = "ten times the size", "linear"
 _HOST_BYTES = 16 * 2**30
 _ROUNDS = 5
 
@@ -35,18 +35,20 @@ def measure(bench: Bench) -> None:
         raise BenchmarkError(f"growth needs {_HOST_BYTES >> 30} GiB of memory, and {available >> 30} are available")
     # First, while this process holds little.
     on_ranks(bench, 4, _measure_sync)
-    _compare(bench, "Codec, both ways, longer tensors", partial(_round_trip, bench, codec.saved_activations(bench)))
-    _compare(bench, "MasterAdamW, more parameters", partial(_update, bench))
+    _compare(bench, "Codec, both ways", partial(_round_trip, bench, codec.saved_activations(bench)))
+    _compare(bench, "MasterAdamW", partial(_update, bench))
     for shape in experts.TINY if bench.tiny else experts.SPEEDUPS:
-        _compare(bench, f"grouped_mlp {tuple(shape)}, more experts and tokens", partial(_experts, bench, shape))
-    _compare(bench, "norm_linear, more rows", partial(_norm_linear, bench))
-    _compare(bench, "Whole step with all features, more layers", partial(_step, bench), rounds=2, warm_calls=3)
-    bench.note("Embeddings and the weight of norm_linear do not grow, which puts those ratios below 1.")
+        _compare(bench, f"grouped_mlp {tuple(shape)}", partial(_experts, bench, shape))
+    _compare(bench, "norm_linear", partial(_norm_linear, bench))
+    _compare(bench, "Whole step, all features", partial(_step, bench), rounds=2)
+    bench.note(
+        "The baseline is ten times our own figure at the usual size. What grows is the length of each bucket and "
+        "tensor, the experts and tokens together, the rows, and the layers. The weight of norm_linear and the "
+        "embeddings stay, which puts those ratios below 1."
+    )
 
 
-def _compare(
-    bench: Bench, case: str, build: Builder, rounds: int = _ROUNDS, warm_calls: int = 2, ranks: bool = False
-) -> None:
+def _compare(bench: Bench, case: str, build: Builder, rounds: int = _ROUNDS, ranks: bool = False) -> None:
     # Freed pages are kept, and those of the case before may not suit this one.
     collect_garbage()
     ctypes.CDLL(None).malloc_trim(0)
@@ -54,8 +56,7 @@ def _compare(
     for name, multiple in ((_LINEAR, 1), (_LARGE, FACTOR)):
         with tensor_memory(bench.device) as peak_of:
             works[name] = Work(build(multiple))
-            for _ in range(warm_calls - 1):
-                works[name].run()
+            works[name].run()
             peaks[name] = peak_of(works[name].run)
     readings = bench.race(works, rounds, warm=True, ranks=ranks) | once(PEAK, peaks)
     for samples in readings.values():
@@ -104,4 +105,4 @@ def _measure_sync(bench: Bench) -> None:
         dense, expert = ([torch.zeros(units * unit, dtype=torch.bfloat16, device=bench.device)] for units in (10, 18))
         return partial(sync_params, dense, expert, dense_group=dist.group.WORLD, expert_group=expert_group)
 
-    _compare(bench, "sync_params on four ranks, longer buckets", build, ranks=True)
+    _compare(bench, "sync_params", build, ranks=True)
