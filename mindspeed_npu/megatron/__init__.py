@@ -13,7 +13,7 @@ def enable(*, device: str = "auto", **options: Any) -> None:
     Call it before or after importing Megatron. The options are MindSpeed's flag names with underscores, and all
     are off by default. Each call replaces the earlier options; models and optimizers already built keep theirs.
     `device` is "npu", "cuda" or "cpu"; "auto" takes the first of these that torch can use.
-    Bad options raise ValueError and change nothing.
+    Bad options raise ValueError, and MindSpeed's own adaptor in the process RuntimeError. Neither changes anything.
     """
     # Imported late, so that flags can be read and checked without loading torch.
     from mindspeed_npu.megatron import switch

@@ -125,6 +125,12 @@ def test_mindspeeds_adaptor_is_refused_in_either_order(ranks):
 OLDER_LOOP = {
     "training/__init__.py": "from .initialize import initialize_megatron",
     "training/dist_signal_handler.py": "def get_device(local_rank=None): return local_rank",
+    "training/training.py": """
+        import torch
+
+        def build_pretraining_data_loader(dataset, consumed_samples):
+            return torch.utils.data.DataLoader(dataset) if dataset else None
+    """,
     "training/utils.py": """
         import torch
 
@@ -191,6 +197,13 @@ def start_older_loop(subject, imported_first):
         on = {"compress_optimizer", "use_flash_attn", "hccl_slice_size", "use_fused_rmsnorm"}
         assert set(seams.options.given()) == on
         assert torch.cuda.get_device_capability is capability
+        if subject.device.type == "cpu":
+            build, state = (
+                sys.modules["megatron.training.training"].build_pretraining_data_loader,
+                torch.get_rng_state(),
+            )
+            assert (len(list(build([1, 2], 0))), build([], 0)) == (2, None)
+            assert torch.equal(torch.get_rng_state(), state)
         if subject.device.type == "npu":
             assert sys.modules["megatron.training.dist_signal_handler"].get_device().type == "npu"
         with pytest.raises(ValueError, match=r"(?s)--swap-attention.*--tp-2d"):

@@ -72,6 +72,13 @@ def _loop_patches(device: str, enable: Enable) -> Iterator[Patch]:
     if device != "cuda":
         yield from _wrap_everywhere("initialize", "initialize_megatron", loop.allowing_no_cuda, "it insists on CUDA")
         yield from _wrap_everywhere("utils", "get_device_arch_version", loop.naming_architecture, "it asks a CUDA card")
+    if device == "cpu":
+        yield from _wrap_everywhere(
+            "training",
+            "build_pretraining_data_loader",
+            loop.seeding_apart,
+            "starting a loader draws from the host's generator, here also dropout's: a resumed run would differ",
+        )
     if device == "npu":
         yield from _wrap_everywhere(
             "dist_signal_handler", "get_device", loop.naming_npu, "--exit-signal-handler knows no hccl"

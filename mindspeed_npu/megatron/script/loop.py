@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from mindspeed_npu.megatron import seams
 from mindspeed_npu.megatron.arguments import add_arguments, flags_in, options_on_command_line
@@ -82,6 +83,16 @@ def compiling_dataset_helpers(compile_dependencies: Function) -> Function:
         dist.barrier()
 
     return compile_helpers
+
+
+def seeding_apart(build_loader: Function) -> Function:
+    def build(*args: Any, **kwargs: Any) -> Any:
+        loader = build_loader(*args, **kwargs)
+        if isinstance(loader, DataLoader) and loader.generator is None:
+            loader.generator = torch.Generator().manual_seed(torch.initial_seed())
+        return loader
+
+    return build
 
 
 def naming_npu(get_device: Function) -> Function:
