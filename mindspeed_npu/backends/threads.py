@@ -35,7 +35,9 @@ def in_parts(work: Callable[[slice], R], count: int, item_bytes: int, multiple: 
 
     edges = [min(units * part // parts * multiple, count) for part in range(parts + 1)]
     results: list[Future[R]] = [Future() for _ in range(parts)]
-    waiting = deque(zip(results, (partial(work, slice(*ends)) for ends in pairwise(edges)), strict=True))
+    waiting: deque[tuple[Future[R], Callable[[], R]]] = deque(
+        zip(results, (partial(work, slice(*ends)) for ends in pairwise(edges)), strict=True)
+    )
     # The caller takes every part that no other thread has begun, so a busy pool cannot block it, nor one that
     # refuses work, as it does while the interpreter exits.
     with suppress(RuntimeError):

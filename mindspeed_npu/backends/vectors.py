@@ -23,7 +23,7 @@ def _operator(on_integers: str, on_floats: str = "") -> Callable[[Value, Value |
     return emit
 
 
-def _comparison(symbol: str) -> Callable[[Value, object], Any]:
+def _comparison(symbol: str) -> Callable[[Value, object], Value]:
     def emit(self: Value, other: Any) -> Value:
         on_floats = self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered
         compare = on_floats if self.element == FLOAT else self.builder.icmp_signed
@@ -45,7 +45,7 @@ class Value:
     __truediv__, __floordiv__ = _operator("", "fdiv"), _operator("sdiv")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
     __lt__, __gt__ = _comparison("<"), _comparison(">")
 
     def __bool__(self) -> bool:

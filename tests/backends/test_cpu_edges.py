@@ -97,10 +97,34 @@ def test_autograd_sees_an_accumulation():
 
 
 @needs_compiled_matmul
-@pytest.mark.parametrize("main_grad", [torch.zeros(3, 7), torch.zeros(7, 3, device="meta")], ids=["shape", "device"])
-def test_a_main_grad_that_does_not_fit_is_refused(main_grad):
-    with pytest.raises(ValueError, match="main_grad must be"):
-        linear.accumulate_wgrad(integers(5, 3), integers(5, 7), main_grad)
+@pytest.mark.parametrize(
+    ("kernel", "name", "change"),
+    [
+        ("matmul", "weight", lambda good: good[1:]),
+        ("matmul", "weight", lambda good: good[:, 1:]),
+        ("matmul", "weight", torch.Tensor.half),
+        ("matmul", "tokens_per_expert", lambda good: good + 1),
+        ("wgrad", "tokens_per_expert", lambda good: torch.tensor([6, -1])),
+        ("wgrad", "grad", lambda good: good[1:]),
+        ("accumulate_wgrad", "grad", lambda good: good[1:]),
+        ("accumulate_wgrad", "main_grad", lambda good: good.view(2, 7, 3)),
+        ("accumulate_wgrad", "main_grad", lambda good: good.to("meta")),
+    ],
+)
+def test_operands_that_do_not_fit_are_refused(kernel, name, change):
+    given = {"weight": integers(2, 3, 7), "grad": integers(5, 7), "main_grad": torch.zeros(2, 3, 7)}
+    given["tokens_per_expert"] = torch.tensor([2, 3])
+    given[name] = change(given[name])
+    second, groups = given["weight" if kernel == "matmul" else "grad"], experts.Groups(given["tokens_per_expert"])
+    rest = [given["main_grad"]] if kernel == "accumulate_wgrad" else []
+    with pytest.raises(ValueError, match=f"^{name} must"):
+        getattr(experts, kernel)(integers(5, 3), second, groups, *rest)
+
+
+def test_operands_of_two_dtypes_are_accumulated():
+    x, grad, main_grad = integers(5, 3), integers(5, 7, dtype=torch.float16), torch.zeros(7, 3)
+    linear.accumulate_wgrad(x, grad, main_grad)
+    assert_identical("main_grad", main_grad + 0, grad.float().T @ x.float() + 0)
 
 
 @pytest.mark.parametrize("count", [1, 15, 16, 17, 31, 32, 33, 47, 48, 49])

@@ -17,8 +17,9 @@ __all__ = ["accumulate_wgrad", "activate", "activate_backward", "matmul", "wgrad
 def matmul(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
     if not cpu_matmul.takes(x.dtype):
         return cpu_library.matmul(x, weight, groups)
+    _require("weight", weight, x.dtype, groups.experts, x.shape[1], weight.shape[2])
     out = x.new_empty(x.shape[0], weight.shape[2])
-    short, long = _runs(groups.counts)
+    short, long = _runs(groups, len(x))
     cpu_matmul.matmul(x, weight, short[short[:, 2] > 0], out)
     for expert, start, rows in long:
         torch.mm(x[start : start + rows], weight[expert], out=out[start : start + rows])
@@ -28,28 +29,28 @@ def matmul(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
 def wgrad(x: Tensor, grad: Tensor, groups: Groups) -> Tensor:
     if not cpu_matmul.takes(x.dtype):
         return cpu_library.wgrad(x, grad, groups)
+    _require("grad", grad, x.dtype, len(x), grad.shape[1])
     out = x.new_empty(groups.experts, x.shape[1], grad.shape[1])
-    short, long = _runs(groups.counts)
+    short, long = _runs(groups, len(x))
     cpu_matmul.wgrad(x, grad, short, out)
     for expert, start, rows in long:
         torch.mm(x[start : start + rows].t(), grad[start : start + rows], out=out[expert])
     return out
 
 
-def accumulation_objection(x: Tensor, main_grad: Tensor) -> str | None:
-    if not cpu_matmul.takes(x.dtype):
+def accumulation_objection(x: Tensor, grad: Tensor, main_grad: Tensor) -> str | None:
+    if not cpu_matmul.takes(x.dtype) or grad.dtype != x.dtype:
         return "the compiled accumulation takes bf16, on a CPU with AVX-512 BF16 and no AMX"
     if main_grad.dtype != torch.float32 or not main_grad.is_contiguous() or main_grad.is_neg():
         return "the compiled accumulation adds to contiguous fp32"
     return None
 
 
-@unless(lambda x, grad, groups, main_grad: accumulation_objection(x, main_grad))
+@unless(lambda x, grad, groups, main_grad: accumulation_objection(x, grad, main_grad))
 def accumulate_wgrad(x: Tensor, grad: Tensor, groups: Groups, main_grad: Tensor) -> None:
-    # A user may have put anything in `main_grad`, and the kernel would write past its end.
-    if main_grad.shape != (shape := (groups.experts, x.shape[1], grad.shape[1])) or not main_grad.is_cpu:
-        raise ValueError(f"main_grad must be {list(shape)} on cpu; got {list(main_grad.shape)} on {main_grad.device}")
-    short, long = _runs(groups.counts)
+    _require("grad", grad, x.dtype, len(x), grad.shape[1])
+    _require("main_grad", main_grad, torch.float32, groups.experts, x.shape[1], grad.shape[1])
+    short, long = _runs(groups, len(x))
     cpu_matmul.wgrad(x, grad, short[short[:, 2] > 0], main_grad)
     for expert, start, rows in long:
         for done in range(0, rows, LONGEST_RUN):
@@ -57,8 +58,17 @@ def accumulate_wgrad(x: Tensor, grad: Tensor, groups: Groups, main_grad: Tensor)
     torch.autograd.graph.increment_version(main_grad)
 
 
-def _runs(counts: list[int]) -> tuple[Array, list[list[int]]]:
+def _require(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> None:
+    """Where the library would raise, compiled code would run past the end. No public check sees `main_grad`."""
+    if (tensor.shape, tensor.dtype, tensor.is_cpu) != (shape, dtype, True):
+        found = f"{list(tensor.shape)} {tensor.dtype} on {tensor.device}"
+        raise ValueError(f"{name} must be {list(shape)} {dtype} on cpu, to match the other operands; got {found}")
+
+
+def _runs(groups: Groups, total: int) -> tuple[Array, list[list[int]]]:
     """The experts within `LONGEST_RUN`, and the others, for which a call into the library costs next to nothing."""
-    rows = np.array(counts, np.int64)
+    if min(groups.counts) < 0 or sum(groups.counts) != total:
+        raise ValueError(f"tokens_per_expert must share out {total} rows; got {groups.counts}")
+    rows = np.array(groups.counts, np.int64)
     runs = np.column_stack([np.arange(len(rows)), rows.cumsum() - rows, rows])
     return runs[rows <= LONGEST_RUN], runs[rows > LONGEST_RUN].tolist()

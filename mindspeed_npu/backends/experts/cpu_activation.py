@@ -62,13 +62,7 @@ def _forward(hidden: Array, probs: Floats, values: Floats, out: Array) -> None:
 
 @compiled
 def _backward(
-    pairs: Array,
-    rectified: bool,
-    grad: Array,
-    hidden: Array,
-    probs: Floats,
-    grad_hidden: Array,
-    grad_probs: Floats,
+    pairs: Array, rectified: bool, grad: Array, hidden: Array, probs: Floats, grad_hidden: Array, grad_probs: Floats
 ) -> None:
     _backward_loop(
         len(grad), grad.shape[1], hidden.shape[1], pairs, rectified, grad, hidden, probs, grad_hidden, grad_probs

@@ -36,6 +36,8 @@ _BLOCK_WORDS, _BLOCK_WORDS_PER_ROW = 67_000, 1_100
 _WHOLE_BYTES = 1 << 18
 # Moving a matrix costs about as much as multiplying this many rows by it.
 _ROWS_PER_MOVE = 16
+# numba would compile a callee again for each literal or unsigned argument.
+_int: Any = np.int64
 
 
 def takes(dtype: torch.dtype) -> bool:
@@ -68,7 +70,7 @@ def _matmul(
     runs: Array, depth: int, width: int, start: int, stop: int, x: Array, weight: Array, transposed: bool, out: Array
 ) -> None:
     size, pairs, matrix_bytes = _panel_size(depth), (depth + 1) // 2, 2 * depth * width
-    panels, done = _aligned_words(max(_BLOCK_WORDS, size)), np.int64(0)
+    panels, done = _aligned_words(max(_BLOCK_WORDS, size)), _int(0)
     for run in range(len(runs)):
         expert, row, rows = runs[run, 0], runs[run, 1], runs[run, 2]
         first, last, done = _share(done, rows, width, start, stop)
@@ -80,21 +82,22 @@ def _matmul(
                 pack_columns(weight, (expert * width + column) * depth, depth, columns, panels, size)
             else:
                 pack_rows(weight, expert * depth * width + column, width, depth, columns, panels, size)
-            left, target = (row * pairs, pairs, np.int64(1)), (row * width + column, width, rows, columns)
+            left, target = (row * pairs, pairs, _int(1)), (row * width + column, width, rows, columns)
             if matrix_bytes <= _WHOLE_BYTES:
                 matrix, ahead = following, column
             else:
                 matrix, ahead = (own, column + block) if column + block < width else (following, 0)
+            # For each panel of this block: as many consecutive bytes as it has, or the strips of a later one.
             if transposed or matrix_bytes <= _WHOLE_BYTES:
-                wanted = matrix + 2 * depth * ahead, depth * STRIP_BYTES, np.int64(STRIP_BYTES), depth
+                wanted = matrix + 2 * depth * ahead, depth * STRIP_BYTES, _int(STRIP_BYTES), depth
             else:
-                wanted = matrix + 2 * ahead, np.int64(STRIP_BYTES), 2 * width, depth
+                wanted = matrix + 2 * ahead, _int(STRIP_BYTES), 2 * width, depth
             _multiply(x, left, panels, size, pairs, out, target, wanted)
 
 
 @compiled
 def _wgrad(runs: Array, height: int, width: int, start: int, stop: int, x: Array, grad: Array, out: Array) -> None:
-    largest, done, matrix_bytes = np.int64(0), np.int64(0), height * width * out.itemsize
+    largest, done, matrix_bytes = _int(0), _int(0), height * width * out.itemsize
     for run in range(len(runs)):
         largest = max(largest, _panel_size(runs[run, 2]))
     bands, panels = _aligned_words(-(-height // PANEL) * largest), _aligned_words(max(_BLOCK_WORDS, largest))
@@ -112,10 +115,10 @@ def _wgrad(runs: Array, height: int, width: int, start: int, stop: int, x: Array
             columns = min(block, last - column)
             pack_rows(grad, row * width + column, width, rows, columns, panels, size)
             for top in range(0, height, PANEL):
-                left = top // PANEL * size, np.int64(1), np.int64(PANEL)
+                left = top // PANEL * size, _int(1), _int(PANEL)
                 target = (expert * height + top) * width + column, width, min(PANEL, height - top), columns
                 strips = PANEL * PANEL * out.itemsize // STRIP_BYTES if matrix_bytes <= _WHOLE_BYTES else 0
-                wanted = following, strips * STRIP_BYTES, np.int64(STRIP_BYTES), strips
+                wanted = following, strips * STRIP_BYTES, _int(STRIP_BYTES), strips
                 _multiply(bands, left, panels, size, pairs, out, target, wanted)
                 following += strips * STRIP_BYTES * columns // PANEL
 
@@ -123,15 +126,18 @@ def _wgrad(runs: Array, height: int, width: int, start: int, stop: int, x: Array
 @compiled
 def _multiply(
     words: Array,
-    left: tuple[Any, Any, Any],
+    left: tuple[int, int, int],
     panels: Array,
     size: int,
     pairs: int,
     out: Array,
     target: tuple[int, int, int, int],
-    wanted: tuple[Any, Any, Any, Any],
+    wanted: tuple[int, int, int, int],
 ) -> None:
-    """Covers a block of the result with tiles, and spreads over them the fetching of `strips` for each panel."""
+    """Covers a block of the result with tiles, and spreads over them the fetching of `strips` for each panel.
+
+    Positions and steps are in elements of their array. Those of `wanted` are in bytes, and need not be valid.
+    """
     (left_start, row_step, pair_step), (out_start, stride, rows, columns) = left, target
     address, panel_spacing, spacing, strips = wanted
     steps = max(-(-rows // TILE_ROWS) * pairs, 1)
@@ -156,10 +162,10 @@ def _share(done: int, rows: int, width: int, start: int, stop: int) -> tuple[int
 
 
 @compiled
-def _addresses(runs: Array, run: int, base: int, matrix_bytes: int) -> tuple[Any, Any]:
+def _addresses(runs: Array, run: int, base: int, matrix_bytes: int) -> tuple[int, int]:
     """Of this run's matrix and of the next one's."""
     own, following = runs[run, 0], runs[min(run + 1, len(runs) - 1), 0]
-    return np.int64(base) + own * matrix_bytes, np.int64(base) + following * matrix_bytes
+    return _int(base) + own * matrix_bytes, _int(base) + following * matrix_bytes
 
 
 @compiled
@@ -171,4 +177,4 @@ def _panel_size(depth: int) -> int:
 @compiled
 def _aligned_words(count: int) -> Array:
     room = np.empty(count + LANES, np.uint32)
-    return room[-(np.int64(room.ctypes.data) // 4) % LANES :]
+    return room[-(_int(room.ctypes.data) // 4) % LANES :]

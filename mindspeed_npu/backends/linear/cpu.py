@@ -8,7 +8,7 @@ from mindspeed_npu.backends.experts import Groups
 from mindspeed_npu.backends.experts import cpu as experts
 
 
-@unless(lambda x, grad, main_grad: experts.accumulation_objection(x, main_grad))
+@unless(experts.accumulation_objection)
 def accumulate_wgrad(x: Tensor, grad: Tensor, main_grad: Tensor) -> None:
     if x.numel() and grad.numel():
         groups = Groups(torch.tensor([len(x)], device="cpu"))

@@ -1,6 +1,7 @@
 """Split, merge and AdamW in one pass over memory each. Carries are the masks of vectors."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -35,7 +36,7 @@ def adamw(
     settings = step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2, step.root_scale, step.eps, step.decay, step.size
     factors = np.array(settings, np.float32)
     others = values_of(grad), array_of(exp_avg), array_of(exp_avg_sq)
-    _run(lambda *arrays: _adamw(*arrays, factors), weight, low, carries, *others)
+    _run(partial(_adamw, factors), weight, low, carries, *others)
 
 
 def _run(kernel: Callable[..., None], weight: Tensor, low: Tensor, carries: Tensor, *others: Array) -> None:
@@ -59,7 +60,7 @@ def _merge(weight: Array, low: Array, carries: Array, master: Floats) -> None:
 
 @compiled
 def _adamw(
-    weight: Array, low: Array, carries: Array, grad: Array, exp_avg: Floats, exp_avg_sq: Floats, factors: Floats
+    factors: Floats, weight: Array, low: Array, carries: Array, grad: Array, exp_avg: Floats, exp_avg_sq: Floats
 ) -> None:
     _adamw_loop(len(weight), weight, low, carries, grad, exp_avg, exp_avg_sq, factors)
 
