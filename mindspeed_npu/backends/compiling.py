@@ -24,16 +24,7 @@ _logger = logging.getLogger("mindspeed_npu")
 
 def compiled(function: Function) -> Function:
     """Compiles to code that releases the GIL, and that divides by zero as IEEE 754 says instead of raising."""
-    return _compile(function)
-
-
-def compiled_with(**options: Any) -> Callable[[Function], Function]:
-    """As `compiled`, with more of numba's options."""
-    return lambda function: _compile(function, **options)
-
-
-def _compile(function: Function, **options: Any) -> Function:
-    kernel = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    kernel = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     if _enable_caching(kernel):
         # numba would notice a change only to the kernel's own file, and not to what it inlines from others.
         folder = Path(function.__code__.co_filename).parent
