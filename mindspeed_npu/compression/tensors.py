@@ -108,13 +108,18 @@ def _encode(values: Tensor, table: SymbolTable) -> Segments | VendorPayload:
 
 def _flatten(tensor: Tensor) -> Tensor:
     """A view if the tensor is contiguous. A copy moves integers, so that no device can touch up a NaN."""
-    if tensor.stride() == (1,) and not (tensor.requires_grad or tensor.is_neg()):
+    if tensor.stride() == (1,) and not (tensor.requires_grad or tensor.is_neg()) and _lies_in_storage(tensor):
         return tensor
     tensor = tensor.detach().resolve_neg()
     if not tensor.is_contiguous():
         tensor = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int32).contiguous().view(tensor.dtype)
     # Unlike view(-1), this gives a lone value the stride 1 that views of another dtype need.
     return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _lies_in_storage(flat: Tensor) -> bool:
+    """A storage can be shrunk under its tensors. `as_strided` refuses those; the kernels would not notice."""
+    return flat.storage_offset() * flat.itemsize + flat.nbytes <= flat.untyped_storage().nbytes()
 
 
 def _check_tensor(tensor: Tensor) -> None:

@@ -100,6 +100,31 @@ def test_decompress_into_refuses_what_it_cannot_fill(out):
         decompress_into(compress(torch.ones(6)), out)
 
 
+@pytest.mark.parametrize("use", [compress, lambda out: decompress_into(compress(torch.ones(100)), out)])
+def test_a_storage_that_has_shrunk_is_not_overrun(use):
+    tensor = torch.ones(101)[1:]
+    tensor.untyped_storage().resize_(400)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        use(tensor)
+
+
+class Wrapper(torch.Tensor):
+    """Has a shape and no memory, as DTensor."""
+
+    def __new__(cls, offset):
+        return cls._make_wrapper_subclass(cls, [100], strides=[1], storage_offset=offset)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        return args[0]
+
+
+@pytest.mark.parametrize("make", [lambda: Wrapper(0), lambda: Wrapper(3), lambda: torch._efficientzerotensor(100)])
+def test_a_tensor_without_memory_is_refused(make):
+    with pytest.raises(ValueError, match="tensor must hold its own data"):
+        compress(make())
+
+
 def test_decompress_into_writes_nothing_else():
     tensor, room = Sample((2, 333), torch.float32).make(), torch.zeros(668)
     decompress_into(compress(tensor), room[1:-1])

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mindspeed_npu.backends.codec.cpu_blocks import code_blocks, decode_blocks, gather_blocks
 from mindspeed_npu.backends.codec.cpu_fitting import fit_levels
-from mindspeed_npu.backends.codec.cpu_groups import Bytes
+from mindspeed_npu.backends.codec.cpu_groups import Bytes, memory_of
 from mindspeed_npu.backends.codec.payloads import CORRUPT_SEGMENT, Segments
 from mindspeed_npu.backends.codec.tables import SymbolTable
 from mindspeed_npu.backends.threads import in_parts
@@ -20,19 +20,19 @@ def encode(values: Tensor, table: SymbolTable) -> Segments:
     """Two passes, so that the result is allocated at its size and raw planes are written only once."""
     levels, blocks, planes = table.fitted(_fit, values), -(-values.numel() // _BLOCK), values.itemsize
     sizes, room = np.empty((blocks, planes), np.uint32), np.empty(values.nbytes, np.uint8)
-    source = values.data_ptr(), values.nbytes, _BLOCK, sizes
+    source = *memory_of(values), _BLOCK, sizes
     size = sum(
         in_parts(lambda part: code_blocks(*source, levels, room, part.start, part.stop), blocks, _BLOCK * planes)
     )
     data = torch.empty(size, dtype=torch.uint8, device=_CPU)
-    target = data.data_ptr(), size
+    target = memory_of(data)
     in_parts(lambda part: gather_blocks(*source, room, *target, part.start, part.stop), blocks, _BLOCK * planes)
     return Segments(_BLOCK, sizes, data)
 
 
 def decode(out: Tensor, segments: Segments) -> None:
     data, block, sizes = segments.data, segments.block, segments.sizes
-    arguments = data.data_ptr(), data.nbytes, block, sizes, out.data_ptr(), out.nbytes
+    arguments = *memory_of(data), block, sizes, *memory_of(out)
     if not all(
         in_parts(lambda part: decode_blocks(*arguments, part.start, part.stop), len(sizes), block * out.itemsize)
     ):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindspeed_npu.backends.codec.cpu_fitting import LEVELS_BYTES, bits_under, fit_plane
-from mindspeed_npu.backends.codec.cpu_groups import Bytes, bytes_at, repeat, store
+from mindspeed_npu.backends.codec.cpu_groups import Bytes, address_of, as_int, bytes_at, repeat, store
 from mindspeed_npu.backends.codec.cpu_planes import count_symbols, join_planes, take_plane
 from mindspeed_npu.backends.codec.cpu_segments import SLACK, copy, decode_segment, encode_segment
 from mindspeed_npu.backends.compiling import compiled
@@ -29,7 +29,7 @@ def code_blocks(
     """
     planes = len(levels)
     symbols = _scratch(min(block, nbytes // planes) + SLACK)
-    counts, table, own = np.empty((planes, 256), np.int32), _scratch(np.int64(256)), _scratch(np.int64(LEVELS_BYTES))
+    counts, table, own = np.empty((planes, 256), np.int32), _scratch(as_int(256)), _scratch(as_int(LEVELS_BYTES))
     total = 0
     for index in range(first, stop):
         written = index * block * planes
@@ -40,7 +40,7 @@ def code_blocks(
             # The glance comes after one pass in order, which has brought the block into the cache.
             varies = plane > 0 or take_plane(values, planes, plane, symbols)
             if plane == 0:
-                glanced = count_symbols(values, planes, np.int64(_GLANCE), np.int64(1), counts)
+                glanced = count_symbols(values, planes, as_int(_GLANCE), as_int(1), counts)
             to_beat = min(bits_under(levels[plane], counts[plane], glanced), 8) - 1
             chosen = own if fit_plane(counts[plane], glanced, 1.0, to_beat, own) else levels[plane]
             if plane > 0 and (chosen[0] or count < _GLANCE):
@@ -73,7 +73,7 @@ def gather_blocks(
         read = index * block * planes
         values = bytes_at(address, nbytes)[read : read + block * planes]
         for plane in range(planes):
-            size = np.int64(sizes[index, plane])
+            size = as_int(sizes[index, plane])
             if size * planes == len(values):
                 take_plane(values, planes, plane, data[written : written + size])
             else:
@@ -89,7 +89,7 @@ def decode_blocks(
     """Returns False at a corrupt segment."""
     planes, data, read = sizes.shape[1], bytes_at(data_at, data_nbytes), _start_of(first, sizes)
     row = (min(block, nbytes // planes) + 63 & -64) + SLACK
-    rows, table = _scratch((planes + 1) * row), _scratch(np.int64(256))
+    rows, table = _scratch((planes + 1) * row), _scratch(as_int(256))
     for index in range(first, stop):
         values = bytes_at(address, nbytes)[index * block * planes : (index + 1) * block * planes]
         count = len(values) // planes
@@ -124,5 +124,5 @@ def _start_of(block: int, sizes: Sizes) -> int:
 def _scratch(nbytes: int) -> Bytes:
     """Starts on a cache line."""
     memory = np.empty(nbytes + 63, np.uint8)
-    start = -np.int64(memory.ctypes.data) & 63
+    start = -address_of(memory) & 63
     return memory[start : start + nbytes]

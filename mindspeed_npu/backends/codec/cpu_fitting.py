@@ -7,7 +7,7 @@ symbol occurs twice in a row, and a plane with no levels is stored raw.
 import numpy as np
 from torch import Tensor
 
-from mindspeed_npu.backends.codec.cpu_groups import Bytes, bytes_at
+from mindspeed_npu.backends.codec.cpu_groups import Bytes, as_int, bytes_at, memory_of
 from mindspeed_npu.backends.codec.cpu_planes import Counts, count_symbols
 from mindspeed_npu.backends.codec.payloads import MAX_LEVELS, MAX_WIDTH
 from mindspeed_npu.backends.compiling import compiled
@@ -25,7 +25,7 @@ _RUN = 16
 def fit_levels(values: Tensor, sample_size: int) -> Bytes:
     """A row of levels for each plane of flat, contiguous values on the CPU."""
     levels = np.zeros((values.itemsize, LEVELS_BYTES), np.uint8)
-    _fit_planes(values.data_ptr(), values.nbytes, sample_size, levels)
+    _fit_planes(*memory_of(values), sample_size, levels)
     return levels
 
 
@@ -33,7 +33,7 @@ def fit_levels(values: Tensor, sample_size: int) -> Bytes:
 def _fit_planes(address: int, nbytes: int, sample_size: int, levels: Bytes) -> None:
     planes = len(levels)
     counts = np.empty((planes, 256), np.int32)
-    total = count_symbols(bytes_at(address, nbytes), planes, sample_size // _RUN, np.int64(_RUN), counts)
+    total = count_symbols(bytes_at(address, nbytes), planes, sample_size // _RUN, as_int(_RUN), counts)
     share = total / min(nbytes // planes, _CHARGED_SEGMENT)
     for plane in range(planes):
         fit_plane(counts[plane], total, share, 8 - _CODING_TOLL, levels[plane])
@@ -78,7 +78,7 @@ def fit_plane(counts: Counts, total: int, share: float, to_beat: float, levels: 
 
     rank, written = 0, 0
     while rank < seen and widths[rank]:
-        width = np.int64(widths[rank])
+        width = as_int(widths[rank])
         levels[written] = width
         for code in range(1, 1 << width):
             levels[written + code] = ranked[rank]
@@ -93,7 +93,7 @@ def bits_under(levels: Bytes, counts: Counts, total: int) -> float:
     """What a symbol takes on average."""
     bits, reaching, at = 0, total, 0
     while levels[at]:
-        width = np.int64(levels[at])
+        width = as_int(levels[at])
         bits += width * reaching
         for code in range(1, 1 << width):
             reaching -= counts[levels[at + code]]

@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 from numpy.typing import NDArray
+from torch import Tensor
 
 from mindspeed_npu.backends.codec.cpu_instructions import BYTE, GROUP, WORD, Generic, Value, instructions_for
 
@@ -114,6 +115,12 @@ def address_of(cpu: Generic, array: _Memory) -> Value:
     return cpu.builder.ptrtoint(array.data, WORD)
 
 
+@_operation(_index, _index)
+def as_int(cpu: Generic, number: Value) -> Value:
+    """numba's `int()` keeps an unsigned type, and for a constant argument it would compile the callee again."""
+    return number
+
+
 @_operation(_group, _byte)
 def repeat(cpu: Generic, byte: Value) -> Value:
     return cpu.repeat(byte)
@@ -174,6 +181,15 @@ def from_symbols(cpu: Generic, exponent: Value, leading: Value) -> Value:
 def _under_top_bit(cpu: Generic, top: Value, rest: Value) -> Value:
     builder = cpu.builder
     return builder.or_(builder.and_(top, cpu.repeat(BYTE(0x80))), builder.and_(rest, cpu.repeat(BYTE(0x7F))))
+
+
+def memory_of(tensor: Tensor) -> tuple[int, int]:
+    """The arguments of `bytes_at` for a contiguous tensor on the CPU, which is not empty."""
+    address = tensor.data_ptr()
+    # Wrappers such as DTensor, and fake tensors, describe memory that starts at address 0.
+    if address == tensor.storage_offset() * tensor.itemsize:
+        raise ValueError(f"tensor must hold its own data, which this {type(tensor).__name__} does not")
+    return address, tensor.nbytes
 
 
 @intrinsic  # type: ignore[untyped-decorator]

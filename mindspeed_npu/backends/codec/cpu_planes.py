@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from mindspeed_npu.backends.codec.cpu_groups import (
     Bytes,
     address_of,
+    as_int,
     from_symbols,
     interleave,
     load,
@@ -28,7 +29,7 @@ _AHEAD = 4096
 def take_plane(values: Bytes, itemsize: int, plane: int, out: Bytes) -> bool:
     """Writes one symbol for each value, and returns whether they differ."""
     count = len(values) // itemsize
-    first = _symbol(values, itemsize, plane, np.int64(0))
+    first = _symbol(values, itemsize, plane, as_int(0))
     firsts, differing = repeat(first), np.uint64(0)
     for at in range(0, count - 63, 64):
         start = at * itemsize

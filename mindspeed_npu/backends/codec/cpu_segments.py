@@ -12,6 +12,7 @@ import numpy as np
 from mindspeed_npu.backends.codec.cpu_groups import (
     Bytes,
     address_of,
+    as_int,
     choose,
     count_bits,
     having_bit,
@@ -39,7 +40,7 @@ def encode_segment(symbols: Bytes, count: int, levels: Bytes, table: Bytes, out:
     """Returns the size, or `count` if coding does not pay. `out` has `count` bytes, and `symbols` is used up."""
     waiting, level, written = count, 0, 0
     while levels[level] and waiting:
-        width = np.int64(levels[level])
+        width = as_int(levels[level])
         header = 1 << width
         end = written + header + (waiting + 63 >> 6) * 8 * width
         if end >= count:
@@ -62,7 +63,7 @@ def decode_segment(segment: Bytes, count: int, table: Bytes, spare: Bytes, out: 
     starts = np.empty(MAX_LEVELS + 1, np.int64)
     depth, read = 0, 0
     while segment[read]:
-        width = np.int64(segment[read])
+        width = as_int(segment[read])
         if width > MAX_WIDTH or depth == MAX_LEVELS:
             return False
         end = read + (1 << width) + (count + 63 >> 6) * 8 * width
@@ -97,7 +98,7 @@ def copy(source: Bytes, target: Bytes) -> None:
 @compiled
 def _encode_level(symbols: Bytes, count: int, header: Bytes, table: Bytes, codes: Bytes, upcoming: int) -> int:
     """Moves the symbols that escape to the front, and returns how many they are."""
-    width, first, escapes = np.int64(header[0]), repeat(header[1]), 0
+    width, first, escapes = as_int(header[0]), repeat(header[1]), 0
     store(symbols, count, first)  # so the last group is filled with code 0
     if width == 1:
         for at in range(0, count, 64):
@@ -122,7 +123,7 @@ def _encode_level(symbols: Bytes, count: int, header: Bytes, table: Bytes, codes
         for at in range(0, 256, 64):
             store(table, at, escape)
         for code in range(len(header) - 1):
-            symbol = np.int64(header[code + 1])
+            symbol = as_int(header[code + 1])
             table[symbol], lowest, highest = code, min(lowest, symbol), max(highest, symbol)
         for at in range(0, count, 64):
             prefetch(upcoming + at)
@@ -140,7 +141,7 @@ def _encode_level(symbols: Bytes, count: int, header: Bytes, table: Bytes, codes
 @compiled
 def _decode_level(level: Bytes, escaped: Bytes, table: Bytes, out: Bytes, upcoming: int) -> int:
     """Writes whole groups, and returns their length. An escape in the filling takes a byte of slack, and gives one."""
-    width, first, taken = np.int64(level[0]), repeat(level[1]), 0
+    width, first, taken = as_int(level[0]), repeat(level[1]), 0
     codes = level[1 << width :]
     if width == 1:
         for at in range(0, len(codes), 8):
@@ -167,7 +168,7 @@ def _decode_level(level: Bytes, escaped: Bytes, table: Bytes, out: Bytes, upcomi
             named = look_up(table, 0, (1 << width) - 2, group, first)
             store(out, 64 * index, load_chosen(escaped, taken, named, escaping))
             taken += count_bits(escaping)
-    return 8 * len(codes) // width
+    return int(8 * len(codes) // width)
 
 
 @compiled
