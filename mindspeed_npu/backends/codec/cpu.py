@@ -41,4 +41,6 @@ def decode(out: Tensor, segments: Segments) -> None:
 
 def _fit(values: Tensor) -> Bytes:
     """The sample grows with the tensor, so that fitting stays a small part of the work."""
-    return fit_levels(values, min(max(values.numel() // 256, 1024), 16384))
+    # fp16's first plane has three bits of the mantissa, and so more symbols to rank.
+    least = 4096 if values.dtype == torch.float16 else 1024
+    return fit_levels(values, min(max(values.numel() // 256, least), 16384))
