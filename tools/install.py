@@ -1,9 +1,10 @@
-"""Installs the project into the virtual environment that runs this script: `install.py [EXTRA ...]`.
+"""Installs the project into the environment that runs this script: `install.py [--megatron RELEASE] [EXTRA ...]`.
 
 It installs the tested releases of torch, megatron-core and torch-npu. The exception is the extra `npu` on a machine
 with CANN, where the environment borrows the stack that is installed, since that is what the user wants judged.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -13,8 +14,9 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TORCH = "torch==2.13.0"
-TESTED_STACK = {"": [TORCH, "megatron-core==0.16.1"], "npu": ["torch-npu==2.13.0"]}
+MEGATRON = "0.16.1"
+# For each tested megatron-core: the torch beside it, and what else goes with it. The first is Ascend clusters' stack.
+STACKS = {"0.12.1": ("2.7.1", ["numpy==1.26.4"]), "0.16.1": ("2.13.0", []), "0.19.2": ("2.13.0", ["triton"])}
 CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 PIP_SECONDS = 3600
 OWN_PACKAGES = sysconfig.get_path("purelib")
@@ -29,7 +31,11 @@ print(json.dumps({"version": sys.version_info[:2], "folders": folders, "found": 
 """
 
 
-def main(extras: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megatron", choices=STACKS, default=MEGATRON, help="default: %(default)s")
+    parser.add_argument("extras", nargs="*", metavar="EXTRA")
+    arguments = parser.parse_args()
     if sys.version_info < (3, 10):  # noqa: UP036 - this runs before anything has checked
         sys.exit("Python 3.10 or later is needed: try `make PYTHON=python3.11`")
     if sys.prefix == sys.base_prefix:
@@ -37,20 +43,25 @@ def main(extras: list[str]) -> None:
     sys.path.insert(0, str(ROOT))
     from conformance.emulator import cann_installed
 
-    if "npu" in extras and cann_installed():
+    if "npu" in arguments.extras and cann_installed():
         borrow_installed_stack()
     else:
-        install_tested_stack(extras)
+        install_tested_stack(arguments.extras, arguments.megatron)
 
 
-def install_tested_stack(extras: list[str]) -> None:
+def install_tested_stack(extras: list[str], megatron: str) -> None:
     BORROWING.unlink(missing_ok=True)
+    release, others = STACKS[megatron]
+    torch = f"torch=={release}"
+    # First, as it may refuse this Python. 0.12.1 declares CUDA libraries that training never imports.
+    pip("--no-deps", f"megatron-core=={megatron}")
     # PyPI's torch for Linux is a CUDA build of several gigabytes, so try the CPU wheel first: on disk, then online.
     sources = (["--no-index"], ["--index-url", CPU_WHEELS, "--retries", "1", "--timeout", "15"])
-    if not any(pip("--no-deps", *source, TORCH, optional=True) for source in sources):
+    if not any(pip("--no-deps", *source, torch, optional=True) for source in sources):
         print("PyTorch's CPU wheel cannot be had here; installing the default build, which is larger.", flush=True)
-    pins = [pin for extra in ["", *extras] for pin in TESTED_STACK.get(extra, [])]
-    pip("--editable", f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT), *pins)
+    pins = [torch, *others, *([f"torch-npu=={release}"] if "npu" in extras else [])]
+    pip("--no-deps", "--editable", str(ROOT))
+    pip("--no-warn-conflicts", *requirements(extras, but=("megatron-core",)), *pins)
 
 
 def borrow_installed_stack() -> None:
@@ -66,11 +77,25 @@ def borrow_installed_stack() -> None:
     BORROWING.write_text("".join(f"import site; site.addsitedir({folder!r})\n" for folder in stack["folders"]))
 
     pip("--no-deps", "--editable", str(ROOT))
-    (project,) = installed("mindspeed-conformance", [OWN_PACKAGES])
-    wanted = [need for need in project.requires or [] if "extra ==" not in need and not need.startswith(kept)]
+    wanted = requirements([], but=("torch", "megatron-core"))
     # CANN's own Python tools are built against the installed numpy.
     held = [f"{name}=={found.version}" for name in ("torch", "numpy") for found in installed(name, stack["folders"])]
+    if "megatron" not in stack["found"]:
+        wanted.append(f"megatron-core=={MEGATRON}")
     pip(*wanted, *held)
+
+
+def requirements(extras: list[str], but: tuple[str, ...]) -> list[str]:
+    """Of the installed project, with these extras."""
+    (project,) = installed("mindspeed-conformance", [OWN_PACKAGES])
+    if unknown := set(extras) - set(project.metadata.get_all("Provides-Extra", [])):
+        sys.exit(f"there is no extra named {', '.join(sorted(unknown))}")
+    wanted = []
+    for need in project.requires or []:
+        name, _, extra = need.partition("; extra == ")
+        if (not extra or extra.strip('"') in extras) and not name.startswith(but):
+            wanted.append(name)
+    return wanted
 
 
 def installed(name: str, folders: list[str]) -> list[metadata.Distribution]:
@@ -97,4 +122,4 @@ def pip(*arguments: str, action: str = "install", optional: bool = False) -> boo
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
