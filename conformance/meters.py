@@ -108,4 +108,5 @@ def _python_tensors() -> list[Tensor]:
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
-    return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided and not tensor.is_meta}
+    # Under torch 2.7 the collector also lists tensors that have been given up, and have no storage.
+    return {tensor.untyped_storage() for tensor in tensors if torch._C._has_storage(tensor) and not tensor.is_meta}

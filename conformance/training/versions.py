@@ -4,15 +4,15 @@ Where a contract needs what is lacking, `SkipTest` reports it as not run, with t
 """
 
 import queue
-from contextlib import AbstractContextManager
-from dataclasses import fields
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from typing import Any
 from unittest import SkipTest, mock
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.dist_checkpointing.strategies import base, filesystem_async
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
@@ -22,13 +22,10 @@ from torch import Tensor
 
 from mindspeed_npu.megatron.versions import installed, is_0_12
 
-HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = not is_0_12()
+HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = SAVES_BY_BUCKET = TIES_AT_ANY_SIZE = not is_0_12()
 HAS_GROUPED_MLP = hasattr(experts, "GroupedMLP")
 # 0.12 passes the checkpoint writer of torch fewer arguments than it takes from 2.8 on.
 SAVES_SHARDED = not is_0_12() or torch.__version__ < "2.8"
-
-_NOT_IN_0_12 = {"activation_func_clamp_value", "glu_linear_offset"}
-_FORMS_OF_0_12 = {"dp_reshardable": "fully_sharded_bucket_space", "fully_reshardable": "fully_sharded_model_space"}
 
 
 def require(is_there: bool, what: str) -> None:
@@ -53,16 +50,28 @@ squared_relu = _squared_relu()
 def transformer_config(**keywords: Any) -> Any:
     has_moe_biases = keywords.get("num_moe_experts") and keywords["add_bias_linear"]
     require(HAS_MOE_BIASES or not has_moe_biases, "MoE models with biases")
-    for name in _NOT_IN_0_12 & keywords.keys():
-        require(name in {field.name for field in fields(TransformerConfig)}, name)
+    for name in ("activation_func_clamp_value", "glu_linear_offset"):
+        require(not (is_0_12() and name in keywords), name)
     return TransformerConfig(**keywords)
 
 
 def optimizer_config(**keywords: Any) -> Any:
     if is_0_12():
+        require("decoupled_weight_decay" not in keywords, "decoupled_weight_decay")
         # It is read from the data-parallel wrapper's config alone.
         del keywords["overlap_param_gather"]
     return OptimizerConfig(**keywords)
+
+
+@contextmanager
+def building_optimizer() -> Iterator[None]:
+    """0.12 starts the bucket of a tied embedding at a multiple of 128 elements, but the embedding at one of 64."""
+    try:
+        yield
+    except AssertionError as error:
+        is_astride = "only belongs to a single bucket" in str(error)
+        require(TIES_AT_ANY_SIZE or not is_astride, "embeddings tied across stages at these sizes")
+        raise
 
 
 def enter_chunk(stage: int | None) -> dict[str, Any]:
@@ -111,13 +120,19 @@ def sharded_state(models: list[Any], optimizer: Any, form: str, *, loading: bool
     keywords: dict[str, Any] = {"metadata": metadata}
     if is_0_12():
         is_distributed = optimizer.config.use_distributed_optimizer
-        keywords = {"sharding_type": _FORMS_OF_0_12.get(form, form)} if is_distributed else {}
+        require(form != "dp_reshardable" or not is_distributed, "working checkpoints by bucket")
+        keywords = (
+            {"sharding_type": form.replace("fully_reshardable", "fully_sharded_model_space")} if is_distributed else {}
+        )
     return {**state, "optimizer": optimizer.sharded_state_dict(state, is_loading=loading, **keywords)}
 
 
 def saving_in_process() -> AbstractContextManager[Any]:
     """Megatron would start a process for each rank, which imports torch, only to hold a queue for background saves."""
     require(SAVES_SHARDED, f"distributed checkpoints under torch {torch.__version__}")
+    if is_0_12():
+        # It forks instead. It also compares the ranks' counts of saves, which differ where ranks are reused.
+        return mock.patch.object(base, "async_calls", base.AsyncCallsQueue())
     name = "get_write_results_queue"
     return mock.patch.object(filesystem_async, name if hasattr(filesystem_async, name) else f"_{name}", _queue)
 

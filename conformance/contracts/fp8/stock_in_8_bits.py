@@ -3,8 +3,10 @@
 from functools import partial
 
 import torch
+from megatron.core.tensor_parallel import layers
 
 import mindspeed_ref.fp8 as reference
+from mindspeed_npu.megatron.patching import instead
 
 
 def round_operands(job, recipe):
@@ -14,10 +16,16 @@ def round_operands(job, recipe):
         for name, module in model.named_modules():
             is_expert = ".local_experts." in name and name.endswith(("linear_fc1", "linear_fc2"))
             if is_expert or name.endswith(("self_attention.linear_qkv", "mlp.linear_fc1")):
-                module._forward_impl = partial(_rounded_linear, module._forward_impl, rounding)
+                module.forward = partial(_rounded_forward, module.forward, rounding)
 
 
-def _rounded_linear(linear, rounding, *, input, weight, **keywords):
+def _rounded_forward(forward, rounding, *args):
+    names = ("linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight")
+    with instead(layers, **{name: partial(_rounded_linear, getattr(layers, name), rounding) for name in names}):
+        return forward(*args)
+
+
+def _rounded_linear(linear, rounding, input, weight, **keywords):
     def rounded(role, x):
         return rounding.rounded(x.cpu().flatten(0, -2), role, -1).view(x.shape).to(x)
 

@@ -12,7 +12,7 @@ from conformance.contracts.master_weights import checkpoints
 from conformance.contracts.master_weights.bench import COMPRESS, NO_GLOO, REUSE, Bench, Param, Setup, assert_same_state
 from conformance.contracts.master_weights.checkpoints import FILES, SHARDED
 from conformance.meters import Collectives
-from conformance.training import Job, Layout, Model, Run
+from conformance.training import Job, Layout, Model, Run, versions
 
 FEATURES = ("master-weights", "compression")
 BOTH = {**REUSE, **COMPRESS}
@@ -20,6 +20,7 @@ CHUNKS = (
     (Param(1500), Param(777, "expert"), Param(50, "frozen"), Param(2100), Param(700, "fp32")),
     (Param(1300, "expert"), Param(901)),
 )
+WORKING_FORMS = [form for form in (FILES, *SHARDED) if form != "dp_reshardable" or versions.SAVES_BY_BUCKET]
 IN_DEFAULT_RUN, IN_DEEP_RUN = pytest.mark.depth("default"), pytest.mark.depth("deep")
 
 
@@ -116,7 +117,7 @@ def load_and_gather_again(subject, setup, form, folder):
 
 def train_and_save(subject, setup, folder):
     bench = Bench(subject, setup).train(0)
-    for form in (FILES, *SHARDED):
+    for form in WORKING_FORMS:
         checkpoints.save(bench, folder / form, form)
     return gathered_state(bench)
 
@@ -125,7 +126,7 @@ def train_and_save(subject, setup, folder):
 def test_every_format_loads_at_another_data_parallel_size(ranks, tmp_path):
     setup = Setup(CHUNKS, {**BOTH, **NO_GLOO}, bucket_size=1000)
     saved = ranks.run(train_and_save, setup, tmp_path)[0]
-    for form in (FILES, *SHARDED):
+    for form in WORKING_FORMS:
         loaded = replace(ranks, size=2).run(load_and_gather_again, replace(setup, seed=1), form, tmp_path / form)[0]
         for actual, expected in zip(tree_leaves(loaded), tree_leaves(saved), strict=True):
             assert_identical(f"state loaded from {form}", torch.as_tensor(actual), torch.as_tensor(expected))

@@ -20,6 +20,7 @@ from conformance.contracts.master_weights.bench import (
     assert_refused,
     assert_same_state,
 )
+from conformance.training import versions
 
 FEATURES = ("master-weights", "compression")
 SETUP = Setup(((Param(1500), Param(777, "expert"), Param(2100)),), {**REUSE, **COMPRESS})
@@ -77,7 +78,7 @@ REPLICATED_DAMAGES = {
     "master 0": lambda saved: saved["fp32_from_fp16_params"][0].__setitem__(0, torch.zeros(5)),
     "groups of": lambda saved: saved["fp32_from_fp16_params"][0].pop(),
     "exp_avg of parameter 0": lambda saved: saved["optimizer"]["state"][0].update(exp_avg=torch.zeros(5)),
-    "KeyError": lambda saved: saved["optimizer"]["param_groups"][0].pop("wd_mult"),
+    "has no wd_mult": lambda saved: saved["optimizer"]["param_groups"][0].pop("wd_mult"),
 }
 
 
@@ -95,11 +96,8 @@ def test_a_state_dict_damaged_on_one_rank(ranks, tmp_path):
     ranks.run(load_damaged_state_dicts, replace(SETUP, distributed=False), tmp_path)
 
 
-def load_damaged_shards(subject, setup, folder):
-    form = "dp_reshardable"
+def load_damaged_shards(subject, setup, folder, form="dp_reshardable"):
     bench = prepared(subject, setup, folder, form)
-    before = bench.snapshot()
-
     # Without the model, which Megatron reads in place.
     wanted = checkpoints.sharded(bench, form, loading=True)["optimizer"]
     saved = dist_checkpointing.load({"optimizer": wanted}, str(folder))["optimizer"]
@@ -108,6 +106,11 @@ def load_damaged_shards(subject, setup, folder):
         buckets[0][0]["exp_avg"] = buckets[0][0]["exp_avg"][:1]
     assert_refused(bench, "rank 1 .*exp_avg", bench.optimizer.load_state_dict, saved)
 
+
+def load_truncated_file(subject, setup, folder):
+    form = "dp_reshardable" if versions.SAVES_BY_BUCKET else "fully_reshardable"
+    bench = prepared(subject, setup, folder, form)
+    before = bench.snapshot()
     if dist.get_rank() == 0:
         last = max(folder.glob("*.distcp"))
         last.write_bytes(last.read_bytes()[:-2000])
@@ -118,5 +121,6 @@ def load_damaged_shards(subject, setup, folder):
 
 
 @contract(FEATURES, ranks=2, depth="default")
-def test_a_damaged_distributed_checkpoint(ranks, tmp_path):
-    ranks.run(load_damaged_shards, SETUP, tmp_path)
+@pytest.mark.parametrize("load", [load_damaged_shards, load_truncated_file], ids=["shard", "file"])
+def test_a_damaged_distributed_checkpoint(ranks, load, tmp_path):
+    ranks.run(load, SETUP, tmp_path)

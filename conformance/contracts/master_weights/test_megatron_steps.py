@@ -190,16 +190,21 @@ def refusal(subject, run):
     return str(raised.value)
 
 
+SGD = Run(model=Model(layers=1), optimizer="sgd", distributed=False)
+
+
 @contract(FEATURES, ranks=1, depth="default")
-def test_impossible_combinations_name_both_flags(ranks):
-    sgd = Run(model=Model(layers=1), optimizer="sgd", distributed=False)
-    for run, other in [
+@pytest.mark.parametrize(
+    ("run", "other"),
+    [
         (Run(model=Model(layers=1, dtype=torch.float32), options=REUSE), "bf16"),
         (Run(model=Model(layers=1, dtype=torch.float16), options=REUSE), "bf16"),
-        (replace(sgd, options=COMPRESS), "optimizer"),
-        (replace(sgd, options={"fused_adamw": True}), "optimizer"),
+        (replace(SGD, options=COMPRESS), "optimizer"),
+        (replace(SGD, options={"fused_adamw": True}), "optimizer"),
         (Run(options={"fused_adamw": True}, optimizer_config={"decoupled_weight_decay": False}), "decoupled"),
-    ]:
-        (message,) = ranks.run(refusal, run)
-        assert next(iter(run.options)) in message
-        assert other in message
+    ],
+)
+def test_impossible_combinations_name_both_flags(ranks, run, other):
+    (message,) = ranks.run(refusal, run)
+    assert next(iter(run.options)) in message
+    assert other in message

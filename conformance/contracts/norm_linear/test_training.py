@@ -111,7 +111,7 @@ def defer(subject, run):
 @pytest.mark.parametrize(
     "run",
     [
-        on(2, Run(Layout(pp=2), Model(experts=2), FUSED), id="beside-stock-linears"),
+        on(2, Run(Layout(pp=2), Model(experts=4), FUSED), id="beside-stock-linears"),
         on(2, Run(Layout(pp=2), Model(tied_embeddings=False), FUSED, microbatches=1), id="one-microbatch"),
         on(4, Run(Layout(tp=2, pp=2), options={"use_ascend_mc2": True}), depth="deep", id="tp-sp"),
     ],

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
+import numpy
 import torch
 
 from mindspeed_npu.megatron import compression, repairs, seams
-from mindspeed_npu.megatron.patching import Patch, add, require, wrap
+from mindspeed_npu.megatron.patching import Patch, add, assign, require, wrap
 from mindspeed_npu.megatron.versions import is_0_12
 
 Function = Callable[..., Any]
@@ -32,7 +34,12 @@ def patches() -> list[Patch]:
 
 
 def _for_0_12() -> list[Patch]:
+    with_product = SimpleNamespace(**{**vars(numpy), "product": numpy.prod})
     return [
+        *(
+            assign(f"megatron.core.dist_checkpointing.{name}", {"np": with_product}, "numpy 2 has no `product`")
+            for name in ("mapping", "validation", "exchange_utils")
+        ),
         *(
             require(f"{_DISPATCHERS}:{name}", "token_permutation token_unpermutation", "our dispatchers extend these")
             for name in ("MoEAlltoAllTokenDispatcher", "MoEAllGatherTokenDispatcher")
