@@ -1,6 +1,6 @@
 """Stock Megatron with the reference's rounding around its own matmuls: how far 8-bit training may be from fp32."""
 
-from functools import partial
+from functools import partial, wraps
 
 import torch
 from megatron.core.tensor_parallel import layers
@@ -20,8 +20,12 @@ def round_operands(job, recipe):
 
 
 def _rounded_forward(forward, rounding, *args):
+    def rounded(linear):
+        # Megatron keeps a mark on the function, and finds it by the function's name.
+        return wraps(linear)(partial(_rounded_linear, linear, rounding))
+
     names = ("linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight")
-    with instead(layers, **{name: partial(_rounded_linear, getattr(layers, name), rounding) for name in names}):
+    with instead(layers, **{name: rounded(getattr(layers, name)) for name in names}):
         return forward(*args)
 
 
