@@ -43,11 +43,17 @@ def _replica_groups(chunk: Any) -> dict[str, Any]:
     groups = {}
     if chunk.buffers:
         groups["dense"] = getattr(chunk, "dp_cp_group", chunk.buffers[0].data_parallel_group)
-        groups["TP"] = getattr(chunk, "tp_group", None)
+        groups["TP"] = chunk.tp_group if hasattr(chunk, "tp_group") else _global_tp_group()
     if chunk.expert_parallel_buffers:
         own = chunk.expert_parallel_buffers[0].data_parallel_group
         groups["expert"] = getattr(chunk, "expt_dp_group", own)
     return groups
+
+
+def _global_tp_group() -> Any:
+    from megatron.core import parallel_state
+
+    return parallel_state.get_tensor_model_parallel_group(check_initialized=False)
 
 
 def _replicated(chunk: Any, kind: str) -> dict[str, Tensor]:
@@ -62,8 +68,7 @@ def _replicated(chunk: Any, kind: str) -> dict[str, Tensor]:
 
 def _is_gathered(bucket_group: Any) -> bool:
     """An overlapped gather is finished only if the forward pass reached its bucket."""
-    config = bucket_group.ddp_config
-    if not (config.use_distributed_optimizer and config.overlap_param_gather):
+    if not bucket_group.ddp_config.overlap_param_gather:
         return True
     return bool(bucket_group.param_gather_dispatched) and bucket_group.param_gather_handle is None
 
