@@ -6,6 +6,7 @@ import sys
 import warnings
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
@@ -28,6 +29,8 @@ def turn_on(device: str, options: dict[str, Any]) -> None:
     global _applied, _device
     rival.refuse_loaded()
     chosen = Options.from_names(options)
+    if device == "auto":
+        _warn_of_hidden_npu()
     device = choose_device(device)
     seams.check_present(chosen)
     if device != _device:
@@ -51,6 +54,12 @@ def turn_off() -> None:
     _determinism.close()
     _applied.close()
     _device, seams.options = None, Options()
+
+
+def _warn_of_hidden_npu() -> None:
+    """MindSpeed's adaptor imports torch_npu, so a script written for it may not."""
+    if choose_device("auto") == "cpu" and "torch_npu" not in sys.modules and find_spec("torch_npu"):
+        _logger.warning("torch_npu is installed but not loaded, so Megatron runs on the CPU; import torch_npu first")
 
 
 def _announce(device: str, options: Options) -> None:

@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 import mindspeed_npu
 from conformance.training import Job, Layout, Model, Run, enable
-from mindspeed_npu.megatron import patches, seams
+from mindspeed_npu.megatron import patches, seams, switch
 from mindspeed_npu.megatron.experts import GroupedExperts
 
 ROOT = Path(__file__).parents[2]
@@ -149,3 +149,13 @@ def announce(subject):
 @pytest.mark.ranks(2)
 def test_only_rank_0_logs_what_is_active(ranks):
     assert ranks.run(announce) == [["compress_activation=1-2, reuse_fp32_param, split_param_sync"], []]
+
+
+@pytest.mark.parametrize(("installed", "device", "warnings"), [(True, "cpu", 1), (False, "cpu", 0), (True, "cuda", 0)])
+def test_an_npu_that_torch_has_not_loaded_is_pointed_out(monkeypatch, installed, device, warnings):
+    monkeypatch.setattr(switch, "find_spec", lambda name: installed)
+    monkeypatch.setattr(switch, "choose_device", lambda wanted: device)
+    monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
+    with mock.patch.object(logging.getLogger("mindspeed_npu"), "warning") as warning:
+        switch._warn_of_hidden_npu()
+    assert warning.call_count == warnings
