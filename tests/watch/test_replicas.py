@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import conformance
 import mindspeed_npu
 from conformance.live.case import Case
-from conformance.live.operators.replicas import ALIKE, UNANSWERED, UNNUMBERED
+from conformance.live.operators.replicas import ALIKE, UNANSWERED
 from conformance.live.replay import judge_recorded, judge_replayed
 from conformance.meters import Collectives
 from conformance.ranks import subgroup
@@ -131,10 +131,9 @@ def with_torch_ddp(subject, folder):
     return watching.counts["dense replicas"].checks, case.origin["step"], case.origin["module"]
 
 
+@also_emulated
 @pytest.mark.ranks(2)
-def test_torchs_own_data_parallel_replicas_are_compared(ranks, subject, tmp_path):
-    if subject.emulated:
-        pytest.skip("the emulated HCCL does not number its collectives")
+def test_torchs_own_data_parallel_replicas_are_compared(ranks, tmp_path, run_on):
     assert ranks.run(with_torch_ddp, tmp_path) == [(3, 3, "weight and 1 more")] * 2
 
 
@@ -145,9 +144,8 @@ def with_two_torch_models(subject, folder):
     return watching.counts["dense replicas"]
 
 
-@also_emulated
 @pytest.mark.ranks(2)
-def test_models_that_ranks_could_confuse_are_passed_over(ranks, subject, tmp_path, run_on):
+def test_models_that_ranks_could_confuse_are_passed_over(ranks, tmp_path):
     for count in ranks.run(with_two_torch_models, tmp_path):
         assert (count.checks, count.passed_over.total()) == (0, 2)
-        assert set(count.passed_over) == {UNNUMBERED if subject.emulated else ALIKE}
+        assert set(count.passed_over) == {ALIKE}

@@ -124,7 +124,8 @@ class Replicas:
         if group.size() == 1:
             return
         try:
-            number = group._get_sequence_number_for_group()
+            # A backend may give the same number every time.
+            number = f"{self._inspector.schedule.step}.{group._get_sequence_number_for_group()}"
         except RuntimeError:
             self._inspector.pass_over("dense replicas", UNNUMBERED)
             return
@@ -144,7 +145,7 @@ class Replicas:
         tensors: Mapping[str, Tensor],
         group: Any,
         series: str,
-        number: int,
+        number: int | str,
     ) -> None:
         self.compare()
         if not tensors or not can_read(device := next(iter(tensors.values())).device):
