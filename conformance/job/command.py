@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from unittest import mock
 
 from conformance.devices import DeviceError, environment_for, find_device
@@ -89,6 +90,8 @@ def _check(options: argparse.Namespace, words: list[str]) -> JobReport:
         from conformance.subject import Subject
 
     job, flags = read_job(words, options.world_size, os.environ)
+    if not find_spec("megatron"):
+        raise JobError('the check trains on megatron-core, which `pip install ".[megatron]"` brings')
     device = find_device(options.device, options.chip, options.require_hardware)
     most_ranks = min(options.max_ranks, len(device.cards) or MOST_RANKS, MOST_RANKS)
     settings = Settings(device=device, max_ranks=most_ranks, seed=options.seed)

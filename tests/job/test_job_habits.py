@@ -102,3 +102,9 @@ def test_flags_for_data_and_checkpoints_leave_the_verdict_whole(read):
 def test_expert_flags_in_a_dense_job_are_said_to_be_idle(read):
     _, flags = read(f"{LAUNCH} {SIZES} --moe-grouped-gemm")
     assert flags.notes == ["without --num-experts, these have no effect: --moe-grouped-gemm"]
+
+
+def test_a_missing_megatron_is_named(monkeypatch, capsys):
+    monkeypatch.setattr("conformance.job.command.find_spec", lambda _: None)
+    assert main(["--", *SIZES.split()]) == 2
+    assert "megatron-core" in capsys.readouterr().err
