@@ -76,7 +76,7 @@ class FlashAttention(DotProductAttention):  # type: ignore[misc]
                 return self._attend(query, key, value, attention_mask)
             lengths = self._packed_lengths(query, attention_mask, packed_seq_params)
             sequences = zip(*(each.unsqueeze(1).split(lengths) for each in (query, key, value)), strict=True)
-            return torch.cat([self._attend(*sequence, None) for sequence in sequences])
+            return torch.cat([self._attend(q, k, v, None) for q, k, v in sequences])
 
     @property
     def _dropout(self) -> float:

@@ -1,5 +1,6 @@
 """Turns the adaptor on and off."""
 
+import atexit
 import logging
 import os
 import sys
@@ -22,6 +23,8 @@ from mindspeed_npu.megatron.script import rival
 _logger = logging.getLogger("mindspeed_npu")
 _applied = ExitStack()
 _determinism = ExitStack()
+# Undoing it imports part of torch, which is impossible once the interpreter shuts down.
+atexit.register(_determinism.close)
 _device: str | None = None
 
 

@@ -143,7 +143,7 @@ def ask_for_missing_libraries(subject):
     config = transformer_config(Run(model=Model(config={"apply_rope_fusion": True, "masked_softmax_fusion": True})))
     assert (config.apply_rope_fusion, config.masked_softmax_fusion) == (False, False)
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
-    layer = build_layer(subject, {}, lambda: spec(None, False, True, use_te_op_fuser=False))
+    layer = build_layer(subject, {}, lambda: spec(None, False, True, use_te_op_fuser=False), qk_layernorm=True)
     assert type(layer.self_attention.core_attention) is DotProductAttention
     assert isinstance(layer.self_attention.q_layernorm, torch.nn.RMSNorm)
     assert gpt_layer_specs.get_gpt_decoder_block_spec(config, True).layer_norm is gpt_layer_specs.LNImpl

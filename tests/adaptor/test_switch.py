@@ -131,12 +131,13 @@ print(type(WrappedTorchNorm(config, 8)).__name__)
 
 @pytest.mark.depth("default")
 def test_the_adaptor_import_enables_the_command_line_and_says_so():
-    command = [sys.executable, "-c", ADAPTOR_FIRST, "--lr", "1", "--use-fused-rmsnorm"]
+    command = [sys.executable, "-c", ADAPTOR_FIRST, "--lr", "1", "--use-fused-rmsnorm", "--npu-deterministic"]
     done = subprocess.run(
         command, cwd=ROOT, env={**os.environ, "RANK": "0"}, capture_output=True, text=True, timeout=300
     )
     assert done.stdout.split() == ["FusedRMSNorm"], done.stderr
     assert "active: use_fused_rmsnorm" in done.stderr
+    assert "Exception ignored" not in done.stderr
 
 
 def announce(subject):

@@ -51,4 +51,6 @@ def around_imports(selects: Callable[[str], object], around: Around) -> Iterator
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)
+        # The list is gone if this is closed only as the interpreter shuts down.
+        if finder in (sys.meta_path or ()):
+            sys.meta_path.remove(finder)

@@ -24,6 +24,11 @@ from mindspeed_npu.megatron.script import defaults, rival
 Function = Callable[..., Any]
 # Megatron asks only whether a card is too old for grouped matmuls, or so new that it needs no ordered launches.
 _AMPERE = (8, 0)
+_REDUCTIONS: dict[Any, Function] = {
+    dist.ReduceOp.SUM: torch.sum,
+    dist.ReduceOp.MIN: torch.amin,
+    dist.ReduceOp.MAX: torch.amax,
+}
 
 
 def parsing_our_flags(parse_args: Function, enable: Callable[[dict[str, Any]], None]) -> Function:
@@ -106,14 +111,13 @@ def reducing_doubles(all_reduce: Function) -> Function:
     """HCCL on A2 and A3 carries float64, but cannot reduce it. The loop does so for clock times and counts."""
 
     def call(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
-        reductions = {dist.ReduceOp.SUM: torch.sum, dist.ReduceOp.MIN: torch.amin, dist.ReduceOp.MAX: torch.amax}
-        if tensor.dtype != torch.float64 or tensor.is_cpu or async_op or op not in reductions:
+        if tensor.dtype != torch.float64 or tensor.is_cpu or async_op or op not in _REDUCTIONS:
             return all_reduce(tensor, op, group, async_op)
         # As bytes: on an NPU, most operators turn float64 into float32.
         own = tensor.cpu().reshape(-1).view(torch.uint8).to(tensor.device)
         gathered = own.new_empty(dist.get_world_size(group) * len(own))
         dist.all_gather_into_tensor(gathered, own, group)
-        tensor.copy_(reductions[op](gathered.cpu().view(torch.float64).view(-1, *tensor.shape), 0))
+        tensor.copy_(_REDUCTIONS[op](gathered.cpu().view(torch.float64).view(-1, *tensor.shape), 0))
         return None
 
     return call
