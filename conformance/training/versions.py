@@ -12,7 +12,7 @@ from unittest import SkipTest, mock
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.strategies import base, filesystem_async
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
@@ -132,6 +132,7 @@ def saving_in_process() -> AbstractContextManager[Any]:
     require(SAVES_SHARDED, f"distributed checkpoints under torch {torch.__version__}")
     if is_0_12():
         # It forks instead. It also compares the ranks' counts of saves, which differ where ranks are reused.
+        base = import_module("megatron.core.dist_checkpointing.strategies.base")
         return mock.patch.object(base, "async_calls", base.AsyncCallsQueue())
     name = "get_write_results_queue"
     return mock.patch.object(filesystem_async, name if hasattr(filesystem_async, name) else f"_{name}", _queue)
