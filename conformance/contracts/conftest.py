@@ -2,7 +2,6 @@
 
 import pytest
 
-from conformance.contract import contract
 from conformance.settings import FEATURES
 
 _FEATURE_OF_FOLDER = {"fp8": ("experts", "norm-linear"), **{name.replace("-", "_"): (name,) for name in FEATURES}}
@@ -15,6 +14,8 @@ class _File(pytest.Module):
         except self.CollectError as error:
             if getattr(error.__cause__, "name", None) not in ("megatron", "megatron.core"):
                 raise
+        # It loads torch, and this file is read before the emulated NPU is in place.
+        from conformance.contract import contract
 
         @contract(_FEATURE_OF_FOLDER.get(self.path.parent.name, FEATURES))
         def not_run():
