@@ -3,6 +3,7 @@
 Where a contract needs what is lacking, `SkipTest` reports it as not run, with the reason.
 """
 
+import inspect
 import queue
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +14,7 @@ from unittest import SkipTest, mock
 import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
@@ -24,6 +26,8 @@ from mindspeed_npu.megatron.versions import installed, is_0_12
 
 HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = SAVES_BY_BUCKET = TIES_AT_ANY_SIZE = not is_0_12()
 HAS_GROUPED_MLP = hasattr(experts, "GroupedMLP")
+# 0.19 reads without a collective, so only the ranks that meet a damaged file raise.
+SHARES_READ_ERRORS = "no_dist=True" not in inspect.getsource(TorchDistLoadShardedStrategy)
 # 0.12 passes the checkpoint writer of torch fewer arguments than it takes from 2.8 on.
 SAVES_SHARDED = not is_0_12() or torch.__version__ < "2.8"
 

@@ -112,8 +112,9 @@ def load_truncated_file(subject, setup, folder):
     bench = prepared(subject, setup, folder, form)
     before = bench.snapshot()
     if dist.get_rank() == 0:
-        last = max(folder.glob("*.distcp"))
-        last.write_bytes(last.read_bytes()[:-2000])
+        files = sorted(folder.glob("*.distcp"))
+        for file in files[-1:] if versions.SHARES_READ_ERRORS else files:
+            file.write_bytes(file.read_bytes()[:-2000])
     dist.barrier()
     with pytest.raises(CheckpointException):
         checkpoints.read(bench, folder, form)
