@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mindspeed_npu.megatron import parameter_order
+from mindspeed_npu.megatron.versions import fsdp_flag
 
 KEY, FLAG = "mindspeed_npu_parameter_order", "fused_norm_linear"
 WEIGHT = torch.tensor([1.0, -3.0, 0.0, torch.nan], dtype=torch.bfloat16)
@@ -18,7 +19,7 @@ def optimizer(*flags, bf16=True, fp16=False, frozen=False, stub=False, fsdp=Fals
     return SimpleNamespace(
         is_stub_optimizer=stub,
         config=SimpleNamespace(bf16=bf16, fp16=fp16),
-        ddp_config=SimpleNamespace(use_megatron_fsdp=fsdp),
+        ddp_config=SimpleNamespace(**{fsdp_flag(): fsdp}),
         get_parameters=lambda: params,
     )
 

@@ -21,6 +21,7 @@ from conformance.contracts.master_weights.bench import (
 from conformance.training import Job, Model, Run
 from mindspeed_npu.megatron.optimizer import adapt_optimizer
 from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.versions import fsdp_flag
 
 FEATURES = ("master-weights", "compression")
 SETUP = Setup(((Param(300), Param(77)),), {**REUSE, **COMPRESS})
@@ -122,7 +123,7 @@ def test_settings_that_keep_the_state_elsewhere_are_refused_by_both_names(flag):
         ("config", "optimizer_cpu_offload"),
         ("config", "use_precision_aware_optimizer"),
         ("config", "reuse_grad_buf_for_mxfp8_param_ag"),
-        ("ddp_config", "use_megatron_fsdp"),
+        ("ddp_config", fsdp_flag()),
         ("ddp_config", "fp8_param_gather"),
     ):
         with pytest.raises(ValueError, match=f"^{flag} .* {setting} "):
