@@ -37,7 +37,7 @@ def swiglu(hidden: Tensor) -> Tensor:
     if hidden.numel() == 0:
         # An expert without tokens. The kernels take no empty operand.
         return hidden.chunk(2, dim=-1)[0].clone()
-    activated: Tensor = _SwiGLU.apply(hidden.flatten(0, -2).contiguous())
+    activated: Tensor = _SwiGLU.apply(hidden.flatten(0, -2).contiguous())  # type: ignore[no-untyped-call]
     return activated.unflatten(0, hidden.shape[:-1])  # type: ignore[no-any-return]
 
 
@@ -114,7 +114,8 @@ def fusing_rotary(apply: Function) -> Function:
         width = freqs.shape[-1]
         tables = freqs.cos().to(x.dtype), freqs.sin().to(x.dtype)
         if width == x.shape[-1]:
-            return _Rotation.apply(x, *tables, config.rotary_interleaved)
-        return torch.cat([_Rotation.apply(x[..., :width], *tables, config.rotary_interleaved), x[..., width:]], dim=-1)
+            return _Rotation.apply(x, *tables, config.rotary_interleaved)  # type: ignore[no-untyped-call]
+        rotated = _Rotation.apply(x[..., :width], *tables, config.rotary_interleaved)  # type: ignore[no-untyped-call]
+        return torch.cat([rotated, x[..., width:]], dim=-1)
 
     return call

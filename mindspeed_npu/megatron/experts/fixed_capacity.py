@@ -21,6 +21,9 @@ from mindspeed_npu.megatron.versions.moe import AllToAll
 class LocalDispatcher(AllToAll):  # type: ignore[misc]
     """The all-to-all dispatcher without its collectives."""
 
+    num_local_experts: int
+    tp_size: int
+
     def __init__(self, *stock_arguments: Any) -> None:
         super().__init__(*stock_arguments)
         self._counts, self._senders = (self.num_local_experts,), self.tp_size * self.ep_size

@@ -110,7 +110,7 @@ class _AllGatherInStages(_GivenGroups, MoEAllGatherTokenDispatcher):  # type: ig
 
     def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> Any:
         with instead(token_dispatcher, gather_from_sequence_parallel_region=lambda gathered, **_: gathered):
-            return super().token_permutation(tokens, probs, vars(self).pop("routing_map"))
+            return super().token_permutation(tokens, probs, self.__dict__.pop("routing_map"))
 
 
 AllToAll: Any = _AllToAllInStages if is_0_12() else MoEAlltoAllTokenDispatcher
