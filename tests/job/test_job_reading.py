@@ -214,3 +214,8 @@ def test_the_replay_command_describes_the_same_job_and_holds_no_path():
     replay = report_of(text).replay
     assert read(replay.partition(" -- ")[2], 256)[0] == read(text)[0]
     assert "/private" not in replay
+
+
+def test_a_flag_that_the_adaptor_refuses_is_named_though_the_check_passes_over_it():
+    _, flags = read(f"{SIZES} --optimization-level 2")
+    assert any("will not start with --optimization-level" in note for note in flags.notes)
