@@ -4,7 +4,7 @@ import argparse
 import json
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tools.mutation import devices, journal, report
+from tools.mutation.inside import TRITON
 from tools.mutation.mutants import Mutant, population, shuffled
 from tools.mutation.reach import Reach
 from tools.mutation.snapshot import Snapshot
@@ -28,6 +29,7 @@ def main() -> int:
     add("--seed", type=int, default=0, metavar="N", help="picks the sample")
     add("--seconds", type=float, default=30, help="the CPU time after which a mutant has survived (default: 30)")
     add("--max-ranks", type=int, default=8, metavar="N", help="trace no test with more ranks")
+    add("--triton", type=Path, metavar="FOLDER", help="has a Triton, for its kernels alone: Megatron would use it too")
     add("--again", nargs="*", metavar="MUTANT", help="give these survivors, or all, the tests that they have not met")
     add("--tests", default="", metavar="TEXT", help="with --again: only tests with this in their name")
     add("--trace", action="store_true", help="look for tests that were added to the folder's checkout")
@@ -56,14 +58,18 @@ def _run(options: argparse.Namespace) -> int:
     snapshot.take(_CHECKOUT)
     reach = Reach(snapshot, options.folder)
     with ExitStack() as stack:
-        servers = {device: stack.enter_context(devices.server(device, snapshot.root)) for device in ("cpu", "npu")}
+        paths = {"cpu": [], "npu": []} | ({TRITON: [options.triton.absolute()]} if options.triton else {})
+        servers = {
+            device: stack.enter_context(closing(devices.Server(device, [snapshot.root, *more])))
+            for device, more in paths.items()
+        }
         if options.trace or not (options.folder / "traced").exists():
             for device, server in servers.items():
-                print(f"Tracing the tests on the {device}", flush=True)
+                print(f"Tracing the tests for {device}", flush=True)
                 reach.trace(device, server, options.max_ranks)
             (options.folder / "traced").touch()
         for test in sorted(reach.failing):
-            print(f"Left out, since it does not pass: {test.name} on the {test.device}")
+            print(f"Left out, since it does not pass: {test.name} ({test.device})")
         if options.unreached:
             print(*report.unreached_lines(reach.unreached()), sep="\n")
             return 0

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -37,28 +37,24 @@ class Outcome:
 class Server:
     """multiprocessing has one fork server to a process, so each device gets a process that owns one."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, device: str, search_path: list[Path]) -> None:
+        """`search_path` starts with the snapshot. The process starts at the first call."""
+        context = multiprocessing.get_context("spawn")
+        self._connection, self._far_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(device, search_path, self._far_end))
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        if self._process.pid is None:
+            self._process.start()
+            self._far_end.close()
         self._connection.send((function, arguments))
         result: Result = self._connection.recv()
         return result
 
-
-@contextmanager
-def server(device: str, root: Path) -> Iterator[Server]:
-    context = multiprocessing.get_context("spawn")
-    near, far = context.Pipe()
-    process = context.Process(target=_serve, args=(device, root, far))
-    process.start()
-    far.close()
-    try:
-        yield Server(near)
-    finally:
-        near.close()
-        process.terminate()
-        process.join()
+    def close(self) -> None:
+        if self._process.pid is not None:
+            self._process.terminate()
+            self._process.join()
 
 
 def trace(tracing: inside.Tracing, log: Path) -> bool:
@@ -118,18 +114,20 @@ def _state(fork_server: psutil.Process) -> tuple[bool, int]:
     return is_awake, held
 
 
-def _serve(device: str, root: Path, connection: Connection) -> None:
+def _serve(device: str, search_path: list[Path], connection: Connection) -> None:
     """The gate is imported only from here on, so that it is the snapshot's."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    os.chdir(root)
-    sys.path.insert(0, str(root))
+    os.chdir(search_path[0])
+    sys.path[:0] = map(str, search_path)
+    if device == inside.TRITON:
+        os.environ.update(MINDSPEED_TRITON="interpret", TRITON_INTERPRET="1")
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.pop("NUMBA_CACHE_DIR", None)
     from conformance.devices import find_device
     from conformance.faults.forking import warm_server
 
-    with warm_server(find_device(device)), suppress(EOFError, KeyboardInterrupt):
+    with warm_server(find_device(inside.KIND_OF[device])), suppress(EOFError, KeyboardInterrupt):
         while True:
             function, arguments = connection.recv()
             connection.send(function(*arguments))
