@@ -19,6 +19,7 @@ FLOATS = HALVES | {torch.float32}
 ANY = FLOATS | {torch.float64, torch.uint8}
 # A call within the limits of all operators.
 USUAL = {"a": (4096, 256), "b": (8, 256, 64), "ranks": 8, "groups": 8, "top_k": 2}
+BY_HEAD = {"a": (3, 4, 5, 6), "b": (3, 1, 4, 6)}
 
 
 def axes(*counts):
@@ -63,11 +64,20 @@ EXCHANGE = (
         *each("top_k", 1, 9),
     ],
 )
+ATTENTION = (each("a", (1, 2048, 9000, 512)), each("a", (1, 2049, 1, 1), (1, 1, 1, 513), (1, 1, 0, 1)))
+ROTARY = (
+    each("a", (2000, 999, 1, 895), (1, 1, 999, 1)),
+    each("a", (1, 1, 1, 896), (1, 1000, 1, 1), (1, 1, 1000, 1), (0, 1, 1, 1)),
+)
+MANY_HEADS = [{"a": (1, 40, 25, 2)}, {"b": (1, 2, 1, 2)}]
 ALL, OLDER = "a2 a3 950", "a2 a3"
 # Operators, then their chips, their dtypes and their other limits.
 DOCUMENTED = {
     ("npu_rms_norm", "npu_rms_norm_backward"): (ALL, FLOATS, [NORM]),
     ("npu_swiglu", "npu_swiglu_backward", "npu_apply_adam_w"): (ALL, FLOATS, [EMPTY, ELEMENTWISE]),
+    ("npu_fusion_attention",): (ALL, FLOATS, [ONE_DTYPE, ATTENTION]),
+    ("npu_rotary_mul",): (ALL, FLOATS, [ONE_DTYPE, ROTARY, (MANY_HEADS, [])]),
+    ("npu_rotary_mul (interleaved)",): (ALL, FLOATS, [ONE_DTYPE, ROTARY, (each("a", (1, 37, 27, 2)), MANY_HEADS)]),
     ("npu_grouped_matmul",): (ALL, FLOATS, [ONE_DTYPE, GROUPED, TRANSPOSED]),
     ("npu_grouped_matmul_add_",): (ALL, HALVES, [ONE_DTYPE, GROUPED]),
     ("npu_hans_encode", "npu_hans_decode"): (OLDER, FLOATS, [HANS]),
@@ -96,13 +106,13 @@ def on_card(monkeypatch):
 
 
 def ask(name, dtype=torch.bfloat16, other_dtype=None, transposed=False, **changes):
-    sizes = USUAL | changes
+    sizes = USUAL | (BY_HEAD if "attention" in name or "rotary" in name else {}) | changes
     a = torch.empty(sizes.pop("a"), dtype=dtype, device="meta")
     b = torch.empty(sizes.pop("b"), dtype=other_dtype or dtype, device="meta")
     return objection(name, a.mT if transposed else a, b, **sizes)
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_an_operator_takes_what_is_documented_and_nothing_else(on_card, name):
     chips, dtypes, limits = ROWS[name]
     for chip, card in CARDS.items():

@@ -11,10 +11,10 @@ import pytest
 pytest.importorskip("mutmut", reason="tox -e mutation installs it, and runs these tests first")
 
 from tools.mutation import journal, mutants, reach
-from tools.mutation.devices import Outcome
 from tools.mutation.report import score_lines, wilson_interval
+from tools.mutation.servers import Outcome
 from tools.mutation.snapshot import Snapshot
-from tools.mutation.statements import probed
+from tools.mutation.statements import compile_time, probed, statements
 from tools.mutation.trial import KILLED, SURVIVED, UNREACHED, Result, Trials
 
 SOURCE = '''\
@@ -102,14 +102,24 @@ def test_probes_tell_which_statements_another_process_ran(snapshot, tmp_path, x,
     assert [line for line, byte in enumerate(probes.read_bytes()) if byte] == lines
 
 
+def test_what_a_kernel_runs_while_it_is_compiled_is_found_in_other_modules_too(tmp_path):
+    kernel = "import numba\n@compiled_inline\ndef k(v: Value):\n    load(v)\ndef launch():\n    k(view())"
+    (tmp_path / "kernel.py").write_text(kernel)
+    helpers = "def load(v):\n    pass\ndef view():\n    pass\nclass Value:\n    def __add__(self):\n        pass"
+    (tmp_path / "helpers.py").write_text(f"import llvmlite\n{helpers}")
+    (tmp_path / "plain.py").write_text(helpers)
+    found = {(each.file, each.scope[0]) for each in compile_time(tmp_path, statements(tmp_path))}
+    assert found == {("kernel.py", "k"), ("helpers.py", "load"), ("helpers.py", "Value")}
+
+
 def attempt(snapshot, folder, line, fails):
     """Three tests reach line 8. `fails` is told a test, those that ran before it, and whether there is a mutant."""
     digest = reach._digest(reach.Reach(snapshot, folder).at("__init__.py", 8))
     for name in "abc":
-        entry = {"device": "cpu", "test": name, "seconds": 1, "passed": True, "reached": [digest]}
+        entry = {"platform": "cpu", "test": name, "seconds": 1, "passed": True, "reached": [digest]}
         journal.append(folder / "reach.jsonl", entry)
 
-    def call(function, device, limits, budget):
+    def call(function, platform, limits, budget):
         tests, is_mutated = list(limits), clip_in_a_new_process(snapshot, 9) != 3
         first = next((at for at, test in enumerate(tests) if fails(test, tests[:at], is_mutated)), None)
         return Outcome(tests[:first], None if first is None else tests[first], None, 1)

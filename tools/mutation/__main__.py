@@ -3,6 +3,7 @@
 import argparse
 import json
 import signal
+import subprocess
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -11,10 +12,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tools.mutation import devices, journal, report
-from tools.mutation.inside import TRITON
+from tools.mutation import journal, report
 from tools.mutation.mutants import Mutant, population, shuffled
+from tools.mutation.platforms import PLATFORMS
 from tools.mutation.reach import Reach
+from tools.mutation.servers import Server
 from tools.mutation.snapshot import Snapshot
 from tools.mutation.trial import KILLED, Result, Trials
 
@@ -29,7 +31,7 @@ def main() -> int:
     add("--seed", type=int, default=0, metavar="N", help="picks the sample")
     add("--seconds", type=float, default=30, help="the CPU time after which a mutant has survived (default: 30)")
     add("--max-ranks", type=int, default=8, metavar="N", help="trace no test with more ranks")
-    add("--triton", type=Path, metavar="FOLDER", help="has a Triton, for its kernels alone: Megatron would use it too")
+    add("--platforms", nargs="+", choices=PLATFORMS, default=list(PLATFORMS), help="where tests run (default: all)")
     add("--again", nargs="*", metavar="MUTANT", help="give these survivors, or all, the tests that they have not met")
     add("--tests", default="", metavar="TEXT", help="with --again: only tests with this in their name")
     add("--trace", action="store_true", help="look for tests that were added to the folder's checkout")
@@ -39,7 +41,7 @@ def main() -> int:
         parser.error("--sample and --seconds must be positive")
     if options.tests and options.again is None:
         parser.error("--tests needs --again")
-    if not find_spec("torch_npu"):
+    if "npu" in options.platforms and not find_spec("torch_npu"):
         parser.error("the Ascend code is judged on the emulator, which needs torch-npu: run tox -e mutation")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options.folder = options.folder.absolute()
@@ -58,18 +60,16 @@ def _run(options: argparse.Namespace) -> int:
     snapshot.take(_CHECKOUT)
     reach = Reach(snapshot, options.folder)
     with ExitStack() as stack:
-        paths = {"cpu": [], "npu": []} | ({TRITON: [options.triton.absolute()]} if options.triton else {})
-        servers = {
-            device: stack.enter_context(closing(devices.Server(device, [snapshot.root, *more])))
-            for device, more in paths.items()
-        }
-        if options.trace or not (options.folder / "traced").exists():
-            for device, server in servers.items():
-                print(f"Tracing the tests for {device}", flush=True)
-                reach.trace(device, server, options.max_ranks)
-            (options.folder / "traced").touch()
+        servers = {}
+        for name in options.platforms:
+            search_path = [snapshot.root, *_installed(name, options.folder / name)]
+            servers[name] = stack.enter_context(closing(Server(name, search_path)))
+            if options.trace or not (options.folder / f"{name}.traced").exists():
+                print(f"Tracing the tests for {name}", flush=True)
+                reach.trace(name, servers[name], options.max_ranks)
+                (options.folder / f"{name}.traced").touch()
         for test in sorted(reach.failing):
-            print(f"Left out, since it does not pass: {test.name} ({test.device})")
+            print(f"Left out, since it does not pass: {test.name} ({test.platform})")
         if options.unreached:
             print(*report.unreached_lines(reach.unreached()), sep="\n")
             return 0
@@ -78,6 +78,15 @@ def _run(options: argparse.Namespace) -> int:
         attempts = _try(sample, Trials(snapshot, reach, servers), options)
     print("", *report.score_lines(attempts, len(mutants)), sep="\n")
     return 0
+
+
+def _installed(platform: str, folder: Path) -> list[Path]:
+    if not (requirement := PLATFORMS[platform].requirement):
+        return []
+    if not folder.exists():
+        install = ["pip", "install", "--quiet", "--no-deps", "--ignore-requires-python", "--target", str(folder)]
+        subprocess.run([sys.executable, "-m", *install, requirement], check=True)
+    return [folder]
 
 
 def _population(snapshot: Snapshot, kept: Path) -> list[Mutant]:

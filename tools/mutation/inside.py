@@ -14,25 +14,17 @@ import psutil
 import pytest
 
 from tools.mutation import journal
+from tools.mutation.platforms import PLATFORMS
 
 # The caller tells a hang by the work done, which the machine's load does not change.
 _OPTIONS = ["-q", "--disable-warnings", "-p", "xdist.plugin", "-p", "no:cacheprovider", "--timeout", "3600"]
-# The tests of the gate's own machinery judge nothing in the package.
-_LEFT_OUT = ("benchmarks", "emulator", "examples", "faults", "gate", "job", "mutation", "report", "training")
 _ALSO_EMULATED = ("test_attention", "test_fusions", "test_stand_ins", "test_switch")
-_FOR_TRITON = [
-    "tests/device_kernels",
-    *(f"conformance/contracts/master_weights/test_{n}.py" for n in ("adamw", "split")),
-]
 ON_IMPORT = "(import)"
-TRITON = "triton"
-# What `--device` is for the CPU, the emulator and Triton's interpreter.
-KIND_OF = {"cpu": "cpu", "npu": "npu", TRITON: "cpu"}
 
 
 @dataclass(frozen=True)
 class Tracing:
-    device: str
+    platform: str
     max_ranks: int
     # The tests that an earlier run has traced.
     known: frozenset[str]
@@ -49,18 +41,20 @@ def cpu_seconds(server: psutil.Process) -> float:
     return total
 
 
-def run_tests(device: str, tests: Sequence[str], events: Path) -> None:
+def run_tests(platform: str, tests: Sequence[str], events: Path) -> None:
     """Runs the tests in this order, as far as the first failure, and does not shrink it."""
     files = dict.fromkeys(test.partition("::")[0] for test in tests)
     with _without_shrinking():
-        pytest.main([*files, *_OPTIONS, "--device", KIND_OF[device], "--exitfirst"], [_Witness(tests, events)])
+        pytest.main(
+            [*files, *_OPTIONS, "--device", PLATFORMS[platform].device, "--exitfirst"], [_Witness(tests, events)]
+        )
 
 
 def trace_tests(tracing: Tracing) -> None:
     """Notes the cost of each test, and the probes that it sets. Searches are cut to a third."""
-    chosen = _FOR_TRITON if tracing.device == TRITON else [f"--ignore=tests/{folder}" for folder in _LEFT_OUT]
+    chosen = PLATFORMS[tracing.platform]
     with _without_shrinking(), mock.patch.dict("conformance.search._EXAMPLES_AT_DEPTH", default=1 / 3):
-        status = pytest.main([*chosen, *_OPTIONS, "--device", KIND_OF[tracing.device]], [_Tracer(tracing)])
+        status = pytest.main([*chosen.tests, *_OPTIONS, "--device", chosen.device], [_Tracer(tracing)])
     os._exit(status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED))
 
 
@@ -132,15 +126,16 @@ class _Tracer:
         return result
 
     def _is_worth_it(self, item: pytest.Item) -> bool:
-        """The slow devices take only what is made for them, and the small end of the quick gate."""
+        """The emulator is slow, so it takes only what is made for it, and the small end of the quick gate."""
         ranks = max((mark.args[0] for mark in item.iter_markers("ranks")), default=1)
         if item.nodeid in self._tracing.known or ranks > self._tracing.max_ranks:
             return False
-        if self._tracing.device == "cpu" or item.get_closest_marker("emulator"):
+        if self._tracing.platform != "cpu" and "portable" in item.nodeid.partition("[")[2]:
+            return False
+        if self._tracing.platform != "npu" or item.get_closest_marker("emulator") or item.path.stem in _ALSO_EMULATED:
             return True
-        mark = item.get_closest_marker("contract")
-        if mark is None or "portable" in item.nodeid.partition("[")[2]:
-            return mark is None and (self._tracing.device == TRITON or item.path.stem in _ALSO_EMULATED)
+        if (mark := item.get_closest_marker("contract")) is None:
+            return False
         is_quick = ranks <= 2 and all(each.args == ("quick",) for each in item.iter_markers("depth"))
         return is_quick or bool(mark.kwargs["terms"].devices)
 

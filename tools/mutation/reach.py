@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tools.mutation import devices, journal
+from tools.mutation import journal
 from tools.mutation.inside import ON_IMPORT, Tracing
+from tools.mutation.servers import Server, trace_on_server
 from tools.mutation.snapshot import Snapshot
-from tools.mutation.statements import Statement, probed, statements
+from tools.mutation.statements import Statement, compile_time, probed, statements
 
 
 @dataclass(frozen=True, order=True)
 class Test:
-    device: str
+    platform: str
     name: str
 
     @cached_property
@@ -30,30 +31,31 @@ class Reach:
     def __init__(self, snapshot: Snapshot, folder: Path) -> None:
         self._snapshot, self._folder = snapshot, folder
         self.statements = statements(snapshot.package)
+        self.compile_time = compile_time(snapshot.package, self.statements)
         self._places = {(each.file, each.line): each for each in reversed(self.statements)}
         self.seconds: dict[Test, float] = {}
         self.failing: set[Test] = set()
         self._tests: defaultdict[int, set[Test]] = defaultdict(set)
         self._on_import: set[int] = set()
         for entry in journal.entries(folder / "reach.jsonl"):
-            self._learn(Test(entry["device"], entry["test"]), entry["seconds"], entry["passed"], entry["reached"])
+            self._learn(Test(entry["platform"], entry["test"]), entry["seconds"], entry["passed"], entry["reached"])
 
-    def trace(self, device: str, server: devices.Server, max_ranks: int) -> None:
+    def trace(self, platform: str, server: Server, max_ranks: int) -> None:
         """Runs the tests that have not been traced yet."""
         numbers: defaultdict[str, dict[int, int]] = defaultdict(dict)
         for number, statement in enumerate(self.statements):
             if statement.is_probed:
                 numbers[statement.file][statement.line] = number
-        self._take_in(traces := self._folder / f"tracing-{device}.jsonl", device)
-        known = frozenset(test.name for test in self.seconds if test.device == device)
+        self._take_in(traces := self._folder / f"tracing-{platform}.jsonl", platform)
+        known = frozenset(test.name for test in self.seconds if test.platform == platform)
         (probes := self._folder / "probes").write_bytes(bytes(len(self.statements)))
         modules = {file: probed(self._snapshot.source(file), lines, probes) for file, lines in numbers.items()}
         log = traces.with_suffix(".log")
         with self._snapshot.probing(modules):
-            is_complete = server.call(devices.trace, Tracing(device, max_ranks, known, probes, traces), log)
-        self._take_in(traces, device)
+            is_complete = server.call(trace_on_server, Tracing(platform, max_ranks, known, probes, traces), log)
+        self._take_in(traces, platform)
         if not is_complete:
-            raise SystemExit(f"The tests broke off on the {device}: see {log}")
+            raise SystemExit(f"The tests broke off on the {platform}: see {log}")
 
     def at(self, file: str, line: int) -> Statement:
         return self._places[file, line]
@@ -63,7 +65,8 @@ class Reach:
 
     def runs_ahead(self, statement: Statement) -> bool:
         """It runs once, before the tests that depend on it."""
-        return not statement.is_probed or statement.is_cached or _digest(statement) in self._on_import
+        is_early = statement in self.compile_time or _digest(statement) in self._on_import
+        return is_early or statement.is_cached or not statement.is_probed
 
     def tests_of(self, statement: Statement) -> set[Test]:
         """For what runs ahead, the tests that reach a statement which uses it by name, or failing that its folder."""
@@ -99,11 +102,11 @@ class Reach:
             or (not is_private and name in each.uses)
         ]
 
-    def _take_in(self, traces: Path, device: str) -> None:
+    def _take_in(self, traces: Path, platform: str) -> None:
         for entry in journal.entries(traces):
             reached = [_digest(self.statements[number]) for number in entry["reached"]]
-            journal.append(self._folder / "reach.jsonl", {**entry, "device": device, "reached": reached})
-            self._learn(Test(device, entry["test"]), entry["seconds"], entry["passed"], reached)
+            journal.append(self._folder / "reach.jsonl", {**entry, "platform": platform, "reached": reached})
+            self._learn(Test(platform, entry["test"]), entry["seconds"], entry["passed"], reached)
         traces.unlink(missing_ok=True)
 
     def _learn(self, test: Test, seconds: float, passed: bool, reached: list[int]) -> None:

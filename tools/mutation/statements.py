@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _COMPILERS = re.compile(r"compiled|jit|intrinsic|overload|vectorize|register_model")
+_COMPILER_IMPORTS = re.compile(r"^(from|import) (numba|llvmlite|[\w.]+\.(compiling|tracing|vectors))\b", re.MULTILINE)
 _PRELUDE = """
 with open({path!r}, "r+b") as __probes__:
     __reached__ = __import__("mmap").mmap(__probes__.fileno(), 0)
@@ -45,6 +46,22 @@ def statements(package: Path) -> list[Statement]:
         for path in sorted(package.rglob("*.py"))
         for statement in _of_module(path.relative_to(package).as_posix(), ast.parse(path.read_text("utf-8")))
     ]
+
+
+def compile_time(package: Path, everything: list[Statement]) -> set[Statement]:
+    """The kernels, and what they call by name in modules that deal with a compiler: it runs as they are compiled."""
+    files = {each.file for each in everything}
+    files = {file for file in files if _COMPILER_IMPORTS.search((package / file).read_text("utf-8"))}
+    rest = {each for each in everything if each.file in files and each.scope and not each.is_compiled}
+    found = latest = {each for each in everything if each.is_compiled}
+    while latest:
+        # A function's signature belongs to the scope around it.
+        scopes = {(each.file, each.scope[-1]) for each in latest}
+        signatures = [each for each in everything if each.file in files and (each.file, each.defines) in scopes]
+        names = {name for each in (*latest, *signatures) for name in each.uses}
+        latest = {each for each in rest if each.scope[0] in names} - found
+        found = found | latest
+    return found
 
 
 def probed(source: str, numbers: dict[int, int], probes: Path) -> ast.Module:

@@ -1,4 +1,4 @@
-"""A warm fork server for each device, and the watch over its runs."""
+"""A warm fork server for each platform, and the watch over its runs."""
 
 import multiprocessing
 import os
@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import psutil
 
 from tools.mutation import inside, journal
+from tools.mutation.platforms import PLATFORMS
 
 Result = TypeVar("Result")
 
@@ -35,13 +36,13 @@ class Outcome:
 
 
 class Server:
-    """multiprocessing has one fork server to a process, so each device gets a process that owns one."""
+    """multiprocessing has one fork server to a process, so each platform gets a process that owns one."""
 
-    def __init__(self, device: str, search_path: list[Path]) -> None:
+    def __init__(self, platform: str, search_path: list[Path]) -> None:
         """`search_path` starts with the snapshot. The process starts at the first call."""
         context = multiprocessing.get_context("spawn")
         self._connection, self._far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(device, search_path, self._far_end))
+        self._process = context.Process(target=_serve, args=(platform, search_path, self._far_end))
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         if self._process.pid is None:
@@ -57,7 +58,7 @@ class Server:
             self._process.join()
 
 
-def trace(tracing: inside.Tracing, log: Path) -> bool:
+def trace_on_server(tracing: inside.Tracing, log: Path) -> bool:
     """Whether the run reached its end."""
     from conformance.faults.forking import forked
 
@@ -66,13 +67,13 @@ def trace(tracing: inside.Tracing, log: Path) -> bool:
         return process.exitcode == 0
 
 
-def run(device: str, limits: dict[str, float], budget: float) -> Outcome:
+def run_on_server(platform: str, limits: dict[str, float], budget: float) -> Outcome:
     """`limits` has the CPU seconds after which each test hangs. No test starts once `budget` is spent."""
     from conformance.faults.forking import forked
 
     with tempfile.TemporaryDirectory() as folder:
         events = Path(folder, "events")
-        with forked(Path(folder, "log"), inside.run_tests, device, list(limits), events) as process:
+        with forked(Path(folder, "log"), inside.run_tests, platform, list(limits), events) as process:
             ending, seconds = _watch(process, events, limits, budget)
         failures = {entry["test"]: entry["failure"] for entry in journal.entries(events)}
     passed = [test for test, failure in failures.items() if not failure]
@@ -114,20 +115,19 @@ def _state(fork_server: psutil.Process) -> tuple[bool, int]:
     return is_awake, held
 
 
-def _serve(device: str, search_path: list[Path], connection: Connection) -> None:
+def _serve(platform: str, search_path: list[Path], connection: Connection) -> None:
     """The gate is imported only from here on, so that it is the snapshot's."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     os.chdir(search_path[0])
     sys.path[:0] = map(str, search_path)
-    if device == inside.TRITON:
-        os.environ.update(MINDSPEED_TRITON="interpret", TRITON_INTERPRET="1")
+    os.environ.update(PLATFORMS[platform].variables)
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.pop("NUMBA_CACHE_DIR", None)
     from conformance.devices import find_device
     from conformance.faults.forking import warm_server
 
-    with warm_server(find_device(inside.KIND_OF[device])), suppress(EOFError, KeyboardInterrupt):
+    with warm_server(find_device(PLATFORMS[platform].device)), suppress(EOFError, KeyboardInterrupt):
         while True:
             function, arguments = connection.recv()
             connection.send(function(*arguments))
