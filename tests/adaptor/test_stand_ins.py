@@ -127,3 +127,18 @@ def test_a_reduce_scatter_with_more_arguments_is_left_to_torch():
         mock.call("output", "inputs", dist.ReduceOp.MAX),
         mock.call("output", "inputs", group="group", async_op=True),
     ]
+
+
+def exchange_uneven_parts(subject):
+    group, rank, sizes = dist.group.WORLD, dist.get_rank(), [1, 3]
+    whole = subject.place(torch.arange(8.0).view(4, 2))
+    own = whole.split(sizes)[rank]
+    assert_identical("gathered", stand_in.gathering_unevenly(None)(own, group, sizes), whole)
+    total = torch.empty_like(own)
+    stand_in.scattering_unevenly(None)(total, list((whole * (rank + 1)).split(sizes)), group=group)
+    assert_identical("scattered", total, own * 3)
+
+
+@pytest.mark.ranks(2)
+def test_parts_of_uneven_sizes_are_gathered_and_reduced(ranks):
+    ranks.run(exchange_uneven_parts)

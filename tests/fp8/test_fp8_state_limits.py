@@ -1,6 +1,7 @@
-"""Both sides of what a stored amax history may hold."""
+"""Both sides of what a stored amax history may hold, and starters without one."""
 
 import math
+from unittest import mock
 
 import pytest
 
@@ -32,3 +33,9 @@ def test_a_recipe_without_a_history_keeps_and_needs_no_state():
     starter.load_scaling_state({"mindspeed_npu.fp8": 2})
     assert starter.scaling_state() is None
     assert repr(recipe) in repr(starter)
+
+
+def test_a_weight_gradient_that_is_left_to_other_matmuls_also_accumulates_there():
+    plain = mock.Mock()
+    DenseStarter(Recipe("e4m3"), start_wgrad=lambda: plain)().accumulate_wgrad("x", "grad", "main_grad")
+    assert plain.mock_calls == [mock.call.accumulate_wgrad("x", "grad", "main_grad")]

@@ -1,0 +1,70 @@
+"""Choices that change speed or size and no value, each against its definition. Equal results cannot judge them."""
+
+import logging
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mindspeed_npu.backends import KernelUse, dispatch
+from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
+from mindspeed_npu.backends.experts.cpu_library import batch_capacity
+from mindspeed_npu.master_weights.pieces import pieces
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+
+
+@seeded
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=6), st.integers(1, 3), st.integers(0, 3), st.integers(0, 12))
+def test_the_batch_capacity_is_the_smallest_of_least_cost(counts, row, move, call):
+    def cost(capacity):
+        alone = sum(count * row + call for count in counts if count > capacity)
+        is_padded = any(count != capacity for count in counts)
+        return alone + (call + len(counts) * capacity * (row + move * is_padded) if capacity else 0)
+
+    assert batch_capacity(counts, row, move, call) == min(sorted({0, *counts}), key=cost)
+
+
+@seeded
+@given(st.integers(1, 400), st.integers(1, 40))
+def test_a_sample_takes_the_widest_spacing_that_shares_no_factor_with_the_length(count, size):
+    spacing = max(step for step in range(1, max(count // size, 1) + 1) if math.gcd(step, count) == 1)
+    for dtype in (torch.float16, torch.float32):
+        sample = spread_sample(torch.arange(count, dtype=dtype), size)
+        assert sample.tolist() == list(range(0, count, spacing))
+
+
+def test_a_table_has_worsened_two_points_beyond_its_first_share():
+    table = SymbolTable()
+    assert [table.has_worsened(share) for share in (0.5, 0.4, 0.519, 0.521, 0.5)] == [False] * 3 + [True, False]
+    table.refresh()
+    assert [table.has_worsened(share) for share in (0.9, 0.91, 0.93)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("reason", "count"), [("it is made up", 1), (None, 0)])
+def test_a_reason_for_the_portable_kernel_is_logged_once(caplog, reason, count):
+    with caplog.at_level(logging.INFO, "mindspeed_npu"):
+        for _ in range(2):
+            dispatch._record(KernelUse("policy.kernel", "portable", reason))
+    assert [f"{reason}" in message and "policy.kernel" in message for message in caplog.messages] == [True] * count
+
+
+@pytest.mark.parametrize(
+    ("count", "among", "expected"),
+    [
+        (0, 0, 0),
+        (2**17 - 1, 0, 1),
+        (2**17, 0, 2),
+        (2**20, 0, 8),
+        (2**27, 0, 8),
+        (2**27 + 1, 0, 9),
+        (2**20, 2**22, 2),
+        (2**20, 2**23, 1),
+    ],
+)
+def test_a_tensor_is_cut_in_eight_unless_pieces_would_be_too_small_too_large_or_needless(count, among, expected):
+    sizes = [span.stop - span.start for span in pieces(count, among)]
+    assert len(sizes) == expected
+    assert all(size - sizes[-1] < 64 * expected for size in sizes)
