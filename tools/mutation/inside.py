@@ -45,9 +45,7 @@ def run_tests(platform: str, tests: Sequence[str], events: Path) -> None:
     """Runs the tests in this order, as far as the first failure, and does not shrink it."""
     files = dict.fromkeys(test.partition("::")[0] for test in tests)
     with _without_shrinking():
-        pytest.main(
-            [*files, *_OPTIONS, "--device", PLATFORMS[platform].device, "--exitfirst"], [_Witness(tests, events)]
-        )
+        pytest.main([*files, *_OPTIONS, "--device", PLATFORMS[platform].device], [_Witness(tests, events)])
 
 
 def trace_tests(tracing: Tracing) -> None:

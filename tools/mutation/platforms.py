@@ -34,6 +34,7 @@ PLATFORMS = {
         (
             *(f"{_CONTRACTS}/experts/test_{name}.py" for name in ("construction", "layer", "sequential")),
             f"{_CONTRACTS}/master_weights/test_checkpoints.py",
+            "tests/versions/test_flattened.py",
         ),
         "megatron-core==0.12.1",
     ),
