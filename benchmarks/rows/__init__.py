@@ -35,7 +35,7 @@ ROWS = {
     "norm-linear": Row("norm_linear, forward and backward"),
     "param-sync": Row("Parameter sync at DP 2 x EP 2", _megatron),
     "step": Row("A whole Megatron step", _megatron),
-    "shares": Row("Each feature alone in that step", _megatron),
+    "shares": Row("Each feature alone in that step", _megatron, by_default=False),
     "watch": Row("Watching that step", _megatron, by_default=False),
     "growth": Row(
         "Ten times each size", lambda *setting: _megatron(*setting) | _codec_data(*setting), by_default=False

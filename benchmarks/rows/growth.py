@@ -25,7 +25,7 @@ Builder = Callable[[int], Callable[[], object]]
 
 FACTOR = 10
 _LARGE, _LINEAR = "ten times the size", "linear"
-_HOST_BYTES = 16 * 2**30
+_HOST_BYTES = 20 * 2**30
 _ROUNDS = 5
 
 
@@ -58,6 +58,9 @@ def _compare(bench: Bench, case: str, build: Builder, rounds: int = _ROUNDS, ran
             works[name] = Work(build(multiple))
             works[name].run()
             peaks[name] = peak_of(works[name].run)
+    if ranks:
+        # gloo's threads allocate in changing order, so the heap goes on growing for several rounds.
+        bench.race(works, 2 * rounds, warm=True, ranks=True)
     readings = bench.race(works, rounds, warm=True, ranks=ranks) | once(PEAK, peaks)
     for samples in readings.values():
         samples[_LINEAR] = [FACTOR * sample for sample in samples[_LINEAR]]
@@ -105,4 +108,4 @@ def _measure_sync(bench: Bench) -> None:
         dense, expert = ([torch.zeros(units * unit, dtype=torch.bfloat16, device=bench.device)] for units in (10, 18))
         return partial(sync_params, dense, expert, dense_group=dist.group.WORLD, expert_group=expert_group)
 
-    _compare(bench, "sync_params", build, ranks=True)
+    _compare(bench, "sync_params", build, rounds=7, ranks=True)
