@@ -9,10 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 from filelock import BaseFileLock, FileLock
+from numba import __version__ as numba_version
 from numba import config, njit
+from numba.core.caching import IndexDataCacheFile
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
@@ -28,11 +31,13 @@ def compiled(function: Function) -> Function:
     if _enable_caching(kernel):
         # numba would notice a change only to the kernel's own file, and not to what it inlines from others.
         folder = Path(function.__code__.co_filename).parent
-        kernel._cache._cache_file._source_stamp = _digest(folder), _digest(Path(__file__).parent)
+        store = kernel._cache
+        store._cache_file = _Entries(
+            store.cache_path, store._impl.filename_base, _digest(folder) + _digest(Path(__file__).parent)
+        )
     load_or_compile = kernel.compile
 
-    # Ranks start together. Without the lock each would compile the same code, and their writes to the index of
-    # numba's cache could file one signature's code under another.
+    # Ranks start together. Without the lock each would compile the same code.
     def in_turn(signature: Any) -> Any:
         # numba's own lock comes first: it holds that one when it asks for a kernel that another kernel calls.
         with global_compiler_lock, _lock_of(function.__module__):
@@ -40,6 +45,40 @@ def compiled(function: Function) -> Function:
 
     kernel.compile = in_turn
     return cast(Function, kernel)
+
+
+class _Entries:
+    """One kernel's cached code, in files of its own for each signature, CPU and source.
+
+    numba would number them in one index. Two machines that share the folder could then take the same number, and
+    each later run of one would load the other's code, made for another dtype or CPU.
+    """
+
+    def __init__(self, folder: str, name: str, source: bytes) -> None:
+        self._folder, self._name, self._source = folder, name, source
+
+    def load(self, key: object) -> object:
+        try:
+            return self._files(key).load(key)
+        except (OSError, EOFError, UnpicklingError):
+            return None
+
+    def save(self, key: object, code: object) -> None:
+        try:
+            files = self._files(key)
+            files.flush()  # `save` would read the index, which may be what was damaged
+            files.save(key, code)
+        except OSError as error:
+            _warn_unsaved(self._folder, error.strerror)
+
+    def _files(self, key: object) -> Any:
+        label = hashlib.sha256(repr((key, self._source, numba_version)).encode()).hexdigest()[:16]
+        return IndexDataCacheFile(self._folder, f"{self._name}.{label}", self._source)
+
+
+@cache
+def _warn_unsaved(folder: str, reason: str | None) -> None:
+    _logger.warning("Compiled CPU kernels cannot be kept in %s (%s): set NUMBA_CACHE_DIR to another", folder, reason)
 
 
 @cache

@@ -1,10 +1,13 @@
+import errno
 import importlib.util
+import os
 import sys
 import tempfile
 
 import pytest
 import torch
 from numba import config
+from numba.core.caching import IndexDataCacheFile
 
 from mindspeed_npu.backends import compiling
 
@@ -91,3 +94,45 @@ def test_no_code_is_loaded_from_a_folder_that_others_can_write_to(start, tmp_pat
     next(tmp_path.glob("mindspeed_npu-*")).chmod(0o777)
     assert start() == (0.5, 1)
     assert "NUMBA_CACHE_DIR" in caplog.text
+
+
+def test_machines_that_share_a_cache_do_not_load_each_others_code(start, tmp_path, monkeypatch):
+    """No lock reaches another machine. Here it saves a second signature while the first is being saved."""
+    path, save_data = tmp_path / "package/fresh_kernels.py", IndexDataCacheFile._save_data
+
+    def overtaken(files, name, code):
+        monkeypatch.setattr(IndexDataCacheFile, "_save_data", save_data)
+        # The other machine looked before this one's index was there.
+        with monkeypatch.context() as earlier:
+            earlier.setattr(IndexDataCacheFile, "_load_index", lambda _: {})
+            load(path).halve(3j)
+        save_data(files, name, code)
+
+    monkeypatch.setattr(IndexDataCacheFile, "_save_data", overtaken)
+    load(path).halve(3.0)
+    later = load(path).halve
+    assert later(3j) == 1.5j
+    assert later(3.0) == 1.5
+    assert not later.stats.cache_misses
+
+
+def test_a_full_disk_neither_stops_a_kernel_nor_leaves_its_old_code_in_force(start, tmp_path, monkeypatch, caplog):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    start()
+    (tmp_path / "package/fresh_kernels.py").write_text(KERNELS.replace("x / 2", "x / 4.0"))
+    with monkeypatch.context() as full:
+        full.setattr(IndexDataCacheFile, "_save_data", no_room)
+        assert start() == (0.125, 1)
+    assert "NUMBA_CACHE_DIR" in caplog.text
+    assert [start(), start()] == [(0.125, 1), (0.125, 0)]
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("length", [0, 40])
+def test_files_that_were_cut_short_are_replaced(start, tmp_path, suffix, length):
+    start()
+    for path in tmp_path.glob(f"package/__pycache__/*.{suffix}"):
+        os.truncate(path, length)
+    assert [start(), start()] == [(0.5, 1), (0.5, 0)]
