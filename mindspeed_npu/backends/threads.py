@@ -40,11 +40,18 @@ def in_parts(work: Callable[[slice], R], count: int, item_bytes: int, multiple: 
     )
     # The caller takes every part that no other thread has begun, so a busy pool cannot block it, nor one that
     # refuses work, as it does while the interpreter exits.
-    with suppress(RuntimeError):
-        for _ in range(parts - 1):
-            _pool(threads - 1).submit(_serve, waiting)
-    _serve(waiting)
-    wait(results)
+    helpers = []
+    try:
+        with suppress(RuntimeError):
+            for _ in range(parts - 1):
+                helpers.append(_pool(threads - 1).submit(_serve, waiting))
+        _serve(waiting)
+        wait(results)
+    except BaseException:
+        # An interrupt. The caller may free what `work` writes to, so no part may outlast this call.
+        waiting.clear()
+        wait([helper for helper in helpers if not helper.cancel()])
+        raise
     return [result.result() for result in results]
 
 

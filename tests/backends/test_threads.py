@@ -61,6 +61,22 @@ def test_an_error_is_raised_once_every_part_has_ended(use_threads):
     assert len(ended) == 2
 
 
+def test_no_part_outlasts_an_interrupt(use_threads):
+    use_threads(2)
+    caller, both_began, ended = threading.get_ident(), threading.Barrier(2, timeout=30), []
+
+    def work(part):
+        both_began.wait()
+        if threading.get_ident() == caller:
+            raise KeyboardInterrupt
+        time.sleep(0.2)
+        ended.append(part)
+
+    with pytest.raises(KeyboardInterrupt):
+        in_parts(work, 2, LARGE)
+    assert len(ended) == 1
+
+
 def test_several_threads_may_call_at_once_and_from_inside_a_part(use_threads):
     use_threads(2)
 
