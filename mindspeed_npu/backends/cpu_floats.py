@@ -12,6 +12,7 @@ from numba import types
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mindspeed_npu.backends.addresses import checked_address
 from mindspeed_npu.backends.tracing import Memory, Span
 from mindspeed_npu.backends.vectors import FLOAT, INT16, INT32, Value
 
@@ -31,7 +32,7 @@ def array_of(tensor: Tensor) -> Array:
     if not tensor.numel():  # it may have no address
         return np.empty(tensor.shape, _TYPE_CODES[tensor.dtype])
     interface = {"shape": tuple(tensor.shape), "typestr": f"={_TYPE_CODES[tensor.dtype]}", "version": 3}
-    owner = SimpleNamespace(tensor=tensor, __array_interface__={**interface, "data": (tensor.data_ptr(), False)})
+    owner = SimpleNamespace(tensor=tensor, __array_interface__={**interface, "data": (checked_address(tensor), False)})
     return np.asarray(owner)
 
 

@@ -17,6 +17,7 @@ from mindspeed_npu.master_weights.split import SplitMaster, flat, merge_master, 
 
 def fused_update(master: SplitMaster, grad: Tensor, state: dict[str, Any], group: dict[str, Any], among: int) -> None:
     """Takes one AdamW step on `master` and on the moments and step count in `state`."""
+    _require_moments(state, master.weight)
     settings = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
     step = kernels.AdamWStep(int(state["step"]) + 1, *map(float, settings))
     grad = flat(grad)
@@ -24,6 +25,11 @@ def fused_update(master: SplitMaster, grad: Tensor, state: dict[str, Any], group
     for span, exp_avg, exp_avg_sq in moment_pieces(state, among):
         kernels.adamw(*master.part(span), grad[span].to(dtype), exp_avg, exp_avg_sq, step)
     state["step"] = state["step"] + 1
+
+
+def _require_moments(state: dict[str, Any], weight: Tensor) -> None:
+    for name in MOMENTS:
+        checks.require_moment(name, state[name], weight)
 
 
 class MasterAdamW(torch.optim.Optimizer):
@@ -71,6 +77,9 @@ class MasterAdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             checks.require_group(group)
         work = [(group, p, checks.checked_gradient(p)) for group in self.param_groups for p in group["params"]]
+        for _, param, grad in work:
+            if grad is not None and self.state.get(param):
+                _require_moments(self.state[param], param)
         among = elements_of(self)
         for group, param, grad in work:
             if grad is not None:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_npu.backends.addresses import checked_address
+
 STATE_VERSION = 1
 _NON_NEGATIVE_SETTINGS = ("lr", "eps", "weight_decay")
 _GRADIENT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -47,7 +49,19 @@ def checked_gradient(param: Tensor) -> Tensor | None:
                 f"{name} is {tuple(grad.shape)} on {grad.device}, "
                 f"but its parameter is {tuple(param.shape)} on {param.device}"
             )
+        checked_address(param, "a parameter")
+        checked_address(grad, name)
     return grad
+
+
+def require_moment(name: str, moment: Any, weight: Tensor) -> None:
+    """The kernels trust their operands' lengths, and a parameter's `data` can be replaced between steps."""
+    dtype = getattr(moment, "dtype", torch.float32)
+    if (moment.shape.numel(), dtype, moment.device) != (weight.numel(), torch.float32, weight.device):
+        raise ValueError(
+            f"{name} is {moment.shape.numel()} of {dtype} on {moment.device}, but its parameter needs "
+            f"{weight.numel()} of torch.float32 on {weight.device}: was one resized or moved after a step?"
+        )
 
 
 def require_saved(name: str, value: object, shape: tuple[int, ...]) -> None:

@@ -14,6 +14,7 @@ from numba.extending import intrinsic, models, register_model
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mindspeed_npu.backends.addresses import checked_address
 from mindspeed_npu.backends.codec.cpu_instructions import BYTE, GROUP, WORD, Generic, Value, instructions_for
 
 Bytes = NDArray[np.uint8]
@@ -185,11 +186,7 @@ def _under_top_bit(cpu: Generic, top: Value, rest: Value) -> Value:
 
 def memory_of(tensor: Tensor) -> tuple[int, int]:
     """The arguments of `bytes_at` for a contiguous tensor on the CPU, which is not empty."""
-    address = tensor.data_ptr()
-    # Wrappers such as DTensor, and fake tensors, describe memory that starts at address 0.
-    if address == tensor.storage_offset() * tensor.itemsize:
-        raise ValueError(f"tensor must hold its own data, which this {type(tensor).__name__} does not")
-    return address, tensor.nbytes
+    return checked_address(tensor), tensor.nbytes
 
 
 @intrinsic  # type: ignore[untyped-decorator]
