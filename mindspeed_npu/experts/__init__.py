@@ -32,10 +32,10 @@ def grouped_mlp(
     the device; its values are checked only on the host. An expert with no tokens gets zero gradients.
 
     `recompute` frees the [T, F] activation until backward and changes no bit. There is no second derivative.
-    Under autocast the matmuls narrow, as torch's do.
+    Under autocast the matmuls narrow, and their operands' dtypes may differ, as for torch's.
     """
-    check_arguments(tokens, w1, w2, tokens_per_expert, probs, activation)
     tokens, w1, w2 = map(autocast, (tokens, w1, w2))
+    check_arguments(tokens, w1, w2, tokens_per_expert, probs, activation)
     matmuls = PlainMatmuls(tokens_per_expert)
     fc1, fc2 = Projection(w1, matmuls), Projection(w2, matmuls)
     return observed_run_mlp(tokens, probs, fc1, fc2, activation, recompute, tokens_per_expert)

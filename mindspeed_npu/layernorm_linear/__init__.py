@@ -30,6 +30,9 @@ def norm_linear(
     same shapes. `recompute` frees the normed rows until backward, and changes no bit.
     """
     check_arguments(x, norm_weight, norm_bias, weight, bias, norm, eps, group, sequence_parallel)
+    if norm_weight.dtype != x.dtype:
+        # Only under autocast. The kernels take a gain in the rows' dtype, or in fp32.
+        norm_weight = norm_weight.float()
     kind = NormKind(norm == "layer", float(eps), bool(zero_centered_gamma))
     plan = LinearPlan.over(group, sequence_parallel)
     return norm_then_linear(x, norm_weight, norm_bias, weight, bias, kind, plan, recompute)

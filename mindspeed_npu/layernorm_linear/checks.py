@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_npu.layernorm_linear.plan import is_autocast
+
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -31,7 +33,7 @@ def check_arguments(
             raise ValueError(f"{name} must be dense, not {tensor.layout}")
         if tensor.dtype not in _DTYPES:
             raise ValueError(f"{name} must be bfloat16, float16, float32 or float64, not {tensor.dtype}")
-        if (tensor.dtype, tensor.device) != (x.dtype, x.device):
+        if tensor.device != x.device or not (tensor.dtype == x.dtype or (is_autocast(x) and is_autocast(tensor))):
             raise ValueError(f"{name} must be {x.dtype} on {x.device} like x, not {tensor.dtype} on {tensor.device}")
 
     if x.dim() == 0:

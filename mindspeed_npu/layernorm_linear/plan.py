@@ -46,12 +46,17 @@ class LinearPlan(NamedTuple):
         return cls(group if parallel else None, parallel and bool(sequence_parallel), **choices)
 
 
-def autocast(operand: Tensor) -> Tensor:
-    """Casts as `F.linear` would under `torch.autocast`, but where autograd sees it."""
+def is_autocast(operand: object) -> bool:
+    """Whether `torch.autocast` is on, and would cast this for a matmul."""
+    if not isinstance(operand, Tensor) or operand.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return False
     device = operand.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and operand.dtype != torch.float64:
-        return operand.to(torch.get_autocast_dtype(device))
-    return operand
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def autocast(operand: Tensor) -> Tensor:
+    """Casts as `F.linear` would under `torch.autocast`, but where autograd sees it. It takes unchecked arguments."""
+    return operand.to(torch.get_autocast_dtype(operand.device.type)) if is_autocast(operand) else operand
 
 
 def weight_gradient(matmuls: DenseMatmuls, x: Tensor, grad: Tensor, parameter: Tensor | None) -> Tensor | None:

@@ -32,7 +32,7 @@ def grouped_mlp(
     counts = tokens_per_expert.tolist()
     inner = _activate(_project(tokens, w1, counts), activation)
     if probs is not None:
-        inner = (inner * probs[:, None]).to(tokens.dtype)
+        inner = (inner * probs[:, None]).to(inner.dtype)
     return _project(inner, w2, counts)
 
 

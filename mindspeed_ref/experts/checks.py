@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mindspeed_ref.autocast import dtypes_that_go_with
+
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PROJECTIONS = {"swiglu": 2, "geglu": 2, "gelu": 1, "squared_relu": 1}
 
@@ -14,14 +16,14 @@ def check_arguments(
     if not isinstance(activation, str) or activation not in _PROJECTIONS:
         raise ValueError(f"activation must be one of {list(_PROJECTIONS)}, not {activation!r}")
     _require("tokens", tokens, (None, None), _FLOATS, None)
-    rows, hidden = tokens.shape
-    _require("w1", w1, (None, hidden, None), (tokens.dtype,), {tokens.device})
+    (rows, hidden), dtypes = tokens.shape, dtypes_that_go_with(tokens)
+    _require("w1", w1, (None, hidden, None), dtypes, {tokens.device})
     experts, _, projected = w1.shape
     if experts == 0:
         raise ValueError("w1 must hold at least one expert")
     if projected % _PROJECTIONS[activation]:
         raise ValueError(f"w1 must have an even last axis for {activation}, not {projected}")
-    _require("w2", w2, (experts, projected // _PROJECTIONS[activation], hidden), (tokens.dtype,), {tokens.device})
+    _require("w2", w2, (experts, projected // _PROJECTIONS[activation], hidden), dtypes, {tokens.device})
     _require("tokens_per_expert", tokens_per_expert, (experts,), (torch.int64,), {tokens.device, torch.device("cpu")})
     if tokens_per_expert.is_cpu:
         counts = tokens_per_expert.tolist()

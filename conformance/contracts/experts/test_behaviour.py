@@ -113,15 +113,26 @@ def test_the_gradient_of_a_sum(subject):
 
 @contract("experts", "grouped_mlp", ours=True, devices=["cpu"])
 @pytest.mark.parametrize("recompute", [False, True])
-def test_under_autocast_the_matmuls_narrow_as_the_formulas_do(subject, recompute):
+@pytest.mark.parametrize("narrow", [None, "tokens", "w1", "w2"])
+def test_under_autocast_the_matmuls_narrow_as_the_formulas_do(subject, narrow, recompute):
+    """The dtypes may be mixed: an earlier linear map hands over 16-bit tokens, and the weights are fp32."""
     case = Call(SKEWED, recompute=recompute)
-    wide = {name: tensor.float() for name, tensor in case.inputs().items()}
+    mixed = {name: tensor if name == narrow else tensor.float() for name, tensor in case.inputs().items()}
     ours, formula = (
-        differentiate(torch.autocast("cpu", case.dtype)(case.bind(package)), wide, case.upstream())
+        differentiate(torch.autocast("cpu", case.dtype)(case.bind(package)), mixed, case.upstream())
         for package in (subject.impl, mindspeed_ref)
     )
     for name, expected in case.run(subject).items():
         assert_identical(name, ours[name], expected.to(formula[name].dtype))
+
+
+@contract("experts", "grouped_mlp", ours=True, devices=["cpu"])
+@pytest.mark.parametrize(("name", "spoil"), [("w1", torch.Tensor.double), ("w2", torch.Tensor.int), ("tokens", list)])
+def test_what_autocast_leaves_alone_is_still_refused(subject, name, spoil):
+    case = Call(SKEWED)
+    inputs = {**case.inputs(), name: spoil(case.inputs()[name])}
+    with torch.autocast("cpu", case.dtype):
+        assert_same_error(subject, name, lambda package: case.bind(package)(**inputs))
 
 
 @contract("experts", "grouped_mlp", ours=True, devices=["cpu"], depth="default")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mindspeed_ref
-from conformance.compare import assert_identical, assert_same_error, assert_saving
+from conformance.compare import assert_identical, assert_same_error, assert_saving, assert_within
 from conformance.contract import contract
 from conformance.contracts.norm_linear.cases import FEATURE, Case, cases, with_each_norm
 from conformance.contracts.reuse import check_evaluation, check_reuse, gradients_of_a_sum
@@ -93,6 +93,29 @@ def test_inputs_whose_sign_is_pending(subject):
     case = Case(norm="layer", dtype=torch.float32)
     pending = {name: torch._neg_view(-tensor) for name, tensor in case.inputs().items()}
     assert_identical("output", case.operator(subject.impl)(**pending), case.run(subject.impl)["output"])
+
+
+@contract(FEATURE, "norm_linear", ours=True)
+@pytest.mark.parametrize("case", EACH_PATH, ids=["rms", "layer"])
+@pytest.mark.parametrize("narrow", ["x", "norm_weight", "weight"])
+def test_under_autocast_the_dtypes_may_be_mixed(subject, case, narrow):
+    """An earlier linear map hands over a 16-bit x, and the parameters are fp32."""
+    case = replace(case, absent=("norm_bias",) if case.norm == "rms" else ())
+    mixed = {name: t if t is None or name == narrow else t.float() for name, t in case.inputs().items()}
+    ours, formula = (
+        differentiate(torch.autocast(device.type, case.dtype)(case.operator(package)), mixed, case.upstream(), device)
+        for package, device in ((subject.impl, subject.device), (mindspeed_ref, torch.device("cpu")))
+    )
+    bounds = case.bounds()
+    for name, exact in case.oracle().items():
+        assert_within(name, ours[name], exact, bounds[name], formula[name].dtype)
+
+
+@contract(FEATURE, "norm_linear", ours=True, devices=["cpu"])
+def test_what_autocast_leaves_alone_is_still_refused(subject):
+    inputs = {**Case().inputs(), "weight": Case().inputs()["weight"].double()}
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same_error(subject, "weight", lambda package: package.norm_linear(**inputs))
 
 
 def kept_bytes(subject, package, case):

@@ -1,5 +1,6 @@
-"""The norms in torch operators. Rows are [M, K], may be strided or empty, and share the parameters' dtype.
+"""The norms in torch operators. Rows are [M, K], and may be strided or empty.
 
+The weight has their dtype or is fp32. Under autocast, the bias may have any dtype.
 "Wide" is fp32, or fp64 for fp64 rows. All arithmetic is wide, and a result in the rows' dtype is rounded once.
 """
 
