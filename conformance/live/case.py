@@ -52,7 +52,7 @@ class Case:
         try:
             fields = json.loads(text)
             return cls(str(fields["operator"]), dict(fields["settings"]), tensors, dict(fields["origin"]))
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise CaseError(f"its description is not that of a case ({error!r})") from None
 
 

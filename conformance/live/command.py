@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> int:
     # These load torch, which must not look for a device here: this process only drives the ranks.
     with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
         from conformance.live.case import Case, CaseError
-        from conformance.live.replay import judge_recorded, operator_of
+        from conformance.live.replay import judge_recorded, operator_of, require_replayable
     try:
         case = Case.read(options.file)
         recorded, needs = judge_recorded(case), operator_of(case).needs
@@ -44,6 +44,7 @@ def main(arguments: Sequence[str]) -> int:
         if not needs:
             print("Replicas are compared, not computed, so the recorded verdict stands.")
             return int(bool(recorded.mismatches))
+        require_replayable(case)
         verdicts = _replay(case, device, options)
     except CaseError as error:
         print(f"{_NAME}: {options.file}: {error}", file=sys.stderr)

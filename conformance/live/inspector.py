@@ -70,14 +70,14 @@ class Inspector:
         self.counts[row].passed_over[reason] += 1
 
     def guarded(self, row: str, work: Callable[..., object]) -> Callable[..., None]:
-        """`work` as the run may call it: outside autograd and any dispatch mode, and never raising."""
+        """`work` as the run may call it: outside autograd, autocast and any dispatch mode, and never raising."""
 
         def run(*arguments: Any) -> None:
             with self.lock:
                 if not self.active:
                     return
                 try:
-                    with torch.no_grad(), _disable_current_modes():
+                    with torch.no_grad(), torch._C._DisableAutocast(), _disable_current_modes():
                         work(*arguments)
                 except Exception as error:  # noqa: BLE001 - a failed check must not end an expensive run
                     self.pass_over(row, f"the check itself failed with {type(error).__name__}")

@@ -59,17 +59,18 @@ def _paths() -> dict[int, tuple[str, Module]]:
     modules = [module for module in instances(Module) if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in module.children()}
     paths: dict[int, tuple[str, Module]] = {}
-
-    def visit(module: Module, path: str) -> None:
-        if isinstance(number := vars(module).get("layer_number"), int) and "[layer " not in path:
-            path = f"{path}[layer {number}]"
-        if id(module) not in paths:
-            paths[id(module)] = path, module
-            for name, child in module.named_children():
-                # Wrappers for data parallelism and 16 bits hold the model as `module`.
-                visit(child, type(child).__name__ if name == "module" and "." not in path else f"{path}.{name}")
-
     for root in modules:
         if id(root) not in children:
-            visit(root, type(root).__name__)
+            _visit(root, type(root).__name__, paths)
     return paths
+
+
+def _visit(module: Module, path: str, paths: dict[int, tuple[str, Module]]) -> None:
+    """As a closure this would be a cycle, and keep every model alive until the next collection."""
+    if isinstance(number := vars(module).get("layer_number"), int) and "[layer " not in path:
+        path = f"{path}[layer {number}]"
+    if id(module) not in paths:
+        paths[id(module)] = path, module
+        for name, child in module.named_children():
+            # Wrappers for data parallelism and 16 bits hold the model as `module`.
+            _visit(child, type(child).__name__ if name == "module" and "." not in path else f"{path}.{name}", paths)

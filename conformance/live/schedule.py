@@ -1,5 +1,7 @@
 """Counts training steps with no help from the script, and picks the call of each operator that is checked."""
 
+import sys
+import traceback
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -24,6 +26,7 @@ class Schedule:
         self._turns: defaultdict[str, _Turn] = defaultdict(_Turn)
         self._stepped: set[int] = set()
         self._depth = 0
+        self._outermost, self._its_frames = 0, 0
 
     @property
     def finished_steps(self) -> int:
@@ -37,9 +40,14 @@ class Schedule:
 
     def optimizer_begins(self, optimizer: object) -> bool:
         """Returns whether this is the step's first optimizer. Those that step inside another do not count."""
+        frames = sum(1 for _ in traceback.walk_stack(sys._getframe()))
+        # It would be deeper in the stack if it ran inside its own `step()`, so that one has raised.
+        if id(optimizer) == self._outermost and frames <= self._its_frames:
+            self._depth = 0
         self._depth += 1
         if self._depth > 1:
             return False
+        self._outermost, self._its_frames = id(optimizer), frames
         if id(optimizer) in self._stepped:
             self._advance()
         self._stepped.add(id(optimizer))

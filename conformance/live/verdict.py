@@ -64,8 +64,13 @@ class JudgingThread(threading.Thread):
             self._error = error
 
     def verdict(self) -> Verdict:
-        self.start()
-        self.join()
+        try:
+            self.start()
+        except RuntimeError:
+            # Python 3.12 starts no thread at exit, when the last step's replicas are compared.
+            self.run()
+        else:
+            self.join()
         if self._error is not None:
             raise self._error
         return self._verdict

@@ -3,7 +3,6 @@
 import atexit
 import copy
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from os import PathLike
@@ -20,7 +19,7 @@ from conformance.live.inspector import Inspector
 from conformance.live.operators import codec, experts, masters, norm_linear
 from conformance.live.operators.replicas import Replicas
 from conformance.live.schedule import Schedule
-from conformance.live.verdict import JudgingThread
+from mindspeed_npu.eager import eager
 from mindspeed_npu.observers import Call
 
 # These run only in a model's forward pass, so after an optimizer they begin the next step.
@@ -120,24 +119,19 @@ class Watch:
         self._before_optimizer(call.arguments["optimizer"])
         call.after(self._after_optimizer)
 
+    @eager
     def _before_optimizer(self, optimizer: object, *_: Any) -> None:
-        if _is_the_runs():
-            with self._inspector.lock:
-                if self._schedule.optimizer_begins(optimizer):
-                    self._inspector.find_rank()
-                    if isinstance(optimizer, torch.optim.Optimizer):
-                        self._replicas.on_torch_step()
+        with self._inspector.lock:
+            if self._schedule.optimizer_begins(optimizer):
+                self._inspector.find_rank()
+                if isinstance(optimizer, torch.optim.Optimizer):
+                    self._replicas.on_torch_step()
 
+    @eager
     def _after_optimizer(self, *_: Any) -> None:
-        if _is_the_runs():
-            with self._inspector.lock:
-                if self._schedule.optimizer_ends():
-                    self._replicas.compare()
-
-
-def _is_the_runs() -> bool:
-    """The reference's AdamW is an optimizer too."""
-    return not isinstance(threading.current_thread(), JudgingThread)
+        with self._inspector.lock:
+            if self._schedule.optimizer_ends():
+                self._replicas.compare()
 
 
 def _require_count(name: str, value: object, least: int) -> None:

@@ -13,7 +13,7 @@ from conformance.live.case import Case
 from conformance.live.replay import judge_recorded, judge_replayed
 from conformance.live.verdict import NOT_FINITE
 from mindspeed_npu.backends import portable_only
-from tests.watch.workload import FAULTS, Experts, Net, Projection, also_emulated, batch, train
+from tests.watch.workload import FAULTS, Experts, Net, Projection, also_emulated, batch, planted, train
 
 MODEL = {"grouped_mlp", "grouped_mlp gradients", "norm_linear", "norm_linear gradients"}
 ON_ONE_RANK = {*MODEL, "compress", "compress_activations", "split_master", "merge_master", "MasterAdamW"}
@@ -109,12 +109,48 @@ def test_steps_that_overflow_raise_no_alarm(watch, subject, dtype, special, wher
         assert watching.counts["norm_linear gradients"].passed_over[NOT_FINITE]
 
 
-def test_autocast_is_judged_and_replayed_in_its_own_dtype(watch, subject):
-    net = Net().to(subject.device)
-    with watch(record=True, keep=1) as watching, torch.autocast(subject.device.type, torch.bfloat16):
-        net.experts(net.projection(batch(subject.device, torch.float32)).float()).sum().backward()
+@pytest.mark.parametrize(
+    ("x", "params", "narrow"),
+    [
+        (torch.float32, torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float32, torch.bfloat16),
+        (torch.float32, torch.bfloat16, torch.bfloat16),
+        (torch.bfloat16, torch.bfloat16, torch.float16),
+    ],
+)
+def test_autocast_is_judged_and_replayed_in_its_own_dtype(watch, subject, x, params, narrow):
+    torch.manual_seed(0)
+    net = Net(recompute=True).to(subject.device, params)
+    with watch(record=True, keep=1) as watching, torch.autocast(subject.device.type, narrow):
+        net.experts(net.projection(batch(subject.device, x))).sum().backward()
     assert checked(watching) >= MODEL
     assert not any(judge_replayed(subject, Case.read(path)).mismatches for path in watching.files)
+
+
+@pytest.mark.parametrize(("kernel", "row"), [("experts.activate", "grouped_mlp"), ("norm.forward", "norm_linear")])
+def test_a_kernel_that_is_wrong_only_when_it_recomputes_is_caught(watch, subject, caplog, kernel, row):
+    def in_backward(result, *_):
+        if torch._C._current_graph_task_id() != -1:
+            (result[0] if isinstance(result, tuple) else result).mul_(1.1)
+
+    with planted(kernel, in_backward):
+        with watch() as watching:
+            train(1, subject.device, recompute=True)
+        assert judge_replayed(subject, Case.read(watching.files[0])).mismatches
+    assert watching.mismatches == watching.counts[f"{row} gradients"].mismatches == 1
+    assert ": the recomputed " in caplog.text
+
+
+def test_a_saved_tensor_that_is_changed_behind_autograds_back_raises_no_alarm(watch):
+    """Backward sees the changed values, with compression as without."""
+    with watch() as watching:
+        with mindspeed_npu.compress_activations():
+            hidden = batch().relu()
+            hidden.data.clamp_(max=0.5)
+            loss = hidden.sum()
+            del hidden
+        loss.backward()
+    assert checked(watching) == {"compress", "compress_activations"}
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -96,6 +96,16 @@ def with_fields(**changes):
     return lambda path: path.write_bytes(replace(Case.read(EXPERTS), **changes).to_bytes())
 
 
+def edited(operator, tensors=(), **settings):
+    def write(path):
+        case = Case.read(VERSION_1 / f"{operator}.safetensors")
+        case.settings.update(settings)
+        case.tensors.update(tensors)
+        path.write_bytes(case.to_bytes())
+
+    return write
+
+
 def flip_a_bit(path):
     data = bytearray(EXPERTS.read_bytes())
     data[-100] ^= 1
@@ -116,6 +126,15 @@ BAD_FILES = {
     "no description": (with_fields(settings=None), "is not that of a case"),
     "no tensors": (with_fields(tensors={}), "does not hold a grouped_mlp case"),
     "nothing to compare": (with_fields(operator="replicas", tensors={}), "nothing to judge"),
+    "huge tensor": (edited("compress", shape=[1 << 20, 1 << 30]), "GiB of memory"),
+    "huge master": (edited("MasterAdamW", count=1 << 50), "GiB of memory"),
+    "huge experts": (edited("grouped_mlp", w2_shape=[1 << 40, 40, 48]), "GiB of memory"),
+    "huge linear map": (edited("norm_linear", outputs=1 << 50), "GiB of memory"),
+    "negative size": (edited("compress", shape=[-1, 1 << 50]), "shape must hold whole numbers"),
+    "huge window": (edited("compress", windows=[[0, 1 << 50]]), "windows are larger than a sample"),
+    "many projections": (edited("grouped_mlp", w1_shape=[5, 48, 4000]), "w1_shape does not fit"),
+    "many columns": (edited("norm", input_columns=[0] * 1000), "input_columns is larger than a sample"),
+    "many rows": (edited("norm", {"x": torch.ones(1000, 1)}), "x is larger than a sample"),
 }
 
 
@@ -127,6 +146,14 @@ def test_a_bad_file_exits_2_and_says_why(tmp_path, capsys, kind):
     error = capsys.readouterr().err
     assert error.startswith(f"mindspeed-verify replay: {path}: ")
     assert cause in error
+
+
+def test_a_call_that_is_too_large_for_this_machine_still_shows_its_recorded_verdict(replay):
+    with mock.patch("psutil.virtual_memory", return_value=mock.Mock(available=1000)):
+        status, output = replay(EXPERTS, "--device", "cpu")
+    assert status == 2
+    assert "as recorded on cpu: MISMATCH" in output
+    assert "GiB of memory" in output
 
 
 @pytest.mark.parametrize(

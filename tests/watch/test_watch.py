@@ -1,13 +1,16 @@
 """When a watch checks, what it tells, and what it survives."""
 
 import errno
+import gc
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import conformance
 import mindspeed_npu
@@ -58,6 +61,55 @@ def test_steps_are_counted_however_the_script_steps(watch, style):
                 optimizer.step()
     assert watching.steps == 4 + (style == "one raises")
     assert watching.counts["norm_linear"].checks == 4
+
+
+def test_checks_go_on_after_an_optimizer_has_raised_though_no_other_operator_runs(watch):
+    param = batch()
+    param.grad = torch.ones_like(param)
+    optimizer = mindspeed_npu.MasterAdamW([param])
+    with watch() as watching:
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        for _ in range(3):
+            optimizer.step()
+    assert (watching.steps, watching.counts["MasterAdamW"].checks) == (4, 3)
+
+
+def test_the_scripts_own_optimizer_hooks_see_only_its_own_steps(watch):
+    stepped = []
+    with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.append(type(optimizer))), watch():
+        train(2)
+    assert stepped == [mindspeed_npu.MasterAdamW] * 2
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_a_compiled_optimizer_is_counted_and_the_watch_is_not_traced(watch):
+    param = torch.ones(4, requires_grad=True)
+    param.grad = torch.ones(4)
+    with torch.compiler.set_stance("default"), watch() as watching:
+        step = torch.compile(torch.optim.SGD([param]).step, backend="eager")
+        for _ in range(3):
+            step()
+    assert watching.steps == 3
+
+
+def test_naming_a_module_keeps_no_model_alive(watch, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with watch(record=True) as watching:
+        layer = Projection("rms").bfloat16()
+        layer(batch()).sum().backward()
+        weight = weakref.ref(layer.weight)
+        del layer
+        assert weight() is None
+    assert origins(watching, "norm_linear", "module") == ["Projection"]
+
+
+def test_bits_are_compared_where_no_thread_can_start(watch):
+    """As at exit on Python 3.12, when the last step's replicas are compared."""
+    with mock.patch("threading.Thread.start", side_effect=RuntimeError), watch() as watching:
+        mindspeed_npu.split_master(torch.ones(9))
+    assert watching.counts["split_master"].checks == 1
 
 
 def test_without_an_optimizer_calls_stand_in_for_steps(watch):

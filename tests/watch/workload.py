@@ -16,15 +16,16 @@ also_emulated = pytest.mark.parametrize("run_on", ["default", pytest.param("emul
 
 
 class Projection(Module):
-    def __init__(self, norm):
+    def __init__(self, norm, recompute=False):
         super().__init__()
-        self.norm = norm
+        self.norm, self.recompute = norm, recompute
         self.gain, self.shift = Parameter(1 + torch.randn(HIDDEN) / 4), Parameter(torch.randn(HIDDEN) / 4)
         self.weight, self.bias = Parameter(torch.randn(HIDDEN, HIDDEN) / 7), Parameter(torch.randn(HIDDEN) / 4)
 
     def forward(self, x):
         shift = self.shift if self.norm == "layer" else None
-        return mindspeed_npu.norm_linear(x, self.gain, shift, self.weight, self.bias, norm=self.norm)
+        options = {"norm": self.norm, "recompute": self.recompute}
+        return mindspeed_npu.norm_linear(x, self.gain, shift, self.weight, self.bias, **options)
 
 
 class Experts(Module):
@@ -43,7 +44,7 @@ class Experts(Module):
 class Net(Module):
     def __init__(self, norm="layer", activation="swiglu", recompute=False):
         super().__init__()
-        self.projection, self.experts = Projection(norm), Experts(activation, recompute)
+        self.projection, self.experts = Projection(norm, recompute), Experts(activation, recompute)
 
     def forward(self, x):
         with mindspeed_npu.compress_activations():

@@ -42,10 +42,19 @@ class RoundTrips:
             self._send("compress", tensor, compressed)
 
         inspector, tensor = self._inspector, call.arguments["tensor"]
+        if self._storages:
+            inspector.guarded("compress_activations", self._sample_again)(tensor)
         # The codec has yet to refuse bad arguments.
         if isinstance(tensor, Tensor) and inspector.wants("compress", tensor.device) and tensor.numel():
             inspector.schedule.taken("compress")
             call.after(inspector.guarded("compress", note))
+
+    def _sample_again(self, coded: object) -> None:
+        """Until a saved tensor is coded, its holder may change it through `.data`, and backward must see that."""
+        address = coded.untyped_storage()._cdata if isinstance(coded, Tensor) else None
+        for view in [view for view, storage in self._storages.items() if storage.cdata == address]:
+            case = self._sent[view].case
+            case.tensors["values"] = sampling.take_windows(view.alias, case.settings["windows"])
 
     def _on_save(self, call: Call) -> None:
         def note(view: Any) -> None:
@@ -83,6 +92,10 @@ class RoundTrips:
 
 def judge(case: Case, verdict: Verdict) -> None:
     verdict.identical("the restored values", case.tensors["restored"], case.tensors["values"])
+
+
+def nbytes(case: Case) -> int:
+    return int(prod(case.settings["shape"])) * case.tensors["values"].itemsize
 
 
 def inputs(case: Case) -> dict[str, Tensor]:

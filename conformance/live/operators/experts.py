@@ -5,6 +5,7 @@ Shapes: R sampled rows, S sampled experts, H hidden width, F inner width, J samp
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from random import Random
 from typing import Any
 
@@ -17,7 +18,7 @@ from conformance.differentiate import differentiate, differentiate_exactly
 from conformance.live import names, sampling
 from conformance.live.case import Case
 from conformance.live.inspector import Inspector
-from conformance.live.operators.products import Axes, Stages, judge_map, judge_wgrad, runs_of, wanted
+from conformance.live.operators.products import Axes, Stages, judge_map, judge_wgrad, recomputed_rows, runs_of, wanted
 from conformance.live.verdict import Verdict
 from conformance.subject import Subject
 from mindspeed_npu.observers import Call
@@ -137,6 +138,10 @@ def judge_gradients(case: Case, verdict: Verdict) -> None:
     inner_grad = tensors.get("fc2.dgrad.result")
     if inner_grad is not None and verdict.can_judge(hidden, tensors.get("probs"), inner_grad):
         oracle, bounds = _exact_activation(case, inner_grad)
+        if (again := recomputed_rows(case, "fc2")) is not None:
+            inner = case.settings["inner_columns"]
+            exact, bound = oracle["w2.grad"][0][inner].t(), bounds["w2.grad"][0][inner].transposed()
+            verdict.within("the recomputed activation", again, exact, bound, like=hidden)
         if (grad := tensors.get("fc1.dgrad.left", tensors.get("fc1.grad"))) is not None:
             verdict.within("activation.backward", grad, oracle["w1.grad"][0], bounds["w1.grad"][0], like=hidden)
         if (grad := tensors.get("probs.grad")) is not None:
@@ -152,6 +157,13 @@ def _places(case: Case) -> dict[str, tuple[Any, ...]]:
     inner, projected = torch.tensor(settings["inner_columns"]), torch.tensor(_projected(settings))
     rows = dict.fromkeys(("tokens", "probs", "upstream", "output"), (torch.tensor(settings["rows"]),))
     return {**rows, "w1": (experts, hidden[:, None], projected), "w2": (experts, inner[:, None], hidden)}
+
+
+def nbytes(case: Case) -> int:
+    w1, w2, rows = case.settings["w1_shape"], case.settings["w2_shape"], sum(case.settings["counts"])
+    if w1[2] > 2 * w2[1]:
+        raise ValueError("w1_shape does not fit w2_shape")
+    return int(prod(w1) + prod(w2) + rows * (2 * case.tensors["tokens"].shape[1] + w1[2])) * case.tensors["w1"].itemsize
 
 
 def inputs(case: Case) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Split, merge and the one-pass AdamW, on a few windows of one piece of one parameter or buffer."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -100,9 +101,14 @@ def _judge_step(
     param.grad = exact["grad"].value
     oracle = mindspeed_ref.MasterAdamW([param], **settings["group"])
     oracle.state[param] = {"step": settings["step"] - 1, "exp_avg": first.value, "exp_avg_sq": second.value}
-    oracle.step()
+    # Past torch's wrapper, which would call the run's optimizer hooks, and the watch's own.
+    inspect.unwrap(mindspeed_ref.MasterAdamW.step)(oracle)
     for name, bound in zip(("master", *_MOMENTS), (master, *moments), strict=True):
         verdict.within(name, after[name], oracle.state[param][name], bound, like=before["master"])
+
+
+def nbytes(case: Case) -> int:
+    return int(case.settings["count"]) * torch.float32.itemsize * (4 if case.operator == "MasterAdamW" else 1)
 
 
 def inputs(case: Case) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from conformance.differentiate import differentiate, differentiate_exactly
 from conformance.live import names, sampling
 from conformance.live.case import Case
 from conformance.live.inspector import Inspector
-from conformance.live.operators.products import QUANTIZED, Axes, Stages, judge_map, judge_wgrad, wanted
+from conformance.live.operators.products import QUANTIZED, Axes, Stages, judge_map, judge_wgrad, recomputed_rows, wanted
 from conformance.live.verdict import Verdict
 from conformance.subject import Subject
 from mindspeed_npu.observers import Call
@@ -112,6 +112,15 @@ def _picker(case: Case) -> Tensor:
     return picked.to(case.tensors["output"].dtype)
 
 
+def _judge_norm(case: Case, verdict: Verdict, name: str, actual: Tensor) -> None:
+    x, output = case.tensors["x"], case.tensors["output"]
+    norm = {part: case.tensors.get(part) for part in _NORM_INPUTS}
+    oracle, bounds = _exact(case, {**norm, "weight": _picker(case)}, x.new_zeros(actual.shape))
+    # Autocast rounds the normed rows once more, and its dtype may be the finer one.
+    bound = bounds["output"] if output.dtype == x.dtype else bounds["output"].rounded(output.dtype)
+    verdict.within(name, actual, oracle["output"], bound, like=output)
+
+
 def judge_forward(case: Case, verdict: Verdict) -> None:
     tensors, output = case.tensors, case.tensors["output"]
     norm = {name: tensors.get(name) for name in _NORM_INPUTS}
@@ -119,9 +128,7 @@ def judge_forward(case: Case, verdict: Verdict) -> None:
     if not verdict.can_judge(*norm.values()):
         return
     if alone or normed is not None:
-        actual = output if normed is None else normed[:, case.settings["input_columns"]]
-        oracle, bounds = _exact(case, {**norm, "weight": _picker(case)}, output.new_zeros(actual.shape))
-        verdict.within("norm", actual, oracle["output"], bounds["output"], like=output)
+        _judge_norm(case, verdict, "norm", output if normed is None else normed[:, case.settings["input_columns"]])
     judge_map(case, verdict, "linear.forward")
     if case.settings["quantized"]:
         verdict.passed_over.add(QUANTIZED)
@@ -139,6 +146,8 @@ def judge_gradients(case: Case, verdict: Verdict) -> None:
     judge_map(case, verdict, "linear.dgrad")
     judge_wgrad(case, verdict, "linear.wgrad")
     norm = {name: tensors.get(name) for name in _NORM_INPUTS}
+    if (again := recomputed_rows(case, "linear")) is not None and verdict.can_judge(*norm.values()):
+        _judge_norm(case, verdict, "the recomputed norm", again)
     if "x.grad" in tensors and verdict.can_judge(*norm.values(), tensors["normed.grad"]):
         # With the identity as upstream gradient, the weight is the gradient of the normed rows.
         oracle, bounds = _exact(case, {**norm, "weight": tensors["normed.grad"]}, torch.eye(len(x), dtype=x.dtype))
@@ -171,6 +180,17 @@ def _places(case: Case) -> dict[str, tuple[Any, ...]]:
     return {"x": (rows,), "norm_weight": (...,), "norm_bias": (...,), **linear}
 
 
+def _dtype(case: Case) -> torch.dtype:
+    """That of the rebuilt inputs. Where autocast had mixed them, fp32 holds them all."""
+    dtypes = {case.tensors[name].dtype for name in (*_NORM_INPUTS, "output") if name in case.tensors}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+
+def nbytes(case: Case) -> int:
+    rows, width, outputs = sum(case.settings["counts"]), case.tensors["x"].shape[1], case.settings["outputs"]
+    return int(rows * (width + outputs) + outputs * width) * _dtype(case).itemsize
+
+
 def inputs(case: Case) -> dict[str, Tensor]:
     """The call at its real size, on one rank. Other rows repeat the sample; other weights and gradients are zero."""
     settings, tensors, places = case.settings, case.tensors, _places(case)
@@ -178,7 +198,7 @@ def inputs(case: Case) -> dict[str, Tensor]:
     arrived = None if arrived is None else arrived[:, settings["output_columns"]]
     parts = {"weight": _picker(case), "upstream": sampling.upstream_like(arrived, tensors["output"])}
     parts |= {name: tensors[name].nan_to_num(0, 0, 0) for name in _INPUTS if name in tensors}
-    (count,), x, outputs = settings["counts"], parts["x"], settings["outputs"]
+    (count,), x, outputs = settings["counts"], parts["x"].to(_dtype(case)), settings["outputs"]
     shapes = {"weight": (outputs, x.shape[1]), "bias": (outputs,), "upstream": (count, outputs)}
     given = {"x": x[torch.arange(count) % len(x)]}
     for name, part in parts.items():

@@ -175,6 +175,17 @@ def judge_wgrad(case: Case, verdict: Verdict, name: str) -> None:
     verdict.within(name, result, bound.value, bound, like)
 
 
+def recomputed_rows(case: Case, layer: str) -> Tensor | None:
+    """The sampled rows and columns of a map's input, if backward has computed that again for the weight's gradient."""
+    settings, left = case.settings, case.tensors.get(f"{layer}.wgrad.left")
+    if left is None or not settings["recompute"]:
+        return None
+    in_call = [runs_of(settings["counts"])[expert] for expert in settings["experts"]]
+    in_left = runs_of([run.stop - run.start for run in in_call])
+    places = zip(in_call, in_left, runs_of(settings["sampled_counts"]), strict=True)
+    return left[[row - run.start + kept.start for run, kept, own in places for row in settings["rows"][own]]]
+
+
 def _added(product: Bounded, start: Tensor, terms: int) -> Bounded:
     """The accumulator may start from `start`, which then goes through every addition."""
     return (product + Bounded.exact(start).rounded(WORKING_DTYPE, terms)).rounded(start.dtype)

@@ -219,12 +219,20 @@ def replayed_ranks(case: Case) -> int:
     return min(int(case.settings["ranks"]), _REPLAYED_RANKS)
 
 
+def _shards(case: Case) -> list[int]:
+    return [min(length // case.settings["ranks"], _REPLAYED_SHARD) for length in case.settings["lengths"]]
+
+
+def nbytes(case: Case) -> int:
+    """Every rank holds every bucket whole."""
+    return sum(_shards(case)) * replayed_ranks(case) ** 2 * case.tensors["values"].itemsize
+
+
 def inputs(case: Case) -> dict[str, Tensor]:
     """Each bucket as it must end, [ranks, shard]. Its values repeat the sample, changed so that all shards differ."""
     values, ranks = case.tensors["values"], replayed_ranks(case)
     buckets = {}
-    for index, length in enumerate(case.settings["lengths"]):
-        shard = min(length // case.settings["ranks"], _REPLAYED_SHARD)
+    for index, shard in enumerate(_shards(case)):
         words = sampling.as_integers(values)[torch.arange(shard) % len(values)]
         buckets[f"bucket {index}"] = torch.stack([words ^ rank for rank in range(ranks)]).view(values.dtype)
     return buckets
