@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
             kind: dict[str, Any] = {"action": "store_false" if option.default else "store_true"}
         else:
             kind = {"type": option.metadata["type"], "choices": option.metadata.get("choices")}
-        group.add_argument(flag, dest=option.name, default=option.default, help=option.metadata["help"], **kind)
+        # The script may have called `set_defaults` already.
+        default = parser._defaults.get(option.name, option.default)
+        group.add_argument(flag, dest=option.name, default=default, help=option.metadata["help"], **kind)
     if (dispatcher := parser._option_string_actions.get("--moe-token-dispatcher-type")) and dispatcher.choices:
         dispatcher.choices = list(dict.fromkeys([*dispatcher.choices, "alltoall_seq"]))
     return parser

@@ -177,6 +177,10 @@ def with_own_flags(parser):
     return parser
 
 
+def with_defaults(**values):
+    return lambda parser: parser.set_defaults(**values) or parser
+
+
 def start_older_loop(subject, imported_first):
     def start(line, *arguments):
         with mock.patch.object(sys, "argv", ["pretrain_gpt.py", *line.split()]):
@@ -206,6 +210,10 @@ def start_older_loop(subject, imported_first):
             assert torch.equal(torch.get_rng_state(), state)
         if subject.device.type == "npu":
             assert sys.modules["megatron.training.dist_signal_handler"].get_device().type == "npu"
+        start("", with_defaults(moe_grouped_gemm=True, fp8_recipe="delayed"))
+        assert set(seams.options.given()) == {*on, "moe_grouped_gemm"}
+        for experts, spec in ((None, "transformer_engine"), (4, "local")):
+            assert start("", with_defaults(qk_l2_norm=True, num_experts=experts)).transformer_impl == spec
         with pytest.raises(ValueError, match=r"(?s)--swap-attention.*--tp-2d"):
             start("--tp-2d --swap-attention")
         with mock.patch.dict(sys.modules, {"mindspeed_llm.megatron_adaptor": sys}), pytest.raises(RuntimeError):

@@ -157,3 +157,17 @@ def copy_a_recomputing_layer(subject):
 @pytest.mark.ranks(1)
 def test_a_copy_of_a_recomputed_norm_uses_its_own_weight(ranks):
     ranks.run(copy_a_recomputing_layer)
+
+
+def call_the_mlp_otherwise(subject, name, value):
+    with building(subject, recompute_norm=True) as config:
+        # Set afterwards, since not every release has the field.
+        setattr(config, name, value)
+        with pytest.raises(ValueError, match=f"--recompute-norm.*{name}"):
+            TransformerLayer(config, get_gpt_layer_local_spec().submodules)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("setting", [("mlp_chunks_for_training", 2), ("overlap_moe_expert_parallel_comm", True)])
+def test_a_recomputed_norm_needs_one_call_of_the_mlp(ranks, setting):
+    ranks.run(call_the_mlp_otherwise, *setting)

@@ -107,6 +107,20 @@ def refuse_without_grouping(subject):
         moe_layer(subject, EP2, replace(MODEL, config={"moe_apply_probs_on_input": True}), marked)
 
 
+def refuse_interleaved_gates(subject):
+    with building(subject, EP2, **GROUPED):
+        config = transformer_config(Run(EP2, MODEL))
+        # Set afterwards, since not every release has the field.
+        config.moe_mlp_glu_interleave_size = 8
+        with pytest.raises(ValueError, match=r"moe_grouped_gemm.*moe_mlp_glu_interleave_size"):
+            versions.build(versions.moe_spec(MODEL.experts), config=config)
+
+
+@contract("experts", ranks=2)
+def test_interleaved_gates_are_refused(ranks):
+    ranks.run(refuse_interleaved_gates)
+
+
 def refuse_grouped_mlp(subject):
     for options in ({}, {"prof_file": "unused"}):
         with (

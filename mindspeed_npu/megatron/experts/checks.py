@@ -9,7 +9,12 @@ from mindspeed_npu.megatron.versions import specs
 from mindspeed_npu.megatron.versions.moe import size_of
 
 # Config fields that change the experts' formula, with the value at which they do not.
-_NEUTRAL = {"activation_func_clamp_value": None, "glu_linear_offset": 0.0, "moe_latent_size": None}
+_NEUTRAL = {
+    "activation_func_clamp_value": None,
+    "glu_linear_offset": 0.0,
+    "moe_latent_size": None,
+    "moe_mlp_glu_interleave_size": None,
+}
 _DISPATCHER_OF = {
     "moe_alltoall_overlap_comm": "alltoall",
     "moe_allgather_overlap_comm": "allgather",

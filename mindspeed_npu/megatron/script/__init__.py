@@ -60,8 +60,8 @@ def _loop_patches(device: str, enable: Enable) -> Iterator[Patch]:
     yield from _wrap_everywhere(
         "arguments",
         "validate_args",
-        partial(loop.validating, device=device),
-        "the defaults ask for TransformerEngine and apex, and the checks for a CUDA card",
+        lambda validate_args: loop.following_arguments(loop.validating(validate_args, device), enable),
+        "the defaults ask for TransformerEngine and apex, the checks for a CUDA card, and our flags may be set by now",
     )
     yield from _wrap_everywhere(
         "initialize",

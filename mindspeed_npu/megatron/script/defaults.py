@@ -33,7 +33,9 @@ def adapt_arguments(args: Any) -> None:
         args.moe_token_dispatcher_type = "alltoall"
     if has_transformer_engine():
         return
-    if args.transformer_impl == "transformer_engine":
+    # For a dense model the loop passes this only to TransformerEngine's spec, which `making_local_spec` serves.
+    needs_that_spec = getattr(args, "qk_l2_norm", False) and not args.num_experts
+    if args.transformer_impl == "transformer_engine" and not needs_that_spec:
         args.transformer_impl = "local"
     if args.moe_permute_fusion:
         args.moe_permute_fusion = False

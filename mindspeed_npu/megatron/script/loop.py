@@ -41,14 +41,30 @@ def parsing_our_flags(parse_args: Function, enable: Callable[[dict[str, Any]], N
         rival.refuse_loaded()
         parsed = parse_args(with_ours, *args, **kwargs)
         # A flag that is accepted must act, also if the script called `enable()` itself or changed `sys.argv` since.
-        defaults_of_ours = vars(Options())
-        asked = options_on_command_line(sys.argv[1:])
-        wanted = {**seams.options.given(), **{k: v for k, v in asked.items() if v != defaults_of_ours[k]}}
-        if Options.from_names(wanted) != seams.options:
-            enable(wanted)
+        _add_options(options_on_command_line(sys.argv[1:]), enable)
         return parsed
 
     return parse
+
+
+def following_arguments(validate_args: Function, enable: Callable[[dict[str, Any]], None]) -> Function:
+    """Arguments also come from the script's defaults, and from a checkpoint under `--use-checkpoint-args`."""
+
+    def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
+        validated = validate_args(args, *rest, **kwargs)
+        # The 8-bit settings have Megatron's own defaults here, and reach us through the config.
+        names = [name for name in vars(Options()) if not name.startswith("fp8_")]
+        _add_options({name: getattr(args, name, None) for name in names}, enable)
+        return validated
+
+    return validate
+
+
+def _add_options(asked: dict[str, Any], enable: Callable[[dict[str, Any]], None]) -> None:
+    defaults_of_ours = vars(Options())
+    wanted = {**seams.options.given(), **{k: v for k, v in asked.items() if v not in (None, defaults_of_ours[k])}}
+    if Options.from_names(wanted) != seams.options:
+        enable(wanted)
 
 
 def validating(validate_args: Function, device: str) -> Function:
