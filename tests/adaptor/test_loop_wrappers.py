@@ -1,6 +1,7 @@
 """What each wrapper of Megatron's training loop changes, and that it passes all else on. No loop is needed."""
 
 import os
+from argparse import Namespace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -60,3 +61,21 @@ def test_any_other_reduction_than_of_doubles_on_a_card_is_left_to_torch(change):
     original = mock.Mock()
     assert loop.reducing_doubles(original)(call, call.op, "group", call.async_op) is original.return_value
     original.assert_called_once_with(call, call.op, "group", call.async_op)
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        {"ckpt_step": None},
+        {"ckpt_format": "torch_dist"},
+        {"use_distributed_optimizer": False},
+        {"no_load_optim": True},
+        {"finetune": True},
+    ],
+)
+def test_a_resume_that_would_mix_two_checkpoints_is_refused(harmless):
+    mixing = {"ckpt_step": 10, "ckpt_format": "torch", "use_distributed_optimizer": True}
+    validate = loop.following_arguments(lambda args: "valid", mock.Mock())
+    assert validate(Namespace(**{**mixing, **harmless})) == "valid"
+    with pytest.raises(ValueError, match="--ckpt-step"):
+        validate(Namespace(**mixing))

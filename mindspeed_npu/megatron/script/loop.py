@@ -52,12 +52,22 @@ def following_arguments(validate_args: Function, enable: Callable[[dict[str, Any
 
     def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
         validated = validate_args(args, *rest, **kwargs)
+        _refuse_mixed_resume(vars(args))
         # The 8-bit settings have Megatron's own defaults here, and reach us through the config.
         names = [name for name in vars(Options()) if not name.startswith("fp8_")]
         _add_options({name: getattr(args, name, None) for name in names}, enable)
         return validated
 
     return validate
+
+
+def _refuse_mixed_resume(args: dict[str, Any]) -> None:
+    loads_shards = args.get("use_distributed_optimizer") and not (args.get("no_load_optim") or args.get("finetune"))
+    if args.get("ckpt_step") and args.get("ckpt_format") == "torch" and loads_shards:
+        raise ValueError(
+            "with --ckpt-format torch, Megatron's distributed optimizer ignores --ckpt-step and loads the latest "
+            "checkpoint: write the step into latest_checkpointed_iteration.txt instead"
+        )
 
 
 def _add_options(asked: dict[str, Any], enable: Callable[[dict[str, Any]], None]) -> None:
