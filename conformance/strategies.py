@@ -87,7 +87,7 @@ def lay_out(values: Tensor, layout: str) -> Tensor:
         view = values.new_empty(values.shape[::-1]).permute(*reversed(range(values.dim())))
     elif layout == "column_major":
         # Each matrix of a stack by itself, as the weights of linear layers lie.
-        view = values.mT.contiguous().mT if leading else values.clone()
+        view = values.new_empty(values.mT.shape).mT if leading else values.clone()
     elif layout == "offset":
         view = values.new_empty(values.numel() + 2)[1:-1].view(values.shape)
     elif layout == "padded_rows":
