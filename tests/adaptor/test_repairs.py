@@ -7,6 +7,7 @@ import pytest
 import torch
 from megatron.core import dist_checkpointing
 
+import mindspeed_npu
 from conformance.compare import assert_identical, assert_share
 from conformance.tolerances import WORKING_ROUNDOFF
 from conformance.training import Job, Layout, Model, Run, versions
@@ -166,3 +167,26 @@ def same_gradients(subject, model, config):
     for job in (plain, changed):
         job.forward_backward(0)
     assert_identical("gradients", changed.gradients(), plain.gradients())
+
+
+def saved_step(subject):
+    job = Job(subject, Run(model=Model(layers=1, frozen=("layers", "embedding"))))
+    for batch in range(2):
+        job.train(batch)
+    return {int(group["step"]) for group in job.optimizer.state_dict()["optimizer"]["param_groups"]}
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_owns_only_padding_counts_the_same_steps(ranks):
+    assert ranks.run(saved_step) == [{2}, {2}]
+
+
+def build_with_fused_accumulation(subject):
+    mindspeed_npu.disable()
+    job = Job(subject, Run(model=Model(layers=1, config={"gradient_accumulation_fusion": True})))
+    return job.models[0].output_layer.gradient_accumulation_fusion
+
+
+@pytest.mark.ranks(1)
+def test_stock_layers_take_fused_accumulation_from_the_first_enable_on(ranks):
+    assert ranks.run(build_with_fused_accumulation) == [True]

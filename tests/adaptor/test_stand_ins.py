@@ -1,5 +1,7 @@
 """The stand-ins for CUDA calls, each held to what its original does with every argument."""
 
+import logging
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -8,6 +10,7 @@ import torch.distributed as dist
 
 from conformance.compare import assert_identical
 from conformance.training import enable
+from mindspeed_npu.megatron import attention
 from mindspeed_npu.megatron import device as stand_in
 
 
@@ -142,3 +145,28 @@ def exchange_uneven_parts(subject):
 @pytest.mark.ranks(2)
 def test_parts_of_uneven_sizes_are_gathered_and_reduced(ranks):
     ranks.run(exchange_uneven_parts)
+
+
+def test_only_the_warning_about_the_host_generator_is_silenced_and_only_meanwhile(caplog):
+    logger = logging.Logger("stand-in")
+    logger.addHandler(caplog.handler)
+    loggers = {"megatron.core.tensor_parallel.random": logger}
+    with mock.patch.object(logging, "getLogger", loggers.get), stand_in.no_host_generator_warning():
+        logger.warning("CPU RNG state changed within GPU RNG context")
+        logger.warning("another")
+    logger.warning("CPU RNG state changed later")
+    assert caplog.messages == ["another", "CPU RNG state changed later"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("context_parallel_size", 2),
+        ("softmax_type", "learnable"),
+        *((name, True) for name in ("multi_latent_attention", "qk_clip", "log_max_attention_logit")),
+    ],
+)
+def test_attention_refuses_each_other_formula_and_takes_a_config_that_predates_it(name, value):
+    attention.check_config(SimpleNamespace(window_size=None))
+    with pytest.raises(ValueError, match=f"use_flash_attn.*{name}"):
+        attention.check_config(SimpleNamespace(window_size=None, **{name: value}))

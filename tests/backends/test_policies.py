@@ -2,6 +2,7 @@
 
 import logging
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from hypothesis import strategies as st
 
 from mindspeed_npu.backends import KernelUse, dispatch
 from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
+from mindspeed_npu.backends.experts import cpu_matmul
 from mindspeed_npu.backends.experts.cpu_library import batch_capacity
+from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
 from mindspeed_npu.master_weights.pieces import pieces
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -68,3 +71,18 @@ def test_a_tensor_is_cut_in_eight_unless_pieces_would_be_too_small_too_large_or_
     sizes = [span.stop - span.start for span in pieces(count, among)]
     assert len(sizes) == expected
     assert all(size - sizes[-1] < 64 * expected for size in sizes)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_cpu_matmul_reads_a_weight_of_either_layout_where_it_lies(transposed):
+    x, weight = torch.ones(2, 4, dtype=torch.bfloat16), torch.ones(1, 4, 4, dtype=torch.bfloat16)
+    with mock.patch.object(cpu_matmul, "_spread") as spread:
+        cpu_matmul.matmul(x, weight.mT if transposed else weight, None, torch.empty_like(x))
+    assert weight.data_ptr() in [value.ctypes.data for value in spread.call_args.args if hasattr(value, "ctypes")]
+
+
+@pytest.mark.filterwarnings("error:An output with one or more elements was resized")
+def test_the_simulated_8_bit_matmuls_allocate_their_results_once():
+    recipe, x = Recipe("e4m3", "tensorwise"), torch.ones(3, 4)
+    assert DenseStarter(recipe)().forward(x, torch.ones(5, 4)).shape == (3, 5)
+    assert GroupedStarter(recipe)(torch.tensor([1, 2])).forward(x, torch.ones(2, 4, 5)).shape == (3, 5)

@@ -313,3 +313,16 @@ def test_a_child_that_is_forked_beside_a_busy_thread_gets_its_own_worker():
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_decoding_runs_two_storages_ahead_and_no_further():
+    x, started = leaf(), []
+    for _ in range(2):
+        with compress_activations():
+            loss = sines(x, 8)
+        patch, decodes = spy_on_threads("decompress_into")
+        last_sine = loss.grad_fn.next_functions[0][0]
+        last_sine.register_hook(lambda *_, decodes=decodes: side_work.finish() or started.append(len(decodes)))
+        with patch:
+            loss.backward()
+    assert started[-1] == 1 + 2

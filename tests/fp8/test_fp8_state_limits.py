@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+from mindspeed_npu.matmuls import restore_state, saved_state
 
 
 def with_history(history):
@@ -39,3 +40,12 @@ def test_a_weight_gradient_that_is_left_to_other_matmuls_also_accumulates_there(
     plain = mock.Mock()
     DenseStarter(Recipe("e4m3"), start_wgrad=lambda: plain)().accumulate_wgrad("x", "grad", "main_grad")
     assert plain.mock_calls == [mock.call.accumulate_wgrad("x", "grad", "main_grad")]
+
+
+def test_a_layer_saves_and_restores_the_state_of_any_starter_that_has_one():
+    source, target = (GroupedStarter(Recipe("e4m3")) for _ in range(2))
+    source.load_scaling_state(source.scaling_state() | {"grad": {"calls": 3, "amaxes": [2.0]}})
+    restore_state(target, saved_state(source))
+    assert target.scaling_state() == source.scaling_state()
+    restore_state(object, saved_state(source))
+    assert saved_state(object) is None

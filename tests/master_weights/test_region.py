@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -45,3 +46,10 @@ def test_any_bits_survive_merging_and_splitting_and_so_do_the_neighbours(world_s
     assert same_bits(torch.cat([masters.read(main) for main in mains]), stepped)
     expected_weights[own] = torch.where(stepped.isnan(), bucket[own], stepped.bfloat16())
     assert same_bits(bucket, expected_weights)
+
+
+@pytest.mark.parametrize(("among", "count"), [(0, 2), (2**20, 1)])
+def test_a_region_that_is_small_among_the_others_is_one_piece(among, count):
+    weights = torch.zeros(2**18, dtype=torch.bfloat16)
+    for region in (Region.around(weights[: 2**17], among)[0], Region.within(weights, 1, 2, among)):
+        assert len(region.runs(slice(0, 2**17))) == count

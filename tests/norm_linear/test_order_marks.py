@@ -1,6 +1,8 @@
 """The decision on a checkpoint's parameter order, without the training that the contracts wrap around it."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -59,3 +61,13 @@ def test_the_mark_decides_and_else_the_masters(loader, saved, master, cause):
     else:
         with pytest.raises(ValueError, match=cause):
             parameter_order.check(loader, saved, pairs)
+
+
+@pytest.mark.parametrize("form", ["fully_reshardable", "fully_sharded_model_space", "fsdp_dtensor", None])
+def test_state_that_is_stored_by_name_loads_under_any_order(form):
+    loader, load = optimizer(), mock.Mock()
+    loader.gbuf_ranges, loader.model_chunks = [], []
+    state = {"optimizer": saved_by(optimizer(FLAG)), "param_state_sharding_type": form}
+    with nullcontext() if form else pytest.raises(ValueError, match="by position"):
+        parameter_order.checking(load)(loader, state)
+    assert load.call_count == bool(form)

@@ -29,10 +29,12 @@ def encode_and_watch(subject, values):
     with (
         mock.patch.dict(swapped._free, clear=True),
         mock.patch.object(torch_npu, "npu_hans_encode", wraps=torch_npu.npu_hans_encode) as encode,
+        mock.patch.object(torch_npu, "empty_with_swapped_memory", wraps=torch_npu.empty_with_swapped_memory) as borrow,
     ):
         compressed = compress(subject.place(values))
         assert_identical("the restored tensor", decompress(compressed), values)
         assert_identical("through bytes", decompress(Compressed.from_bytes(compressed.to_bytes())), values)
+    assert {call.kwargs["device"] for call in borrow.call_args_list} == {subject.device}
     assert compressed.nbytes == compressed.device_nbytes + compressed.host_nbytes
     sizes = [[buffer.nbytes for buffer in call.kwargs["out"]] for call in encode.call_args_list]
     return sizes, compressed.device_nbytes, compressed.host_nbytes
