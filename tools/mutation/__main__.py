@@ -81,11 +81,11 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _installed(platform: str, folder: Path) -> list[Path]:
-    if not (requirement := PLATFORMS[platform].requirement):
+    if not (requirements := PLATFORMS[platform].requirements):
         return []
     if not folder.exists():
         install = ["pip", "install", "--quiet", "--no-deps", "--ignore-requires-python", "--target", str(folder)]
-        subprocess.run([sys.executable, "-m", *install, requirement], check=True)
+        subprocess.run([sys.executable, "-m", *install, *requirements], check=True)
     return [folder]
 
 

@@ -60,7 +60,8 @@ def shuffled(mutants: list[Mutant], seed: int) -> list[Mutant]:
 def mutated(source: str, number: int) -> str:
     module, changes = _changes(source)
     result = module.deep_replace(changes[number].before, changes[number].after)
-    return cst.ensure_type(result, cst.Module).code
+    code: str = cst.ensure_type(result, cst.Module).code
+    return code
 
 
 def difference(before: str, after: str) -> str:

@@ -7,6 +7,7 @@ _CONTRACTS = "conformance/contracts"
 # The tests of the gate's own machinery judge nothing in the package.
 _MACHINERY = ("benchmarks", "emulator", "examples", "faults", "gate", "job", "mutation", "report", "training")
 _ALL = tuple(f"--ignore=tests/{folder}" for folder in _MACHINERY)
+_TRITON = "triton==3.7.1"
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Platform:
     # Arguments of pytest.
     tests: tuple[str, ...]
     # What is installed for this platform alone, ahead of the environment's packages.
-    requirement: str | None = None
+    requirements: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -25,10 +26,11 @@ PLATFORMS = {
     "triton": Platform(
         "cpu",
         ("tests/device_kernels", *(f"{_CONTRACTS}/master_weights/test_{name}.py" for name in ("adamw", "split"))),
-        "triton==3.7.1",
+        (_TRITON,),
         {"MINDSPEED_TRITON": "interpret", "TRITON_INTERPRET": "1"},
     ),
-    "megatron-0.19": Platform("cpu", ("tests/adaptor/test_script.py",), "megatron-core==0.19.2"),
+    # This release imports Triton, needed or not.
+    "megatron-0.19": Platform("cpu", ("tests/adaptor/test_script.py",), ("megatron-core==0.19.2", _TRITON)),
     "megatron-0.12": Platform(
         "cpu",
         (
@@ -36,6 +38,6 @@ PLATFORMS = {
             f"{_CONTRACTS}/master_weights/test_checkpoints.py",
             "tests/versions/test_flattened.py",
         ),
-        "megatron-core==0.12.1",
+        ("megatron-core==0.12.1",),
     ),
 }
