@@ -78,11 +78,13 @@ class Job:
 
     def __init__(self, subject: Subject, run: Run) -> None:
         self.run, self.device = run, subject.device
+        # The gate's seed moves weights, batches and dropout. The stride keeps one seed's batches apart from the next's.
+        self._seed = run.seed + subject.settings.seed * 10_007 % 2**31
         enable(subject, **run.options)
         try:
             groups.use_layout(run.layout)
             self._parallel_globals = groups.parallel_globals()
-            model_parallel_cuda_manual_seed(run.seed)
+            model_parallel_cuda_manual_seed(self._seed)
             self.config = transformer_config(run)
             self.models = [self._build_model(stage) for stage in range(run.layout.virtual_stages)]
             self.atlas = Atlas(self.models)
@@ -107,7 +109,7 @@ class Job:
     def forward_backward(self, batch: int, *, forward_only: bool = False) -> Tensor:
         """Runs the batch of that number, dropout masks included, and returns this rank's microbatch losses."""
         self.activate()
-        model_parallel_cuda_manual_seed(self.run.seed + batch)
+        model_parallel_cuda_manual_seed(self._seed + batch)
         versions.forget_auxiliary_losses()
         if not forward_only:
             for chunk in self.chunks:
@@ -141,7 +143,7 @@ class Job:
         """[microbatches, microbatch_size, sequence + 1], different on each data-parallel rank."""
         run, group = self.run, parallel_state.get_data_parallel_group(with_context_parallel=True)
         shape = (group.size(), run.microbatches, run.microbatch_size, run.model.sequence + 1)
-        generator = torch.Generator().manual_seed(run.seed + batch)
+        generator = torch.Generator().manual_seed(self._seed + batch)
         return torch.randint(run.model.vocabulary, shape, generator=generator)[group.rank()].to(self.device)
 
     def forward(self, chunk: Any, tokens: Tensor) -> Any:
@@ -213,7 +215,7 @@ class Job:
 
     def _initialize(self) -> None:
         """Zero biases and unit scales would hide faults, so everything is random. It is exact in bf16."""
-        whole = torch.randn(self.atlas.size, generator=torch.Generator().manual_seed(self.run.seed))
+        whole = torch.randn(self.atlas.size, generator=torch.Generator().manual_seed(self._seed))
         whole *= 0.5 * self.run.model.hidden**-0.5
         for key, values in self.atlas.by_key(whole).items():
             if key.endswith(("norm.weight", "norm_weight")) and not self.config.layernorm_zero_centered_gamma:

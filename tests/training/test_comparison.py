@@ -118,3 +118,14 @@ def replay(subject):
 @pytest.mark.ranks(2)
 def test_replayed_routing_sends_the_same_tokens_and_counts_the_flips(ranks):
     ranks.run(replay)
+
+
+def weights_under(subject, seed):
+    return Job(replace(subject, settings=replace(subject.settings, seed=seed)), EXACT).weights()
+
+
+@pytest.mark.ranks(2)
+def test_the_gates_seed_reaches_training(ranks):
+    first, again, other = (ranks.run(weights_under, seed)[0] for seed in (1, 1, -1))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
