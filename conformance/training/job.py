@@ -78,8 +78,8 @@ class Job:
 
     def __init__(self, subject: Subject, run: Run) -> None:
         self.run, self.device = run, subject.device
-        # The gate's seed moves weights, batches and dropout. The stride keeps one seed's batches apart from the next's.
-        self._seed = run.seed + subject.settings.seed * 10_007 % 2**31
+        # The stride keeps one seed's batches apart from the next's.
+        self._gate_seed = subject.settings.seed * 10_007 % 2**31
         enable(subject, **run.options)
         try:
             groups.use_layout(run.layout)
@@ -105,6 +105,11 @@ class Job:
     def activate(self) -> None:
         """Makes this job's layout Megatron's current one. The methods below do so themselves."""
         groups.restore(self._parallel_globals)
+
+    @property
+    def _seed(self) -> int:
+        """Of the first weights, the batches and dropout. It follows `run`, which a resumed job replaces."""
+        return self.run.seed + self._gate_seed
 
     def forward_backward(self, batch: int, *, forward_only: bool = False) -> Tensor:
         """Runs the batch of that number, dropout masks included, and returns this rank's microbatch losses."""
