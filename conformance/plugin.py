@@ -11,11 +11,11 @@ import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-import psutil
 import pytest
 
 from conformance import emulator
 from conformance.devices import Device, DeviceError, environment_for, find_device
+from conformance.host_memory import available_bytes
 from conformance.implementations import absent_names
 from conformance.report.recorder import Recorder
 from conformance.settings import Settings, add_options, usage_problem
@@ -27,7 +27,6 @@ _NOTES = pytest.StashKey[Notes]()
 # A worker with eight Megatron ranks, which share most of their pages.
 _BYTES_PER_WORKER = 4 << 30
 _MOST_WORKERS = 8
-_CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _MARKERS = (
     "contract(terms): set by @contract",
     "ranks(count): the size of the ranks fixture",
@@ -89,9 +88,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> Any:
     wanted = yield
     if settings_of(config).device.is_hardware:
         return min(wanted, 1)
-    limits = [text for name in _CGROUP_MEMORY_LIMITS if (text := _read(Path(name))).isdigit()]
-    memory = min([psutil.virtual_memory().available, *map(int, limits)])
-    return min(wanted, _MOST_WORKERS, max(1, memory // _BYTES_PER_WORKER))
+    return min(wanted, _MOST_WORKERS, max(1, available_bytes() // _BYTES_PER_WORKER))
 
 
 def settings_of(config: pytest.Config) -> Settings:
@@ -118,7 +115,3 @@ def _resolve_settings(config: pytest.Config) -> Settings:
         return Settings.from_options(options, device, absent_names(options.impl, environment_for(device)))
     except (DeviceError, emulator.EmulatorError, ImportError) as error:
         raise pytest.UsageError(str(error)) from None
-
-
-def _read(path: Path) -> str:
-    return path.read_text().strip() if path.is_file() else ""

@@ -1,10 +1,6 @@
 """Refuses a case before it can exhaust this machine. A small file may describe a call of any size."""
 
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
-
+from conformance.host_memory import available_bytes
 from conformance.live.case import Case, CaseError
 
 # Judging multiplies a sample's short axes with each other and with its long one.
@@ -13,7 +9,6 @@ _POSITIONS = ("experts", "rows", "sampled_counts", "windows")
 _LEAST_SIZES = {"shape": 1, "w1_shape": 1, "w2_shape": 1, "count": 1, "outputs": 1, "counts": 0, "lengths": 0}
 # The inputs, the implementation's copies, a record of those, the gradients, and what a comparison needs.
 _COPIES = 5
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def require_a_sample(case: Case) -> None:
@@ -42,10 +37,7 @@ def _long_axis(name: str, axes: int) -> int | None:
 
 
 def require_memory(input_bytes: int) -> None:
-    needed, available = _COPIES * input_bytes, psutil.virtual_memory().available
-    for name in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            available = min(available, int(Path(name).read_text()))
+    needed, available = _COPIES * input_bytes, available_bytes()
     if needed > available:
         raise CaseError(
             f"to run its call again takes about {needed / 2**30:.3g} GiB of memory, "
