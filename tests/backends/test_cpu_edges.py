@@ -14,7 +14,7 @@ from mindspeed_npu.backends import experts, kernel_usage, linear, masters, norm,
 from mindspeed_npu.backends.experts import cpu_matmul
 
 BF16 = torch.bfloat16
-needs_compiled_matmul = pytest.mark.skipif(not cpu_matmul.takes(BF16), reason="this CPU's matmuls are the library's")
+with_compiled_matmul = pytest.mark.usefixtures("compiled_matmul")
 
 
 def fenced(tensor):
@@ -45,14 +45,14 @@ def assert_matmuls_are_exact(counts, depth, width):
             assert_identical(f"{name} at {depth} x {width}", result + 0, exact[name].to(result.dtype) + 0)
 
 
-@needs_compiled_matmul
+@with_compiled_matmul
 @pytest.mark.parametrize("counts", [(1,), (0, 2, 0), (*range(15), 31, 32, 33)], ids=len)
 def test_matmuls_on_both_sides_of_every_tile(counts):
     for depth, width in product((1, 2, 15, 17, 31, 32, 33, 63, 64, 65, 71, 72), (1, 16, 33, 63, 64, 65, 129)):
         assert_matmuls_are_exact(counts, depth, width)
 
 
-@needs_compiled_matmul
+@with_compiled_matmul
 @pytest.mark.parametrize(
     ("counts", "depth", "width"),
     [
@@ -72,7 +72,7 @@ def test_the_matmuls_of_other_cpus(monkeypatch, counts):
     assert_matmuls_are_exact(counts, 33, 65)
 
 
-@needs_compiled_matmul
+@with_compiled_matmul
 @pytest.mark.parametrize("rows", [0, 5])
 @pytest.mark.parametrize(
     ("change", "backend"),
@@ -87,7 +87,7 @@ def test_dense_accumulation(rows, change, backend):
     assert_identical("main_grad", main_grad + 0, expected + 0)
 
 
-@needs_compiled_matmul
+@with_compiled_matmul
 def test_autograd_sees_an_accumulation():
     main_grad = torch.zeros(7, 3)
     loss = (torch.ones(1, requires_grad=True) * main_grad).sum()
@@ -96,7 +96,7 @@ def test_autograd_sees_an_accumulation():
         loss.backward()
 
 
-@needs_compiled_matmul
+@with_compiled_matmul
 @pytest.mark.parametrize(
     ("kernel", "name", "change"),
     [

@@ -15,7 +15,6 @@ from conformance.differentiate import poisoned_memory
 from conformance.strategies import SPECIALS, Fill
 from mindspeed_npu.backends import experts, fp8, masters, norm, threads
 from mindspeed_npu.backends.compiling import target_has
-from mindspeed_npu.backends.experts import cpu_matmul
 from mindspeed_npu.backends.fp8.quantized import Scheme
 
 COUNTS = torch.tensor([3, 0, 70, 1, 17, 0])
@@ -50,8 +49,6 @@ def activation(name="swiglu", dtype=torch.bfloat16):
 
 
 def matmuls():
-    if not cpu_matmul.takes(torch.bfloat16):
-        pytest.skip("this CPU's matmuls are the library's")
     x, weight, groups = random(ROWS, 131), random(len(COUNTS), 131, 197), experts.Groups(COUNTS)
     out, main_grad = experts.matmul(x, weight, groups), weight.float()
     experts.accumulate_wgrad(x, out, groups, main_grad)
@@ -66,6 +63,7 @@ def quantizer():
     return results
 
 
+@pytest.mark.usefixtures("compiled_matmul")
 @pytest.mark.parametrize("kernels", [adamw, layer_norm, activation, matmuls, quantizer])
 def test_any_thread_count_gives_the_same_bits(monkeypatch, kernels):
     sizes, pool = [], threads._pool

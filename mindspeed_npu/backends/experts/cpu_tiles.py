@@ -2,11 +2,15 @@
 
 The right operand is packed into *panels* of `PANEL` columns: 32-bit words [pairs of the depth, PANEL], each a column's
 two values. The left operand's pairs are read where they lie. Missing values of a panel are zeros.
+
+Other CPUs get the two instructions spelt out. That is too slow to use, but lets any machine test all the rest.
 """
 
 from llvmlite import ir
 from numba import types
 
+from mindspeed_npu.backends.compiling import target_has
+from mindspeed_npu.backends.cpu_floats import write
 from mindspeed_npu.backends.tracing import LANES, LINE_BYTES, Code, Memory, Span, Total, compiled_inline
 from mindspeed_npu.backends.vectors import INT16, INT32, Value, call
 
@@ -101,6 +105,9 @@ def multiply_tile(
 
 
 def _dot(total: Value, left: Value, right: Value) -> Value:
+    if not target_has("avx512bf16"):
+        total += (left >> 16 << 16).as_float() * (right >> 16 << 16).as_float()
+        return total + (left << 16).as_float() * (right << 16).as_float()
     name = "llvm.x86.avx512bf16.dpbf16ps.512"
     return total.wrap(call(total.builder, name, total.raw.type, total.raw, left.raw, right.raw))
 
@@ -109,6 +116,10 @@ def _store(code: Code, row: Memory, width: Value, totals: list[Total]) -> None:
     if row.dtype == types.float32:
         for index, total in enumerate(totals):
             row[code.span_before(width, index * LANES)] += total.value
+        return
+    if not target_has("avx512bf16"):
+        for index, total in enumerate(totals):
+            write(row, code.span_before(width, index * LANES), total.value)
         return
     name, halves = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(INT16, _HALVES)
     for index in range(0, len(totals), 2):
