@@ -8,7 +8,7 @@ import pytest
 from llvmlite import binding, ir
 
 from mindspeed_npu.backends.codec import cpu_instructions
-from mindspeed_npu.backends.codec.cpu_instructions import BYTE, GROUP, WORD, Avx2, Avx512, Generic, Neon, Ssse3
+from mindspeed_npu.backends.codec.cpu_instructions import BYTE, GROUP, INT, WORD, Avx2, Avx512, Generic, Neon, Ssse3
 
 FEATURES = {Ssse3: "+ssse3", Avx2: "+ssse3,+avx2", Avx512: "+ssse3,+avx2,+avx512bw,+avx512vbmi,+avx512vbmi2"}
 
@@ -22,6 +22,27 @@ class ModelledNeon(Neon):
         if "addp" in name:
             return self.builder.add(*(self.pick(args[0], range(start, 32, 2), args[1]) for start in (0, 1)))
         return super().call(name, *args)
+
+
+class ModelledAvx512(Avx512):
+    """Its three instructions, as Intel's manual defines them."""
+
+    def call(self, name, *args):
+        builder, lanes = self.builder, [INT(lane) for lane in range(64)]
+        take, put = builder.extract_element, builder.insert_element
+        if name == "llvm.x86.avx512.permvar.qi.512":
+            (result, indices), table = args, args[0]
+            for lane in lanes:
+                result = put(result, take(table, builder.and_(take(indices, lane), BYTE(63))), lane)
+            return result
+        compresses = {"llvm.x86.avx512.mask.compress.v64i8": True, "llvm.x86.avx512.mask.expand.v64i8": False}[name]
+        (source, result, flags), chosen_so_far = args, INT(0)
+        for lane in lanes:
+            read, written = (lane, chosen_so_far) if compresses else (chosen_so_far, lane)
+            flag = take(flags, lane)
+            result = put(result, builder.select(flag, take(source, read), take(result, written)), written)
+            chosen_so_far = builder.add(chosen_so_far, builder.zext(flag, INT))
+        return result
 
 
 def steps(family):
@@ -60,7 +81,7 @@ def engine(family):
     return result
 
 
-@pytest.mark.parametrize("family", [Generic, Ssse3, Avx2, Avx512, Neon, ModelledNeon])
+@pytest.mark.parametrize("family", [Generic, Ssse3, Avx2, Avx512, Neon, ModelledAvx512, ModelledNeon])
 def test_every_step_does_what_numpy_does(family):
     kind = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 6)
     run, rng = kind(engine(family).get_function_address("steps")), np.random.default_rng(0)
@@ -82,14 +103,23 @@ def test_every_step_does_what_numpy_does(family):
         assert not out[5].any()
 
 
-def test_arms_steps_compile_to_its_vector_instructions():
+@pytest.mark.parametrize(
+    ("family", "architecture", "least"),
+    [
+        (Neon, "aarch64", {"tbl": 8 + 8 + 4, "addp": 4, "cnt": 1}),
+        (Ssse3, "x86_64", {"pshufb": 8 + 8 + 4}),
+        (Avx2, "x86_64", {"vpshufb": 8 + 8 + 2}),
+        (Avx512, "x86_64", {"vpermb": 1, "vpcompressb": 1, "vpexpandb": 1}),
+    ],
+)
+def test_the_steps_compile_to_the_familys_vector_instructions(family, architecture, least):
     try:
-        target = machine("aarch64-unknown-linux-gnu", "+neon")
+        target = machine(f"{architecture}-unknown-linux-gnu", FEATURES.get(family, "+neon"))
     except RuntimeError:
-        pytest.skip("this llvmlite has no Arm target")
-    assembly = target.emit_assembly(steps(Neon))
-    assert assembly.count("\ttbl\t") >= 8 + 8 + 4
-    assert assembly.count("\taddp\t") >= 4
+        pytest.skip(f"this llvmlite has no target {architecture}")
+    assembly = target.emit_assembly(steps(family))
+    assert [name for name, count in least.items() if assembly.count(f"\t{name}\t") < count] == []
+    assert "llvm." not in assembly  # a misspelt intrinsic would become a call
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,7 @@ def test_without_megatron_the_gate_runs_the_rest_and_says_so(tmp_path):
     folder, report = "conformance/contracts/param_sync", tmp_path / "report.json"
     command = [sys.executable, "-m", "pytest", folder, "--quick", "--max-ranks", "1", f"--json={report}"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    environment.pop("PYTEST_DISABLE_PLUGIN_AUTOLOAD", None)
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout
     by_name = {contract["name"]: contract for contract in json.loads(report.read_text())["contracts"]}

@@ -1,9 +1,10 @@
 """Which tests reach which statement."""
 
+import ast
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from tools.mutation import journal
@@ -69,7 +70,10 @@ class Reach:
         return is_early or statement.is_cached or not statement.is_probed
 
     def tests_of(self, statement: Statement) -> set[Test]:
-        """For what runs ahead, the tests that reach a statement which uses it by name, or failing that its folder."""
+        """For what runs ahead, the tests that reach a statement which uses it by name, or failing that its folder.
+
+        To those come the tests that import its module, since they may call a kernel or read a table directly.
+        """
         tests: set[Test] = set()
         pending, followed = [statement], set()
         while pending:
@@ -83,7 +87,8 @@ class Reach:
             tests = {
                 test for each in self.statements if each.file.startswith(folder) for test in self._tests[_digest(each)]
             }
-        return tests
+        importers = self.importers(statement.file) if self.runs_ahead(statement) else ()
+        return tests | {test for test in self.seconds if test.file in importers and test not in self.failing}
 
     def devotion(self, file: str) -> dict[Test, float]:
         """Each of the file's statements counts one, shared among the tests that reach it."""
@@ -92,6 +97,12 @@ class Reach:
             for test in tests:
                 shares[test] += 1 / len(tests)
         return shares
+
+    def importers(self, file: str) -> set[str]:
+        """The files of tests that import this module, or something from it."""
+        module = f"{self._snapshot.package.name}/{file}".removesuffix(".py").removesuffix("/__init__")
+        paths = {test.file for test in self.seconds}
+        return {path for path in paths if module.replace("/", ".") in _imports(self._snapshot.root / path)}
 
     def _users(self, statement: Statement) -> list[Statement]:
         name, is_private = statement.defines, statement.defines.startswith("_")
@@ -121,5 +132,13 @@ class Reach:
             self._tests[digest].add(test)
 
 
+@cache
+def _imports(path: Path) -> set[str]:
+    nodes = ast.walk(ast.parse(path.read_text("utf-8"))) if path.is_file() else ()
+    found = [(node.module, alias.name) for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names]
+    return {name for module, member in found for name in (f"{module}", f"{module}.{member}")}
+
+
+@cache
 def _digest(statement: Statement) -> int:
     return zlib.crc32(statement.key.encode())
