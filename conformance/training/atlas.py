@@ -62,7 +62,7 @@ class Atlas:
         for param, (values, start) in parts.items():
             bits = values.detach().cpu().float().reshape(-1).view(torch.int32)
             positions = self._positions[param][start : start + len(bits)]
-            extremes[:, positions] = torch.maximum(extremes[:, positions], torch.stack([bits, ~bits]))
+            extremes.scatter_reduce_(1, positions.expand(2, -1), torch.stack([bits, ~bits]), "amax")
         dist.all_reduce(extremes, dist.ReduceOp.MAX, group=host_group())
         largest, smallest = extremes[0], ~extremes[1]
         for key, differs in self.by_key(largest > smallest).items():

@@ -1,6 +1,7 @@
 """One rank's part of a GPT, with its data-parallel wrapper and optimizer, built as a plain Megatron script would."""
 
 import logging
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -87,6 +88,7 @@ class Job:
             model_parallel_cuda_manual_seed(self._seed)
             self.config = transformer_config(run)
             self.models = [self._build_model(stage) for stage in range(run.layout.virtual_stages)]
+            weakref.finalize(self, _drop_graphs, self.models).atexit = False
             self.atlas = Atlas(self.models)
             self._initialize()
             self.chunks = [self._wrap(model) for model in self.models]
@@ -258,6 +260,13 @@ class Job:
         return get_megatron_optimizer(
             versions.optimizer_config(**{**keywords, **self.run.optimizer_config}), self.chunks
         )
+
+
+def _drop_graphs(models: list[Any]) -> None:
+    """A token dispatcher keeps its last graph, whose hooks hold the model in a cycle that no collector can see."""
+    for module in (module for model in models for module in model.modules()):
+        kept = vars(module.token_dispatcher) if hasattr(module, "token_dispatcher") else {}
+        kept.update({name: value.detach() for name, value in kept.items() if isinstance(value, Tensor)})
 
 
 def _mean_loss(token_losses: Tensor) -> tuple[Tensor, Tensor]:

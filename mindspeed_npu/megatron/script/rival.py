@@ -11,8 +11,8 @@ _ADAPTORS = re.compile(r"mindspeed(_llm|_mm)?(\.\w+)*\.megatron_adaptor(_v\d+)?"
 
 
 def refuse_loaded() -> None:
-    for name, module in list(sys.modules.items()):
-        if module is not None and _ADAPTORS.fullmatch(name):
+    for name in filter(_ADAPTORS.fullmatch, list(sys.modules)):
+        if sys.modules.get(name) is not None:
             _refuse(name)
 
 
