@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -9,10 +10,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_npu.backends import KernelUse, dispatch
+import mindspeed_npu
+from mindspeed_npu.backends import KernelUse, dispatch, experts, fp8, masters, norm
 from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
-from mindspeed_npu.backends.experts import cpu_matmul
+from mindspeed_npu.backends.experts import Groups, cpu_library, cpu_matmul
 from mindspeed_npu.backends.experts.cpu_library import batch_capacity
+from mindspeed_npu.backends.threads import in_parts
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
 from mindspeed_npu.master_weights.pieces import pieces
 
@@ -86,3 +89,79 @@ def test_the_simulated_8_bit_matmuls_allocate_their_results_once():
     recipe, x = Recipe("e4m3", "tensorwise"), torch.ones(3, 4)
     assert DenseStarter(recipe)().forward(x, torch.ones(5, 4)).shape == (3, 5)
     assert GroupedStarter(recipe)(torch.tensor([1, 2])).forward(x, torch.ones(2, 4, 5)).shape == (3, 5)
+
+
+@pytest.mark.parametrize(("dtype", "call"), [(torch.float16, 2**22), (torch.float32, 2**18), (torch.float64, 2**17)])
+def test_a_row_costs_its_multiplications_and_padding_it_the_moves_of_operand_and_result(monkeypatch, dtype, call):
+    monkeypatch.setattr(cpu_library, "_library_multiplies", lambda dtype: True)
+    monkeypatch.setattr(cpu_library, "batch_capacity", choose := mock.Mock(return_value=2))
+    x, groups = torch.ones(3, 5, dtype=dtype), Groups(torch.tensor([1, 2]))
+    cpu_library.wgrad(x, cpu_library.matmul(x, x.new_ones(2, 5, 7), groups), groups)
+    assert choose.mock_calls == 2 * [mock.call([1, 2], 5 * 7, (5 + 7) * 32, call)]
+
+
+@pytest.mark.parametrize(("counts", "copies"), [([2, 2], 0), ([1, 3], 4)])
+def test_experts_that_fill_their_batch_are_not_copied(counts, copies):
+    x, groups = torch.ones(4, 5), Groups(torch.tensor(counts))
+    with torch.profiler.profile() as profile:
+        cpu_library.wgrad(x, cpu_library.matmul(x, x.new_ones(2, 5, 7), groups), groups)
+    calls = {event.key: event.count for event in profile.key_averages()}
+    assert (calls["aten::bmm"], calls.get("aten::index_select", 0)) == (2, copies)
+
+
+@pytest.mark.parametrize("supported", [(), ("bf16",), ("fp16",)], ids=str)
+@pytest.mark.parametrize("has_library", [False, True])
+def test_a_16_bit_type_that_the_library_lacks_is_widened(monkeypatch, supported, has_library):
+    answers = {f"_is_mkldnn_{name}_supported": mock.Mock(return_value=name in supported) for name in ("bf16", "fp16")}
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: has_library)
+    monkeypatch.setattr(cpu_library, "_library_multiplies", cpu_library._library_multiplies.__wrapped__)
+    for name, dtype in {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}.items():
+        x = torch.ones(2, 2, dtype=dtype)
+        with mock.patch.multiple(torch.ops.mkldnn, **answers), mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
+            assert cpu_library.matmul(x, x[None], Groups(torch.tensor([2]))).tolist() == [[2, 2], [2, 2]]
+        expected = dtype if has_library and name in supported else torch.float32
+        assert [call.args[0].dtype for call in mm.call_args_list] == [expected]
+
+
+ROWS, GAIN = torch.ones(3, 10, dtype=torch.bfloat16), torch.ones(10, dtype=torch.bfloat16)
+
+
+def adamw():
+    parts = GAIN.clone(), GAIN.short(), GAIN[:1].short()
+    masters.adamw(*parts, GAIN, GAIN.float(), GAIN.float(), masters.AdamWStep(1, 0, 0, 0, 1, 0))
+
+
+@pytest.mark.parametrize(
+    ("module", "run", "expected"),
+    [
+        ("norm.cpu", lambda: norm.forward(ROWS, GAIN, None, False, 1, False), [(3, 2 * 20)]),
+        ("norm.cpu", lambda: norm.backward(ROWS, ROWS, GAIN, None, torch.ones(3, 1), False, False), [(3, 3 * 20, 64)]),
+        ("experts.cpu_activation", lambda: experts.activate(ROWS, None, "gelu"), [(3, 2 * 20)]),
+        ("experts.cpu_activation", lambda: experts.activate_backward(ROWS, ROWS, None, "gelu"), [(3, 3 * 20)]),
+        ("masters.cpu", adamw, [(10, 2 + 2 + 2 + 4 + 4, 64 * 8)]),
+        ("fp8.cpu", lambda: fp8.dequantize(fp8.quantize(ROWS.expand(2, 3, 10), fp8.Scheme("e4m3"))), 3 * [(6, 4 * 10)]),
+        ("codec.cpu", lambda: mindspeed_npu.decompress(mindspeed_npu.compress(ROWS)), 3 * [(1, 2 * 2**16)]),
+    ],
+)
+def test_a_kernel_is_spread_over_threads_by_the_memory_that_it_passes(module, run, expected):
+    with mock.patch(f"mindspeed_npu.backends.{module}.in_parts", wraps=in_parts) as spread:
+        run()
+    assert [call.args[1:] for call in spread.call_args_list] == expected
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_each_backend_gives_a_norms_statistics_as_wide_columns(portable):
+    with dispatch.portable_only() if portable else nullcontext():
+        _, *statistics = norm.forward(ROWS, GAIN, None, True, 1, False)
+        assert norm.backward(ROWS, ROWS, GAIN, *statistics, False, False)[2] is None
+    assert [(each.shape, each.dtype) for each in statistics] == 2 * [((3, 1), torch.float32)]
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_closed_unit_passes_nothing_on_and_no_other_activation_has_one(portable):
+    hidden, grad = torch.full((1, 1), -200.0, dtype=torch.bfloat16), torch.full((1, 1), torch.nan).bfloat16()
+    with dispatch.portable_only() if portable else nullcontext():
+        closed, merely_small = (
+            experts.activate_backward(grad, hidden, None, name) for name in ("squared_relu", "gelu")
+        )
+    assert (closed[0].item(), merely_small[0].isnan().item(), closed[1]) == (0, True, None)

@@ -1,15 +1,12 @@
-"""Which devices take the Triton kernels, and the trial that comes first. None of this needs Triton."""
+"""Which devices take the Triton kernels. None of this needs Triton."""
 
 import os
 import sys
 import types
 
 import pytest
-import torch
 
 from mindspeed_npu.backends import Kernel, KernelUse, dispatch, kernel_usage, portable_only
-from mindspeed_npu.backends.masters import portable
-from mindspeed_npu.backends.masters.trial import first_disagreement
 from mindspeed_npu.backends.triton_switch import uses_triton
 
 
@@ -55,6 +52,18 @@ def test_a_setting_that_cannot_be_followed_is_an_error(install, compilers, setti
         uses_triton("npu")
 
 
+def test_no_setting_is_the_empty_one_and_the_interpreter_must_be_asked_for(install, monkeypatch):
+    install("ascend", setting="interpret")
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+        uses_triton("cpu")
+    monkeypatch.setenv("MINDSPEED_TRITON", "1")
+    with pytest.raises(RuntimeError, match=r"install triton$"):
+        uses_triton("cuda")
+    monkeypatch.delenv("MINDSPEED_TRITON")
+    assert uses_triton("npu")
+
+
 @pytest.mark.parametrize(("device", "compiler"), [("cuda", "nvidia"), ("npu", "ascend")])
 def test_a_card_is_dispatched_to_triton_and_that_is_recorded(install, monkeypatch, device, compiler):
     def which(tensor):
@@ -75,33 +84,3 @@ def test_a_card_is_dispatched_to_triton_and_that_is_recorded(install, monkeypatc
 @pytest.mark.emulator
 def test_the_emulated_npu_declines_triton():
     assert os.environ["MINDSPEED_TRITON"] == "0"
-
-
-def split_without_the_last_word(master, weight, low, carries):
-    portable.split(master, weight, low, carries)
-    carries[-1] = 0
-
-
-def merge_without_the_check(weight, low, carries, master):
-    portable.merge(weight, low, carries, master)
-    master.view(torch.int16)[::2] = low
-
-
-def adamw_in_half_precision(weight, low, carries, grad, *others):
-    portable.adamw(weight, low, carries, grad.half(), *others)
-
-
-@pytest.mark.parametrize(
-    ("broken", "wrong"),
-    [
-        ({}, None),
-        ({"split": split_without_the_last_word}, "the split"),
-        ({"merge": merge_without_the_check}, "the merge"),
-        ({"adamw": adamw_in_half_precision}, "the AdamW step"),
-    ],
-)
-def test_the_trial_names_the_kernel_that_is_wrong(broken, wrong):
-    kernels = {"split": portable.split, "merge": portable.merge, "adamw": portable.adamw, **broken}
-    state = torch.get_rng_state()
-    assert first_disagreement(**kernels, device=torch.device("cpu"), tile=2048) == wrong
-    assert torch.equal(torch.get_rng_state(), state)

@@ -3,11 +3,14 @@
 import copy
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from megatron.core import parallel_state
 from megatron.core.enums import Fp8Recipe
 from megatron.core.transformer import TransformerConfig
+from torch import nn
 
 from conformance.compare import assert_identical
 from conformance.contracts.fp8.test_training import starters_of
@@ -46,16 +49,18 @@ def test_a_claimed_format_is_off_for_megatron_and_survives_copies():
 
 def test_an_installed_transformer_engine_keeps_the_config_unless_our_flag_is_given():
     given = config(fp8="hybrid")
-    with mock.patch.object(fp8, "find_spec", return_value=object()):
+    with mock.patch.object(fp8, "find_spec", {"transformer_engine": object()}.get):
         assert fp8.recipe_of(given, Options()) is None
         assert given.fp8
         assert fp8.recipe_of(given, Options(fp8_format="hybrid")) == Recipe("hybrid")
 
 
-@pytest.mark.parametrize("name", ["fp8_param", "fp8_dot_product_attention", "fp8_multi_head_attention"])
+@pytest.mark.parametrize("name", ["fp8_param", "fp8_dot_product_attention", "fp8_multi_head_attention", "fp4"])
 def test_what_needs_transformer_engine_is_refused_by_both_names(name):
+    given = config(fp8="e4m3")
+    setattr(given, name, True)
     with pytest.raises(ValueError, match=f"fp8_format.*{name}"):
-        fp8.recipe_of(config(fp8="e4m3", **{name: True}), Options())
+        fp8.recipe_of(given, Options())
 
 
 def with_warnings(function, *arguments):
@@ -67,10 +72,48 @@ def with_warnings(function, *arguments):
 
 @pytest.mark.parametrize("starter", [fp8.dense_starter, fp8.grouped_starter])
 def test_our_layers_say_that_transformer_engine_does_not_quantize_them(starter):
-    with mock.patch.object(fp8, "find_spec", return_value=object()):
+    with mock.patch.object(fp8, "find_spec", {"transformer_engine": object()}.get):
         chosen, (said,) = with_warnings(starter, config(fp8="hybrid"), Options(), mock.sentinel.plain)
     assert chosen is mock.sentinel.plain
     assert "unquantized" in said
+
+
+@pytest.mark.parametrize("starter", [fp8.dense_starter, fp8.grouped_starter])
+@pytest.mark.parametrize(("is_parallel", "tp_only"), [(False, False), (True, False), (True, True)])
+def test_a_history_spans_the_group_that_megatron_names_for_it(monkeypatch, starter, is_parallel, tp_only):
+    group = mock.Mock(size=lambda: 2)
+    monkeypatch.setattr(parallel_state, "model_parallel_is_initialized", lambda: is_parallel)
+    monkeypatch.setattr(parallel_state, "get_data_parallel_world_size", lambda: 1)
+    monkeypatch.setattr(parallel_state, "get_amax_reduction_group", ask := mock.Mock(return_value=group))
+    chosen = starter(config(fp8="e4m3", tp_only_amax_red=tp_only), Options(), None)
+    assert {history._group for history in chosen._histories.values()} == {group if is_parallel else None}
+    assert ask.mock_calls == [mock.call(with_context_parallel=True, tp_only_amax_red=tp_only)] * is_parallel
+
+
+@pytest.mark.parametrize(
+    ("experts", "options", "expected"),
+    [
+        (False, {}, ["quantize in Linear", "quantize in Bilinear"]),
+        (True, {}, ["without moe_grouped_gemm (--moe-grouped-gemm)", "quantize in Linear"]),
+        (True, {"moe_grouped_gemm": True, "moe_bmm_mc2": True}, ["under moe_bmm_mc2 (--moe-bmm-mc2)", "in Linear"]),
+        (True, {"use_gmm_fp8": False}, ["quantize in Linear"]),
+    ],
+)
+def test_each_block_that_stays_in_16_bits_is_named(experts, options, expected):
+    layer = SimpleNamespace(config=config(fp8="e4m3"), self_attention=nn.Linear(1, 1), mlp=nn.Bilinear(1, 1, 1))
+    if experts:
+        layer.mlp.experts = nn.Identity()
+    _, said = with_warnings(fp8.adapt_layer, layer, Options(**options))
+    assert [message.endswith(ending) for message, ending in zip(said, expected, strict=True)] == [True] * len(said)
+    layer.self_attention = layer.mlp = nn.Identity()
+    assert with_warnings(fp8.adapt_layer, layer, Options(**options))[1] == []
+
+
+@pytest.mark.parametrize(("given", "used"), [("delayed", "tensorwise"), ("mxfp8", "mxfp8")])
+def test_sequential_experts_keep_no_history(given, used):
+    with mock.patch("mindspeed_npu.megatron.experts.quantized.quantize_linears") as quantize:
+        fp8._quantize_sequential(SimpleNamespace(config=config()), Recipe("hybrid", given))
+    assert repr(quantize.call_args.args[1]()) == f"DenseStarter({Recipe('hybrid', used)!r})"
 
 
 def warnings_of_local_histories(subject, layout, recipe):

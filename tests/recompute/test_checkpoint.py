@@ -143,8 +143,13 @@ def test_a_change_before_backward_raises(changed, x, weight):
         y.sum().backward()
 
 
-def test_a_function_that_takes_another_course_raises(x, weight):
-    courses = iter([torch.sin, lambda x: x[:2].sin()])
+@pytest.mark.parametrize(
+    "second",
+    [lambda x: x.sin().sin(), lambda x: x.T.sin(), lambda x: x.double().sin().float(), lambda x: x.sin().double()],
+    ids=["saves more", "another shape", "another dtype", "another output"],
+)
+def test_a_function_that_takes_another_course_raises(x, weight, second):
+    courses = iter([torch.sin, second])
     _, y = through(lambda x: next(courses)(x), x, weight)
     with pytest.raises(RuntimeError, match="another course"):
         y.sum().backward()
@@ -157,6 +162,61 @@ def test_autocast_is_restored(x, weight):
         plain = x @ weight @ weight
     assert is_freed(hidden)
     assert_same_gradients(y, plain, x, weight)
+
+
+@pytest.mark.parametrize("settings", [(True, torch.float16, False), (False, torch.bfloat16, True)], ids=str)
+def test_a_rerun_has_each_setting_of_the_first_runs_autocast(x, settings):
+    def note(x):
+        seen.append(
+            (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"), torch.is_autocast_cache_enabled())
+        )
+
+    seen, checkpoint, (enabled, dtype, caches) = [], CheckpointWithoutOutput(), settings
+    with torch.autocast("cpu", dtype, enabled, caches):
+        checkpoint.checkpoint(note, x)
+    with torch.autocast("cpu", torch.bfloat16, not enabled, not caches):
+        checkpoint.recompute()
+    assert seen == [settings, settings]
+
+
+def test_constants_keep_their_places_and_each_dense_output_is_freed_and_refilled(x):
+    def function(first, x, second):
+        return None, x.to_sparse(), x.sin() * first, x[0].cos() - second
+
+    checkpoint = CheckpointWithoutOutput()
+    outputs = checkpoint.checkpoint(function, 2, x, 3)[2:]
+    checkpoint.discard_output()
+    assert all(map(is_freed, outputs))
+    checkpoint.recompute()
+    assert all(map(torch.equal, outputs, function(2, x, 3)[2:]))
+
+
+def test_a_rerun_first_refills_an_argument_that_another_checkpoint_has_discarded(x):
+    first, second = CheckpointWithoutOutput(), CheckpointWithoutOutput()
+    output = second.checkpoint(torch.sin, first.checkpoint(F.gelu, x))
+    first.discard_output()
+    second.discard_output()
+    second.recompute()
+    assert torch.equal(output, F.gelu(x).sin())
+
+
+def test_a_view_that_is_changed_in_place_refills_the_output_before_its_consumer_reads_it(x, weight):
+    checkpoint = CheckpointWithoutOutput()
+    hidden = checkpoint.checkpoint(F.gelu, x)
+    product = hidden @ weight
+    checkpoint.discard_output_and_register_recompute(view := product.view(-1))
+    freed = []
+    product.grad_fn.register_prehook(lambda _: freed.append(is_freed(hidden)))
+    view.mul_(2).sum().backward()
+    assert freed == [False]
+
+
+def test_nothing_is_discarded_during_backward(x):
+    checkpoint = CheckpointWithoutOutput()
+    hidden, leaf = checkpoint.checkpoint(F.gelu, x), torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda _: checkpoint.discard_output())
+    leaf.backward()
+    assert not is_freed(hidden)
 
 
 def test_further_state_is_rewound_and_put_back(x):

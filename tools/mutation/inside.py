@@ -18,7 +18,7 @@ from tools.mutation.platforms import PLATFORMS
 
 # The caller tells a hang by the work done, which the machine's load does not change.
 _OPTIONS = ["-q", "--disable-warnings", "-p", "xdist.plugin", "-p", "no:cacheprovider", "--timeout", "3600"]
-_ALSO_EMULATED = ("test_attention", "test_fusions", "test_stand_ins", "test_switch")
+_ALSO_EMULATED = ("test_attention", "test_fusions", "test_script", "test_stand_ins", "test_switch")
 ON_IMPORT = "(import)"
 
 

@@ -125,6 +125,7 @@ def test_settings_that_keep_the_state_elsewhere_are_refused_by_both_names(flag):
         ("config", "reuse_grad_buf_for_mxfp8_param_ag"),
         ("ddp_config", fsdp_flag()),
         ("ddp_config", "fp8_param_gather"),
+        ("ddp_config", "fp4_param_gather"),
     ):
         with pytest.raises(ValueError, match=f"^{flag} .* {setting} "):
             adapt_optimizer(optimizer_with(**{holder: {setting: True}}), Options(**{flag: True}))
