@@ -26,6 +26,21 @@ def check_reuse(subject, operator, rounds):
         raise Mismatch("the operator drew random numbers, which shifts every later dropout mask")
 
 
+def check_in_flight(subject, operator, rounds):
+    """As in a pipeline: every forward, then the backwards, the first of them twice. The outputs are the caller's."""
+    expected = [differentiate(operator, inputs, upstream, subject.device) for inputs, upstream in rounds]
+    leaves = [{name: subject.place(tensor).requires_grad_() for name, tensor in inputs.items()} for inputs, _ in rounds]
+    outputs = [operator(**each) for each in leaves]
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert_identical("the output of a call in flight", output, wanted["output"])
+        output.add_(1)
+    for index in (*range(len(rounds)), 0):
+        upstream = subject.place(rounds[index][1])
+        grads = torch.autograd.grad(outputs[index], [*leaves[index].values()], upstream, retain_graph=True)
+        for name, grad in zip(leaves[index], grads, strict=True):
+            assert_identical(f"{name}.grad of a call in flight", grad, expected[index][f"{name}.grad"])
+
+
 def check_evaluation(subject, operator, inputs, upstream):
     """Kernels often have a second path for when nothing needs a gradient."""
     expected = differentiate(operator, inputs, upstream, subject.device)["output"]

@@ -17,6 +17,7 @@ import mindspeed_npu
 from conformance.training import Job, Layout, Model, Run, enable
 from mindspeed_npu.megatron import patches, seams, switch
 from mindspeed_npu.megatron.experts import GroupedExperts
+from mindspeed_npu.megatron.options import Options
 
 ROOT = Path(__file__).parents[2]
 
@@ -152,10 +153,20 @@ def test_only_rank_0_logs_what_is_active(ranks):
     assert ranks.run(announce) == [["compress_activation=1-2, reuse_fp32_param, split_param_sync"], []]
 
 
+@pytest.mark.parametrize(("variables", "lines"), [({}, 1), ({"RANK": "0"}, 1), ({"RANK": "1"}, 0)])
+def test_before_there_are_groups_or_loggers_the_launchers_rank_0_prints_it(capsys, variables, lines):
+    with (
+        mock.patch.dict(os.environ, variables, clear=True),
+        mock.patch.object(switch._logger, "hasHandlers", return_value=False),
+    ):
+        switch._announce("cpu", Options())
+    assert capsys.readouterr() == ("", "mindspeed_npu adapts Megatron to cpu; active: no feature\n" * lines)
+
+
 @pytest.mark.parametrize(("installed", "device", "warnings"), [(True, "cpu", 1), (False, "cpu", 0), (True, "cuda", 0)])
 def test_an_npu_that_torch_has_not_loaded_is_pointed_out(monkeypatch, installed, device, warnings):
-    monkeypatch.setattr(switch, "find_spec", lambda name: installed)
-    monkeypatch.setattr(switch, "choose_device", lambda wanted: device)
+    monkeypatch.setattr(switch, "find_spec", {"torch_npu": installed}.get)
+    monkeypatch.setattr(switch, "choose_device", {"auto": device}.get)
     monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
     with mock.patch.object(logging.getLogger("mindspeed_npu"), "warning") as warning:
         switch._warn_of_hidden_npu()

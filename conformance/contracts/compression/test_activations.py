@@ -11,6 +11,7 @@ from conformance.compare import assert_identical, assert_saving, assert_share
 from conformance.contract import contract
 from conformance.contracts.compression.memory import device_growth
 from conformance.contracts.compression.networks import LAYERS, ONE_PASS_LAYERS, Network, networks
+from conformance.contracts.compression.samples import AWKWARD, Sample, samples
 from conformance.differentiate import unchanged
 from conformance.strategies import Fill
 
@@ -42,6 +43,42 @@ EVERY_LAYER = Network((*LAYERS, *ONE_PASS_LAYERS))
 @contract(*ACTIVATIONS, cases=networks(LAYERS | ONE_PASS_LAYERS), always=[Network(), EVERY_LAYER], examples=36)
 def test_gradients_are_stocks(subject, case):
     assert_as_stock(subject, lambda context: train(case, subject.device, context))
+
+
+class _Keeps(torch.autograd.Function):
+    """Saves tensors that nothing else holds, and shows what backward gets for them."""
+
+    @staticmethod
+    def forward(ctx, anchor, make, seen):
+        ctx.save_for_backward(*make())
+        ctx.seen = seen
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.seen += ctx.saved_tensors
+        return grad, None, None
+
+
+def assert_kept(subject, tensors):
+    anchor, seen = subject.place(torch.ones(())).requires_grad_(), []
+    with subject.impl.compress_activations():
+        loss = _Keeps.apply(anchor, lambda: map(subject.place, tensors), seen)
+    loss.backward()
+    for tensor, restored in zip(tensors, seen, strict=True):
+        assert_identical(f"a saved {tensor.dtype}", restored, tensor)
+
+
+@contract(*ACTIVATIONS, cases=samples(70_000), always=AWKWARD, examples=24)
+def test_backward_gets_every_bit_that_was_saved(subject, case):
+    """No network makes NaN payloads or subnormals, and a gradient could round their loss away."""
+    assert_kept(subject, [case.make()])
+
+
+@contract(*ACTIVATIONS)
+def test_what_the_codec_does_not_take_is_kept_as_it_is(subject):
+    noise = Sample((65536,), kind="noise").make()
+    assert_kept(subject, [noise > 0, *(noise.view(dtype) for dtype in (torch.uint8, torch.int16, torch.int64))])
 
 
 @contract(*ACTIVATIONS, portable=True, ours=True, depth="default")

@@ -74,6 +74,25 @@ def test_a_loaded_optimizer_shares_nothing_with_its_source(subject):
     assert_all_identical("the copy", second.train(1, 2).values(), first.values())
 
 
+@contract(*NAMES)
+def test_a_master_that_is_handed_out_is_a_copy(subject):
+    trainer = Trainer(subject).train(0)
+    before = trainer.values()
+    for param in trainer.params:
+        trainer.optimizer.master(param).zero_()
+    assert_all_identical("after a write to the copies", trainer.values(), before)
+
+
+@contract(*NAMES, ours=True)
+def test_a_state_dict_stays_as_it_was_while_training_goes_on(subject):
+    """An asynchronous save relies on this. torch's own optimizers do not promise it."""
+    trainer = Trainer(subject).train(0)
+    saved = trainer.optimizer.state_dict()["state"]
+    before = through_a_file(saved)
+    trainer.train(1)
+    torch.testing.assert_close(through_a_file(saved), before, rtol=0, atol=0)
+
+
 @contract(*NAMES, portable=True)
 def test_reload_weights_resets_the_masters_and_keeps_the_moments(subject):
     trainer = Trainer(subject, weight_decay=0.0).train(0, 1)

@@ -18,6 +18,7 @@ class Sharded:
     """`share` is a rank's share of the outputs, and of axis 0 under sequence parallelism.
 
     The ranks of a group lie as far apart as they can, so that a rank's place in its group is not its global rank.
+    Each group has values of its own, as data-parallel replicas do.
     """
 
     share: Case
@@ -29,14 +30,15 @@ class Sharded:
         world = torch.distributed.get_world_size()
         return subgroup(self.tp or world, world // (self.tp or world))
 
-    def whole(self, tp):
+    def whole(self, tp, first_rank=0):
         first, *rest = self.share.leading
         leading = (first * tp if self.sequence_parallel else first, *rest)
-        return replace(self.share, leading=leading, out=self.share.out * tp)
+        fill = replace(self.share.fill, seed=self.share.fill.seed + first_rank)
+        return replace(self.share, leading=leading, out=self.share.out * tp, fill=fill)
 
     def part(self, group):
         """This rank's inputs and upstream gradient."""
-        case = self.whole(group.size())
+        case = self.whole(group.size(), torch.distributed.get_global_rank(group, 0))
 
         def mine(tensor, axis):
             return None if tensor is None else tensor.tensor_split(group.size(), axis)[group.rank()]
@@ -71,7 +73,7 @@ class Sharded:
         groups = len(results) // tp
         for first in range(groups):
             joined = self.join(results[first::groups])
-            self.whole(tp).judge(joined, tp, NORM_GRADIENTS if self.sequence_parallel else ())
+            self.whole(tp, first).judge(joined, tp, NORM_GRADIENTS if self.sequence_parallel else ())
 
 
 def sharded_cases(world, specials=FINITE_SPECIALS, **overrides):

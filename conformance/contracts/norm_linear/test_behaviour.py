@@ -9,7 +9,7 @@ import mindspeed_ref
 from conformance.compare import assert_identical, assert_same_error, assert_saving, assert_within
 from conformance.contract import contract
 from conformance.contracts.norm_linear.cases import FEATURE, Case, cases, with_each_norm
-from conformance.contracts.reuse import check_evaluation, check_reuse, gradients_of_a_sum
+from conformance.contracts.reuse import check_evaluation, check_in_flight, check_reuse, gradients_of_a_sum
 from conformance.differentiate import differentiate, poisoned_memory
 from conformance.meters import NewStorages
 from conformance.strategies import Fill
@@ -42,19 +42,8 @@ def test_recompute_and_a_second_run_change_no_bit(subject, case):
 @contract(FEATURE, "norm_linear")
 @pytest.mark.parametrize("recompute", [False, True])
 def test_calls_in_flight_share_nothing(subject, recompute):
-    """As in a pipeline: two forwards, then their backwards, one of them twice. The outputs are the caller's."""
-    both = [Case(norm="layer", recompute=recompute, fill=replace(Case().fill, seed=seed)) for seed in (1, 2)]
-    expected = [case.run(subject.impl, subject.device) for case in both]
-    inputs = [leaves(subject, case) for case in both]
-    outputs = [case.operator(subject.impl)(**tensors) for case, tensors in zip(both, inputs, strict=True)]
-    for index in (0, 1):
-        assert_identical("output", outputs[index], expected[index]["output"])
-        outputs[index].add_(1)
-    for index in (0, 1, 0):
-        upstream = subject.place(both[index].upstream())
-        grads = torch.autograd.grad(outputs[index], list(inputs[index].values()), upstream, retain_graph=True)
-        for name, grad in zip(inputs[index], grads, strict=True):
-            assert_identical(f"{name}.grad", grad, expected[index][f"{name}.grad"])
+    both = [Case(norm="layer", recompute=recompute, fill=Fill(seed)) for seed in (1, 2)]
+    check_in_flight(subject, both[0].operator(subject.impl), [(case.inputs(), case.upstream()) for case in both])
 
 
 @contract(FEATURE, "norm_linear")

@@ -84,6 +84,22 @@ def test_no_bit_changes(subject, case):
         assert_identical(name, results.get(name), expected, any_nan=True)
 
 
+@contract(FEATURE, NAME)
+def test_a_rerun_has_its_first_runs_autocast_and_every_tensor_argument_gets_its_gradient(subject):
+    def gradients(package):
+        inputs, checkpoint = leaves(subject, Case("activation", dtype=torch.float32)), package.CheckpointWithoutOutput()
+        with torch.autocast(subject.device.type, torch.bfloat16):
+            hidden = checkpoint.checkpoint(lambda x, weight: (x @ weight).sin(), inputs["x"], inputs["weight"])
+            output = hidden * inputs["gain"]
+        checkpoint.discard_output_and_register_recompute(output)
+        output.backward(output.detach())
+        return {name: tensor.grad for name, tensor in inputs.items()}
+
+    results = gradients(subject.impl)
+    for name, expected in gradients(mindspeed_ref).items():
+        assert_identical(f"{name}.grad", results[name], expected)
+
+
 def kept_bytes(subject, package, case):
     inputs = leaves(subject, case)
     with NewStorages(subject.device) as storages:

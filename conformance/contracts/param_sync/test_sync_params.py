@@ -56,7 +56,7 @@ class Case:
 
 def cases(world):
     floats = st.builds(Bucket, sizes(3000), st.sampled_from(FLOAT_DTYPES), st.booleans())
-    integers = st.builds(Bucket, sizes(3000), st.sampled_from((torch.uint8, torch.int16, torch.int32)))
+    integers = st.builds(Bucket, sizes(3000), st.sampled_from((torch.uint8, torch.int16, torch.int32, torch.int64)))
     buckets = st.lists(floats | integers, max_size=4).map(tuple)
     shapes = [(ranks, stride) for ranks in (8, 4, 2) for stride in (1, 2, 4) if ranks * stride <= world] + [(1, 1)]
     sides = st.sampled_from(shapes).flatmap(lambda shape: st.builds(Side, buckets, *map(st.just, shape)))
@@ -100,6 +100,15 @@ MIXED = Side((Bucket(70_001), Bucket(0), Bucket(1, torch.float32, True), Bucket(
     examples=24,
 )
 def test_every_rank_gets_every_shard(ranks, case):
+    check_every_rank(ranks, case)
+
+
+@contract("param-sync", "sync_params", ranks=(3, 6), depth="default")
+def test_a_group_whose_size_is_no_power_of_two(ranks):
+    check_every_rank(ranks, Case(Side(MIXED.buckets, ranks.size), Side(MIXED.buckets, 3, ranks.size // 3)))
+
+
+def check_every_rank(ranks, case):
     for rank, (actual, reference) in enumerate(ranks.run(sync_both, case)):
         for name in ("dense", "expert"):
             for index, expected in enumerate(by_construction(case, name, rank)):
