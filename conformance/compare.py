@@ -98,6 +98,18 @@ def assert_statistics(name: str, actual: Tensor | None, oracle: Tensor, referenc
     assert_share(f"{name}: scale bias", abs(bias), allowed, rule="scale bias")
 
 
+def allowed_training_error(stock: Tensor, exact: Tensor, dtype: torch.dtype, like: Tensor | None = None) -> float:
+    """The bound on an RMS error against `exact`, which is stock Megatron's result in fp32. `stock` is in `dtype`.
+
+    `like` holds more of stock's errors of the same size. It is used where `stock` has too few to show that size.
+    """
+    floor = tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(dtype) * rms(exact)
+    usual, elements = max(rms(stock - exact), floor), exact.numel()
+    if like is not None and elements < tolerances.TRAINING_SAMPLE_SIZE:
+        usual, elements = max(usual, rms(like)), like.numel()
+    return tolerances.training_error_multiple(elements) * usual
+
+
 def assert_share(what: str, error: float, bound: float, *, rule: str = "other") -> None:
     """Holds one error to its bound. NaN fails. `rule` names the kind of bound in the report."""
     share = 0.0 if error == 0 else error / bound if bound > 0 else math.inf

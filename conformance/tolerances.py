@@ -1,5 +1,7 @@
 """Every threshold of the gate, beside its derivation. No contract carries its own."""
 
+import math
+
 import torch
 
 # Arithmetic, element by element
@@ -47,6 +49,15 @@ BIAS_STANDARD_ERRORS = 6.0
 # gradients of 90 small GPTs with fused norms and grouped experts, on the CPU, that ratio had a median of 0.96, a 99th
 # percentile of 1.45 and a maximum of 1.92. Its logarithm spreads by about 0.18, so 3 lies six such spreads out.
 TRAINING_ERROR_MULTIPLE = 3.0
+# Chance alone spreads it by 1 / sqrt(n) on a tensor of n elements, so the multiple holds from this size on.
+TRAINING_SAMPLE_SIZE = 32
+
+
+def training_error_multiple(elements: int) -> float:
+    """Stays six spreads out where stock's error is known from fewer elements: 4.7 for 16, and 9 for 8."""
+    return math.pow(TRAINING_ERROR_MULTIPLE, math.sqrt(max(TRAINING_SAMPLE_SIZE / elements, 1)))
+
+
 # Two updates from identical gradients, in fp32 roundings of |master| + the largest update: each side takes about 12
 # operations, and carries its moments over.
 TRAINING_UPDATE_ROUNDINGS = 32

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from conformance import evidence, tolerances
-from conformance.compare import Mismatch, assert_identical, assert_share, rms
+from conformance.compare import Mismatch, allowed_training_error, assert_identical, assert_share, rms
 from conformance.subject import Subject
 from conformance.training.description import Run
 from conformance.training.groups import host_group
@@ -116,10 +116,9 @@ class Comparison:
         with stock_routing.following(self.baseline), exact_routing.following(oracle):
             stock_losses = self.baseline.forward_backward(batch)
             oracle.forward_backward(batch)
-        floor = tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(self.candidate.run.model.dtype)
 
-        def judge(what: str, actual: Tensor, stock: Tensor, exact: Tensor) -> None:
-            allowed = tolerances.TRAINING_ERROR_MULTIPLE * max(rms(stock - exact), floor * rms(exact))
+        def judge(what: str, actual: Tensor, stock: Tensor, exact: Tensor, like: Tensor | None = None) -> None:
+            allowed = allowed_training_error(stock, exact, self.candidate.run.model.dtype, like)
             error = rms(actual - exact)
             assert_share(f"{when} {what}: RMS error against stock in fp32", error, allowed, rule="training gradient")
 
@@ -130,9 +129,12 @@ class Comparison:
                 judge(f"router logits of layer {layer}", *(by_layer[layer] for by_layer in logits))
         if logits[0]:
             evidence.current().count("routing flips", stock_routing.flips)
-        wholes = [oracle.atlas.by_key(whole) for whole in (gradients, self.baseline.gradients(), oracle.gradients())]
-        for key in wholes[0]:
-            judge(f"gradient of {key}", *(by_key[key] for by_key in wholes))
+        ours, stock, exact = map(oracle.atlas.by_key, (gradients, self.baseline.gradients(), oracle.gradients()))
+        for key in ours:
+            # A bias is the weight of an input that is always 1, and a router's other inputs are normalized.
+            weight = key.removesuffix("bias") + "weight"
+            like = stock[weight] - exact[weight] if key.endswith("router.bias") else None
+            judge(f"gradient of {key}", ours[key], stock[key], exact[key], like)
         return stock_losses
 
     def _compare_updates(self, when: str) -> None:

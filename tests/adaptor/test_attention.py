@@ -10,8 +10,7 @@ from megatron.core.tensor_parallel.random import get_cuda_rng_tracker, model_par
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
-from conformance import tolerances
-from conformance.compare import assert_identical, assert_share, rms
+from conformance.compare import allowed_training_error, assert_identical, assert_share, rms
 from conformance.training import Layout, Model, Run, enable, transformer_config, use_layout
 from mindspeed_npu.backends import kernel_usage
 from mindspeed_npu.megatron import attention, attention_masks
@@ -74,10 +73,9 @@ def results(call, inputs):
 
 def judge(ours, stock, exact):
     """The rule for a training step's gradients."""
-    floor = tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(torch.bfloat16)
     for name, actual, peer, truth in zip(("output", "query", "key", "value"), ours, stock, exact, strict=True):
         assert actual.shape == truth.shape
-        allowed = tolerances.TRAINING_ERROR_MULTIPLE * max(rms(peer - truth), floor * rms(truth))
+        allowed = allowed_training_error(peer, truth, torch.bfloat16)
         assert_share(f"{name}: RMS error against stock in fp32", rms(actual - truth), allowed)
 
 

@@ -8,14 +8,18 @@ import torch
 import torch.distributed as dist
 
 from conformance import evidence
-from conformance.compare import Mismatch, assert_identical
+from conformance.compare import Mismatch, allowed_training_error, assert_identical
+from conformance.contracts.fp8.stock_in_8_bits import round_operands
 from conformance.training import Job, Layout, Model, Run
 from conformance.training.comparison import Comparison
 from conformance.training.routing import Routing
+from mindspeed_npu.megatron.fp8 import recipe_of
+from mindspeed_npu.megatron.options import Options
 
 MOE = Model(layers=1, experts=4)
 EXACT = Run(Layout(ep=2), MOE, {"split_param_sync": True}, microbatches=1)
 ROUNDED = replace(EXACT, options={"fused_norm_linear": True})
+BIASED = replace(ROUNDED, model=replace(MOE, bias=True, config={"qk_layernorm": True}))
 
 
 def parameter(job, part):
@@ -24,6 +28,14 @@ def parameter(job, part):
 
 def scale_a_gradient(job):
     parameter(job, "linear_proj").register_hook(lambda gradient: gradient * 1.05)
+
+
+def scale_the_routers_bias_gradient(job):
+    parameter(job, "router.bias").register_hook(lambda gradient: gradient * 1.1)
+
+
+def scale_a_short_norms_gradient(job):
+    parameter(job, "q_layernorm").register_hook(lambda gradient: gradient * 1.25)
 
 
 def drop_an_experts_gradient(job):
@@ -74,6 +86,8 @@ def catch(subject, run, fault, message):
         (EXACT, scale_a_gradient, "gradient of .*linear_proj"),
         (ROUNDED, scale_a_gradient, "gradient of .*linear_proj"),
         (ROUNDED, drop_an_experts_gradient, "gradient of .*experts.linear_fc2"),
+        (BIASED, scale_the_routers_bias_gradient, "gradient of .*router.bias"),
+        (BIASED, scale_a_short_norms_gradient, "gradient of .*q_layernorm"),
         (EXACT, change_the_learning_rate, "masters of"),
         (ROUNDED, change_the_learning_rate, "update of"),
         (ROUNDED, miscount_the_norm, "gradient norm"),
@@ -85,6 +99,38 @@ def catch(subject, run, fault, message):
 )
 def test_a_fault_is_caught(ranks, run, fault, message):
     ranks.run(catch, run, fault, message)
+
+
+def beside_a_lucky_stock(subject):
+    """On four values, chance often leaves stock with next to no error."""
+    run = replace(BIASED, options={"fp8_format": "hybrid", "fp8_recipe": "tensorwise"})
+    job, stock = Job(subject, run), Job(subject, replace(run, options={}))
+    round_operands(stock, recipe_of(job.config, Options(**run.options)))
+    comparison, measured = Comparison(job, stock, subject), stock.gradients
+
+    def lucky():
+        whole, exact = measured(), comparison._oracle.gradients()
+        key = stock.atlas.key_of[parameter(stock, "router.bias")]
+        stock.atlas.by_key(whole)[key].copy_(stock.atlas.by_key(exact)[key])
+        return whole
+
+    with mock.patch.object(stock, "gradients", lucky), mock.patch.object(evidence, "_current", evidence.Evidence()):
+        comparison.step(0)
+        return evidence.current().share_by_rule["training gradient"]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.depth("default")
+def test_stocks_luck_with_a_routers_bias_raises_no_alarm(ranks):
+    assert all(0 < share < 1 for share in ranks.run(beside_a_lucky_stock))
+
+
+@pytest.mark.parametrize("elements", [8, 16, 24, 32, 64])
+def test_chance_raises_no_alarm_on_a_short_tensor(elements):
+    ours, stock = torch.randn(2, 5000, elements, generator=torch.Generator().manual_seed(elements))
+    exact = torch.zeros(elements)
+    allowed = torch.tensor([allowed_training_error(errors, exact, torch.bfloat16) for errors in stock])
+    assert (ours.square().mean(1).sqrt() < allowed).all()
 
 
 def first_weights(subject):

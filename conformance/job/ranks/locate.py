@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from conformance import tolerances
-from conformance.compare import bits, rms
+from conformance.compare import allowed_training_error, bits, rms
 from conformance.job.ranks.traces import INPUT_GRADIENT, OUTPUT, Trace, global_name
 from conformance.training import Job
 from conformance.training.atlas import Part
@@ -44,14 +44,12 @@ def unequal(actual: Tensor, expected: Tensor) -> float:
 
 def inaccurate(dtype: torch.dtype) -> Distance:
     """The rule for gradients where arithmetic differs, for any tensor."""
-    floor = tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(dtype)
 
     def distance(actual: Tensor, stock: Tensor, exact: Tensor) -> float:
         if not actual.shape == stock.shape == exact.shape or not exact.numel():
             return 0.0
         actual, stock, exact = (tensor.cpu().float() for tensor in (actual, stock, exact))
-        allowed = tolerances.TRAINING_ERROR_MULTIPLE * max(rms(stock - exact), floor * rms(exact))
-        return _share(rms(actual - exact), allowed)
+        return _share(rms(actual - exact), allowed_training_error(stock, exact, dtype))
 
     return distance
 
