@@ -51,6 +51,7 @@ EVERY_SCHEME = [
         ("grad", -2, ()),
     ]
 ]
+EMPTY = [Case(recipe, "input", -1, shape) for recipe in CURRENT for shape in ((0, 5), (5, 0))]
 
 
 def make_input(case):
@@ -69,6 +70,7 @@ def compare_quantizers(subject, case):
         actual = ours.quantize(placed, scheme, None if scale is None else subject.place(scale))
         values, transposed = ours.dequantize(actual), ours.dequantize(actual.transposed())
 
+    assert (actual.codes.dtype, actual.codes.shape) == (torch.uint8, x.shape)
     assert_identical("scales", scheme.values_of(actual.scales), expected.scales, any_nan=True)
     codes = (reference.decode(quantized.codes.cpu(), expected.scheme.format) for quantized in (actual, expected))
     assert_identical("the values of the codes", *codes, any_nan=True)
@@ -76,12 +78,12 @@ def compare_quantizers(subject, case):
     assert_identical("dequantized from the transpose", transposed.mT, reference.dequantize(expected), any_nan=True)
 
 
-@contract(BOTH_LAYERS, portable=True, cases=CASES, always=EVERY_SCHEME, examples=120)
+@contract(BOTH_LAYERS, portable=True, cases=CASES, always=[*EVERY_SCHEME, *EMPTY], examples=120)
 def test_codes_and_scales_are_exact(subject, case):
     compare_quantizers(subject, case)
 
 
-@contract(BOTH_LAYERS, ranks=1, chip="950", cases=CASES, always=EVERY_SCHEME, examples=120)
+@contract(BOTH_LAYERS, ranks=1, chip="950", cases=CASES, always=[*EVERY_SCHEME, *EMPTY], examples=120)
 def test_codes_and_scales_are_exact_on_the_950(ranks, case):
     ranks.run(compare_quantizers, case)
 

@@ -12,7 +12,7 @@ from conformance.contracts.norm_linear.cases import FEATURE, Case, with_each_nor
 from conformance.contracts.norm_linear.parallel import Sharded, sharded_cases
 from conformance.contracts.reuse import check_evaluation, check_in_flight, check_reuse
 from conformance.differentiate import differentiate, poisoned_memory
-from conformance.meters import NewStorages
+from conformance.meters import Collectives, NewStorages
 from conformance.strategies import SPECIALS, Fill
 from conformance.tolerances import STATISTICAL_ROWS
 
@@ -122,6 +122,20 @@ def test_sequence_parallelism_keeps_no_gathered_rows(subject, ranks):
     for baseline, measured in zip(whole, ranks.run(kept_bytes, Sharded(share, True)), strict=True):
         what = "fused norm activations, by SP"
         assert_saving(subject, FEATURE, what, baseline=baseline, measured=measured, at_most=1 / ranks.size)
+
+
+def collective_sizes(subject, case):
+    case.group()
+    with Collectives() as meter:
+        run_part(subject, case)
+    return [call.nbytes for call in meter.calls]
+
+
+@contract(FEATURE, "norm_linear", ranks=2, ours=True)
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_no_rows_start_no_collective(ranks, sequence_parallel):
+    assert all(ranks.run(collective_sizes, Sharded(Case(leading=(1, 2)), sequence_parallel)))
+    assert not any(ranks.run(collective_sizes, Sharded(Case(leading=(0, 2)), sequence_parallel)))
 
 
 def refuse_a_single_row(subject):
