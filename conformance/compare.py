@@ -98,16 +98,18 @@ def assert_statistics(name: str, actual: Tensor | None, oracle: Tensor, referenc
     assert_share(f"{name}: scale bias", abs(bias), allowed, rule="scale bias")
 
 
-def allowed_training_error(stock: Tensor, exact: Tensor, dtype: torch.dtype, like: Tensor | None = None) -> float:
-    """The bound on an RMS error against `exact`, which is stock Megatron's result in fp32. `stock` is in `dtype`.
+def usual_training_error(stock: Tensor, exact: Tensor, dtype: torch.dtype) -> float:
+    """The RMS error of stock Megatron in `dtype`, against `exact`, which is its result in fp32."""
+    return max(rms(stock - exact), tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(dtype) * rms(exact))
 
-    `like` holds more of stock's errors of the same size. It is used where `stock` has too few to show that size.
-    """
-    floor = tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(dtype) * rms(exact)
-    usual, elements = max(rms(stock - exact), floor), exact.numel()
+
+def allowed_training_error(stock: Tensor, exact: Tensor, dtype: torch.dtype, like: Tensor | None = None) -> float:
+    """`like` holds more of stock's errors of the same size. It is used where `stock` has too few to show that size."""
+    usual, elements = usual_training_error(stock, exact, dtype), exact.numel()
     if like is not None and elements < tolerances.TRAINING_SAMPLE_SIZE:
         usual, elements = max(usual, rms(like)), like.numel()
-    return tolerances.training_error_multiple(elements) * usual
+    by_chance = min(tolerances.training_error_multiple(elements) * usual, tolerances.TRAINING_CHANCE_CAP * rms(exact))
+    return max(tolerances.TRAINING_ERROR_MULTIPLE * usual, by_chance)
 
 
 def assert_share(what: str, error: float, bound: float, *, rule: str = "other") -> None:

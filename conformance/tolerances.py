@@ -51,6 +51,8 @@ BIAS_STANDARD_ERRORS = 6.0
 TRAINING_ERROR_MULTIPLE = 3.0
 # Chance alone spreads it by 1 / sqrt(n) on a tensor of n elements, so the multiple holds from this size on.
 TRAINING_SAMPLE_SIZE = 32
+# The room for chance on a shorter tensor ends at this share of its RMS, so that it never hides a lost gradient.
+TRAINING_CHANCE_CAP = 0.25
 
 
 def training_error_multiple(elements: int) -> float:

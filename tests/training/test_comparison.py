@@ -10,6 +10,7 @@ import torch.distributed as dist
 from conformance import evidence
 from conformance.compare import Mismatch, allowed_training_error, assert_identical
 from conformance.contracts.fp8.stock_in_8_bits import round_operands
+from conformance.job.ranks.locate import inaccurate
 from conformance.training import Job, Layout, Model, Run
 from conformance.training.comparison import Comparison
 from conformance.training.routing import Routing
@@ -20,6 +21,7 @@ MOE = Model(layers=1, experts=4)
 EXACT = Run(Layout(ep=2), MOE, {"split_param_sync": True}, microbatches=1)
 ROUNDED = replace(EXACT, options={"fused_norm_linear": True})
 BIASED = replace(ROUNDED, model=replace(MOE, bias=True, config={"qk_layernorm": True}))
+QUANTIZED = replace(BIASED, options={"fp8_format": "hybrid", "fp8_recipe": "tensorwise"})
 
 
 def parameter(job, part):
@@ -36,6 +38,10 @@ def scale_the_routers_bias_gradient(job):
 
 def scale_a_short_norms_gradient(job):
     parameter(job, "q_layernorm").register_hook(lambda gradient: gradient * 1.25)
+
+
+def drop_a_short_norms_gradient(job):
+    parameter(job, "q_layernorm").register_hook(torch.zeros_like)
 
 
 def drop_an_experts_gradient(job):
@@ -65,10 +71,17 @@ def shift_the_logits(job):
     router.gating = lambda tokens: gating(tokens) + 0.05 * dist.get_rank()
 
 
+def with_its_baseline(subject, run):
+    job, stock = Job(subject, run), Job(subject, replace(run, options={}))
+    if "fp8_format" in run.options:
+        round_operands(stock, recipe_of(job.config, Options(**run.options)))
+    return job, stock
+
+
 def catch(subject, run, fault, message):
-    job = Job(subject, run)
+    job, stock = with_its_baseline(subject, run)
     fault(job)
-    comparison = Comparison(job, Job(subject, replace(run, options={})), subject)
+    comparison = Comparison(job, stock, subject)
 
     def train():
         comparison.step(0)
@@ -88,6 +101,7 @@ def catch(subject, run, fault, message):
         (ROUNDED, drop_an_experts_gradient, "gradient of .*experts.linear_fc2"),
         (BIASED, scale_the_routers_bias_gradient, "gradient of .*router.bias"),
         (BIASED, scale_a_short_norms_gradient, "gradient of .*q_layernorm"),
+        (QUANTIZED, drop_a_short_norms_gradient, "gradient of .*q_layernorm"),
         (EXACT, change_the_learning_rate, "masters of"),
         (ROUNDED, change_the_learning_rate, "update of"),
         (ROUNDED, miscount_the_norm, "gradient norm"),
@@ -103,9 +117,7 @@ def test_a_fault_is_caught(ranks, run, fault, message):
 
 def beside_a_lucky_stock(subject):
     """On four values, chance often leaves stock with next to no error."""
-    run = replace(BIASED, options={"fp8_format": "hybrid", "fp8_recipe": "tensorwise"})
-    job, stock = Job(subject, run), Job(subject, replace(run, options={}))
-    round_operands(stock, recipe_of(job.config, Options(**run.options)))
+    job, stock = with_its_baseline(subject, QUANTIZED)
     comparison, measured = Comparison(job, stock, subject), stock.gradients
 
     def lucky():
@@ -127,10 +139,22 @@ def test_stocks_luck_with_a_routers_bias_raises_no_alarm(ranks):
 
 @pytest.mark.parametrize("elements", [8, 16, 24, 32, 64])
 def test_chance_raises_no_alarm_on_a_short_tensor(elements):
-    ours, stock = torch.randn(2, 5000, elements, generator=torch.Generator().manual_seed(elements))
-    exact = torch.zeros(elements)
-    allowed = torch.tensor([allowed_training_error(errors, exact, torch.bfloat16) for errors in stock])
+    ours, stock = torch.randn(2, 5000, elements, generator=torch.Generator().manual_seed(elements)) / 100
+    exact = torch.ones(elements)
+    allowed = torch.tensor([allowed_training_error(exact + errors, exact, torch.bfloat16) for errors in stock])
     assert (ours.square().mean(1).sqrt() < allowed).all()
+
+
+@pytest.mark.parametrize("elements", [1, 2, 4, 8, 16, 32])
+def test_no_tensor_is_so_short_that_half_of_it_may_be_missing(elements):
+    exact = torch.ones(elements)
+    assert allowed_training_error(exact * 1.1, exact, torch.bfloat16) < 0.5
+
+
+@pytest.mark.parametrize("elements", [1, 4, 16])
+def test_a_short_part_of_a_failed_gradient_is_still_a_suspect(elements):
+    exact = torch.ones(elements)
+    assert inaccurate(torch.bfloat16)(exact * 1.04, exact * 1.01, exact) > 1
 
 
 def first_weights(subject):

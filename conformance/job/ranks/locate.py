@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from conformance import tolerances
-from conformance.compare import allowed_training_error, bits, rms
+from conformance.compare import bits, rms, usual_training_error
 from conformance.job.ranks.traces import INPUT_GRADIENT, OUTPUT, Trace, global_name
 from conformance.training import Job
 from conformance.training.atlas import Part
@@ -43,13 +43,14 @@ def unequal(actual: Tensor, expected: Tensor) -> float:
 
 
 def inaccurate(dtype: torch.dtype) -> Distance:
-    """The rule for gradients where arithmetic differs, for any tensor."""
+    """The rule for gradients where arithmetic differs. A short part gets no room for chance: its whole may be long."""
 
     def distance(actual: Tensor, stock: Tensor, exact: Tensor) -> float:
         if not actual.shape == stock.shape == exact.shape or not exact.numel():
             return 0.0
         actual, stock, exact = (tensor.cpu().float() for tensor in (actual, stock, exact))
-        return _share(rms(actual - exact), allowed_training_error(stock, exact, dtype))
+        allowed = tolerances.TRAINING_ERROR_MULTIPLE * usual_training_error(stock, exact, dtype)
+        return _share(rms(actual - exact), allowed)
 
     return distance
 
