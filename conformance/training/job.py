@@ -129,7 +129,8 @@ class Job:
                 data_iterator=[iter(tokens) for _ in self.chunks],
                 model=self.chunks,
                 num_microbatches=len(tokens),
-                seq_length=self.run.model.sequence,
+                # The schedule divides it among the context-parallel ranks, which here have a whole sequence each.
+                seq_length=self.run.model.sequence * self.run.layout.cp,
                 micro_batch_size=self.run.microbatch_size,
                 forward_only=forward_only,
             )
