@@ -18,10 +18,11 @@ print("\\n{_MARK}" + json.dumps([name for name in names if not hasattr(module, n
 """
 
 
-def absent_names(impl: str, environment: Mapping[str, str]) -> list[str]:
+def absent_names(impl: str, environment: Mapping[str, str], timeout: float | None) -> list[str]:
     """The public names that `impl` lacks. Raises ImportError if importing it raises.
 
     If the import crashes or hangs, nothing is known to be absent, and the contracts give the verdict.
+    A longer `timeout` is for a module that builds its kernels as it is imported.
     """
     if impl in (OURS, "mindspeed_ref"):
         return []
@@ -38,7 +39,7 @@ def absent_names(impl: str, environment: Mapping[str, str]) -> list[str]:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_IMPORT_SECONDS,
+            timeout=max(_IMPORT_SECONDS, timeout or 0),
         )
     except subprocess.TimeoutExpired:
         return []

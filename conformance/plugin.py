@@ -112,6 +112,7 @@ def _resolve_settings(config: pytest.Config) -> Settings:
         raise pytest.UsageError(problem)
     try:
         device = find_device(options.device, options.chip, options.require_hardware)
-        return Settings.from_options(options, device, absent_names(options.impl, environment_for(device)))
+        absent = absent_names(options.impl, environment_for(device), options.timeout)
+        return Settings.from_options(options, device, absent)
     except (DeviceError, emulator.EmulatorError, ImportError) as error:
         raise pytest.UsageError(str(error)) from None

@@ -50,8 +50,7 @@ class ContractSession:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         evidence.take()
         count = _rank_count(item)
-        if missing := [name for name in _covered(item) if name in self._settings.absent]:
-            pytest.skip(f"{ABSENT}: {', '.join(missing)}")
+        _skip_if_absent([name for name in _covered(item) if name in self._settings.absent])
         if count > self._settings.max_ranks:
             pytest.skip(f"needs {count} ranks, above --max-ranks")
         if count > self._pool.hosts.capacity:
@@ -67,6 +66,9 @@ class ContractSession:
         # Only a worker can be ended and replaced. Other tests start whole runs, and bound those themselves.
         watched = self._worker_count and _terms(item)
         with watchdog.watching(self._notes, self._settings.hang_seconds) if watched else nullcontext():
+            if not (subject := self._subject()).is_ours:
+                # The first look at the module knows nothing if that import was cut short.
+                _skip_if_absent([name for name in _covered(item) if not hasattr(subject.impl, name)])
             try:
                 return (yield)
             except RankHang:
@@ -131,6 +133,11 @@ class ContractSession:
             and (not terms.devices or not places.isdisjoint(terms.devices))
             and (terms.chip in (None, settings.device.chip) or ranks_change_chip)
         )
+
+
+def _skip_if_absent(names: list[str]) -> None:
+    if names:
+        pytest.skip(f"{ABSENT}: {', '.join(names)}")
 
 
 def _terms(item: pytest.Item) -> Terms | None:

@@ -36,7 +36,8 @@ def main(arguments: Sequence[str]) -> int:
         device = find_device(options.device, options.chip, options.require_hardware)
         # As for the gate, a module in the current folder can be named.
         sys.path.insert(0, os.getcwd())
-        if absent := [name for name in absent_names(options.impl, environment_for(device)) if name in needs]:
+        lacking = absent_names(options.impl, environment_for(device), options.timeout)
+        if absent := [name for name in lacking if name in needs]:
             raise ImportError(f"--impl {options.impl} lacks {', '.join(absent)}, which this case needs")
         origin = {name: _printable(case.origin.get(name, "?")) for name in ("rank", "step", "module", "device")}
         print(case.operator, "from rank {rank}, step {step}, {module}".format(**origin))

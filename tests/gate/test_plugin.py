@@ -10,6 +10,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from conformance import implementations
+
 CONTRACTS = """
 import os, time
 import torch
@@ -138,3 +140,27 @@ def test_a_hang_gets_a_verdict(suite):
     run = suite("-n", "1", "--deep", "--only", "master-weights", "--timeout", "1")
     assert run.returncode == 1, run.stdout + run.stderr
     assert re.search("(?s)The contract hung.*in test_hangs", run.stdout)
+
+
+DIES_IN_ITS_FIRST_BUILD = """
+import os, pathlib
+if not pathlib.Path("built").exists():
+    pathlib.Path("built").touch()
+    os._exit(3)
+compress = None
+"""
+
+
+def test_a_name_is_absent_though_the_first_import_did_not_finish(suite):
+    (suite.folder / "building.py").write_text(DIES_IN_ITS_FIRST_BUILD)
+    run = suite("--impl", "building", "--only", "compression", "--only", "norm-linear")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert re.search(r"^norm-linear .* absent$", run.stdout, re.MULTILINE)
+
+
+def test_a_longer_timeout_waits_for_a_slow_import(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text("import time; time.sleep(1); compress = None")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(implementations, "_IMPORT_SECONDS", 0.01)
+    assert implementations.absent_names("slow", {}, None) == []
+    assert "norm_linear" in implementations.absent_names("slow", {}, 600)
