@@ -85,8 +85,7 @@ def assert_statistics(name: str, actual: Tensor | None, oracle: Tensor, referenc
     error = _on_host(name, actual, oracle.shape, reference.dtype).double() - oracle
     reference_error = reference.detach().cpu().double() - oracle
 
-    floor = tolerances.RMS_FLOOR_IN_ROUNDOFFS * roundoff * rms(oracle)
-    allowed = tolerances.RMS_ERROR_MULTIPLE * max(rms(reference_error), floor)
+    allowed = tolerances.RMS_ERROR_MULTIPLE * _floored_rms(reference_error, oracle, reference.dtype)
     assert_share(f"{name}: RMS error", rms(error), allowed, rule="RMS error")
 
     bias, standard_error = _scale_bias(error, oracle)
@@ -100,7 +99,7 @@ def assert_statistics(name: str, actual: Tensor | None, oracle: Tensor, referenc
 
 def usual_training_error(stock: Tensor, exact: Tensor, dtype: torch.dtype) -> float:
     """The RMS error of stock Megatron in `dtype`, against `exact`, which is its result in fp32."""
-    return max(rms(stock - exact), tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(dtype) * rms(exact))
+    return _floored_rms(stock - exact, exact, dtype)
 
 
 def allowed_training_error(stock: Tensor, exact: Tensor, dtype: torch.dtype, like: Tensor | None = None) -> float:
@@ -153,6 +152,11 @@ def assert_saving(
 
 def rms(tensor: Tensor) -> float:
     return tensor.detach().cpu().double().square().mean().sqrt().item()
+
+
+def _floored_rms(error: Tensor, exact: Tensor, dtype: torch.dtype) -> float:
+    """A baseline that happens to be exact must not forbid a rounding."""
+    return max(rms(error), tolerances.RMS_FLOOR_IN_ROUNDOFFS * tolerances.unit_roundoff(dtype) * rms(exact))
 
 
 def _scale_bias(error: Tensor, oracle: Tensor) -> tuple[float, float]:

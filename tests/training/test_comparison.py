@@ -9,13 +9,11 @@ import torch.distributed as dist
 
 from conformance import evidence
 from conformance.compare import Mismatch, allowed_training_error, assert_identical
-from conformance.contracts.fp8.stock_in_8_bits import round_operands
+from conformance.contracts.fp8.stock_in_8_bits import with_its_baseline
 from conformance.job.ranks.locate import inaccurate
 from conformance.training import Job, Layout, Model, Run
 from conformance.training.comparison import Comparison
 from conformance.training.routing import Routing
-from mindspeed_npu.megatron.fp8 import recipe_of
-from mindspeed_npu.megatron.options import Options
 
 MOE = Model(layers=1, experts=4)
 EXACT = Run(Layout(ep=2), MOE, {"split_param_sync": True}, microbatches=1)
@@ -69,13 +67,6 @@ def shift_the_logits(job):
     router = job.models[0].decoder.layers[0].mlp.router
     gating = router.gating
     router.gating = lambda tokens: gating(tokens) + 0.05 * dist.get_rank()
-
-
-def with_its_baseline(subject, run):
-    job, stock = Job(subject, run), Job(subject, replace(run, options={}))
-    if "fp8_format" in run.options:
-        round_operands(stock, recipe_of(job.config, Options(**run.options)))
-    return job, stock
 
 
 def catch(subject, run, fault, message):

@@ -1,12 +1,24 @@
 """Stock Megatron with the reference's rounding around its own matmuls: how far 8-bit training may be from fp32."""
 
+from dataclasses import replace
 from functools import partial, wraps
 
 import torch
 from megatron.core.tensor_parallel import layers
 
 import mindspeed_ref.fp8 as reference
+from conformance.training import Job
+from mindspeed_npu.megatron.fp8 import recipe_of
+from mindspeed_npu.megatron.options import Options
 from mindspeed_npu.megatron.patching import instead
+
+
+def with_its_baseline(subject, run):
+    """The job of `run`, and stock's, which rounds to 8 bits if `run` does."""
+    job, stock = Job(subject, run), Job(subject, replace(run, options={}))
+    if "fp8_format" in run.options:
+        round_operands(stock, recipe_of(job.config, Options(**run.options)))
+    return job, stock
 
 
 def round_operands(job, recipe):

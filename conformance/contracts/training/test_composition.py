@@ -1,24 +1,17 @@
 """Any legal set of flags, on any model and layout, trains as stock Megatron does. Any other is refused at start-up."""
 
-from dataclasses import replace
-
 import pytest
 
 from conformance.contract import contract
-from conformance.contracts.fp8.stock_in_8_bits import round_operands
+from conformance.contracts.fp8.stock_in_8_bits import with_its_baseline
 from conformance.contracts.training.compositions import covering_choices, run_of, runs
 from conformance.settings import FEATURES
 from conformance.training import Job, Layout, Model, Run, compare_with_stock
 from conformance.training.comparison import Comparison, arithmetic_options
-from mindspeed_npu.megatron.fp8 import recipe_of
-from mindspeed_npu.megatron.options import Options
 
 
 def train(subject, run):
-    candidate, stock = Job(subject, run), Job(subject, replace(run, options={}))
-    if "fp8_format" in run.options:
-        round_operands(stock, recipe_of(candidate.config, Options(**run.options)))
-    comparison = Comparison(candidate, stock, subject)
+    comparison = Comparison(*with_its_baseline(subject, run), subject)
     comparison.step(0)
     comparison.finish()
     # A tolerance could hide a fault of the flags that only move data, so they are also judged alone, by bits.
