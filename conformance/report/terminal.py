@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import zip_longest
 
 from conformance.evidence import Saving
-from conformance.report.model import CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
+from conformance.report.model import ABSENT, CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
 from conformance.settings import FEATURES, Settings
 
 _COLUMNS = ("feature", "cases", "worst error / bound", "measured saving", "device", "verdict")
@@ -77,8 +77,18 @@ def conclusion(report: Report) -> str:
     judged = [feature.name for feature in report.features if feature.contracts_run]
     if len(judged) < len(FEATURES):
         verdict += f" Judged: only {', '.join(judged)}."
+    if unjudged := _unjudged_names(report, judged):
+        verdict += f" Not judged: {', '.join(unjudged)}."
     left_out = sum(contract.verdict == NOT_RUN for contract in report.contracts)
     return f"{verdict} Not run: {_contracts(left_out)}." if left_out else verdict
+
+
+def _unjudged_names(report: Report, features: list[str]) -> list[str]:
+    """The public names that the verdicts on `features` do not speak for, because the module offers only a part."""
+    contracts = [contract for contract in report.contracts if not set(contract.features).isdisjoint(features)]
+    wanted = {name for contract in contracts if contract.verdict == ABSENT for name in contract.names}
+    judged = {name for contract in contracts if contract.verdict in (CONFORMS, FAILS) for name in contract.names}
+    return sorted(wanted - judged)
 
 
 def _contracts(count: int) -> str:

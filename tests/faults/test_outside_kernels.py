@@ -16,7 +16,7 @@ def verify(request, subject, tmp_path):
     def run(impl, contract):
         root, report = request.config.rootpath, tmp_path / "report.json"
         options = ["--impl", impl, "--contract", contract, "--device", "cpu", "--quick", "--json", report]
-        environment = {**os.environ, "PYTHONPATH": str(root)}
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(root), str(tmp_path)])}
         command = [sys.executable, "-m", "conformance", *options]
         done = subprocess.run(command, cwd=root / "examples", env=environment, capture_output=True, timeout=600)
         assert report.exists(), done.stdout + done.stderr
@@ -43,3 +43,12 @@ def test_the_examples_mistake_is_found_and_shrunk(verify):
     (result,) = verify("own_kernel", "experts/test_arithmetic.py::test_small_integers_are_exact")["contracts"]
     assert result["verdict"] == "fails"
     assert "--case=" in result["replay"]
+
+
+@pytest.mark.depth("default")
+def test_a_verdict_speaks_only_for_what_the_module_offers(verify, tmp_path):
+    (tmp_path / "only_adam.py").write_text("from mindspeed_ref import MasterAdamW\n")
+    report = verify("only_adam", "master_weights")
+    verdicts = {feature["name"]: feature["verdict"] for feature in report["features"]}
+    assert (verdicts["master-weights"], verdicts["compression"]) == ("conforms", "absent")
+    assert report["headline"].endswith("Judged: only master-weights. Not judged: merge_master, split_master.")

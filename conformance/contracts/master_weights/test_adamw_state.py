@@ -179,35 +179,42 @@ def test_a_caller_may_be_compiled(subject):
     assert_identical("master", master, step_and_split(twin))
 
 
-@contract(("master-weights", "compression"), "MasterAdamW")
-def test_memory_between_steps(subject):
-    shapes = [(512, 320), (40_000,)]
-    count = sum(torch.Size(shape).numel() for shape in shapes)
+LARGE_SHAPES = ((512, 320), (40_000,))
+MOMENT_BYTES = 2 * torch.float32.itemsize * sum(torch.Size(shape).numel() for shape in LARGE_SHAPES)
 
-    def held(build):
-        # The moments drift by many binades after the codec's last scheduled look at them.
-        return held_bytes(subject, lambda: build().train(0, 1, 2).train(3, 4, scale=64.0))
 
-    def stock():
-        trainer = Trainer(subject, shapes=shapes)
-        trainer.optimizer = torch.optim.AdamW([param.detach().float() for param in trainer.params])
-        for master in trainer.optimizer.param_groups[0]["params"]:
-            master.grad = torch.ones_like(master)
-        trainer.optimizer.step()
-        return trainer
-
-    baseline, plain = held(stock), held(lambda: Trainer(subject, shapes=shapes))
-    compressed = held(lambda: Trainer(subject, shapes=shapes, compress_state=True))
-    moments = 2 * torch.float32.itemsize * count
-    assert_saving(
-        subject, "master-weights", "weights and masters", baseline=baseline - moments, measured=plain - moments
+def held_between_steps(subject, build=Trainer, **settings):
+    # The moments drift by many binades after the codec's last scheduled look at them.
+    return held_bytes(
+        subject, lambda: build(subject, shapes=LARGE_SHAPES, **settings).train(0, 1, 2).train(3, 4, scale=64.0)
     )
+
+
+def stock_trainer(subject, shapes):
+    trainer = Trainer(subject, shapes=shapes)
+    trainer.optimizer = torch.optim.AdamW([param.detach().float() for param in trainer.params])
+    for master in trainer.optimizer.param_groups[0]["params"]:
+        master.grad = torch.ones_like(master)
+    trainer.optimizer.step()
+    return trainer
+
+
+@contract(*NAMES)
+def test_memory_between_steps(subject):
+    baseline, measured = (held_between_steps(subject, build) - MOMENT_BYTES for build in (stock_trainer, Trainer))
+    assert_saving(subject, "master-weights", "weights and masters", baseline=baseline, measured=measured)
+
+
+# `compress` is named so that an optimizer alone earns no verdict on compression.
+@contract("compression", "MasterAdamW", "compress")
+def test_memory_of_compressed_moments(subject):
+    others = held_between_steps(subject) - MOMENT_BYTES
     assert_saving(
         subject,
         "compression",
         "Adam's moments",
-        baseline=moments,
-        measured=compressed - (plain - moments),
+        baseline=MOMENT_BYTES,
+        measured=held_between_steps(subject, compress_state=True) - others,
         at_most=tolerances.OPTIMIZER_STATE_SHARE,
     )
 
