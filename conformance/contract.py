@@ -62,6 +62,8 @@ def contract(
         raise ValueError("always needs cases; without a search, use pytest.mark.parametrize")
     terms = Terms(features, names, ours or not names, portable, ("npu",) if chip else tuple(devices), chip)
     marks = [pytest.mark.contract(terms=terms), pytest.mark.depth(depth), pytest.mark.usefixtures("subject")]
+    if not {"npu", "emulated"}.isdisjoint(terms.devices):
+        marks.append(pytest.mark.npu_contract)
     if isinstance(ranks, int):
         marks.append(pytest.mark.ranks(ranks))
     elif ranks:

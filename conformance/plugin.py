@@ -31,6 +31,7 @@ _MARKERS = (
     "contract(terms): set by @contract",
     "ranks(count): the size of the ranks fixture",
     "depth(name): the shallowest of quick, default and deep that runs the test",
+    "npu_contract: set by @contract where its devices or chip name the NPU",
     "emulator: runs only on the emulated NPU",
 )
 
