@@ -33,8 +33,8 @@ def main(arguments: list[str]) -> int:
         if (report := finished(path)) is None:
             parser.exit(2, f"seed {seed} got no verdict\n")
         reports.append(report)
-    if len({(report["impl"], report["device"], report["depth"]) for report in reports}) > 1:
-        parser.exit(2, f"{options.folder} mixes implementations, devices or depths: give each its own folder\n")
+    if len(set(map(scope, reports))) > 1:
+        parser.exit(2, f"{options.folder} mixes implementations, devices, depths or contracts: give each a folder\n")
     print(summary(reports))
     return int(any(report["verdict"] == FAILS for report in reports))
 
@@ -42,6 +42,12 @@ def main(arguments: list[str]) -> int:
 def finished(path: Path) -> Document | None:
     report: Document = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     return report if report.get("verdict") in (CONFORMS, FAILS) else None
+
+
+def scope(report: Document) -> tuple[object, ...]:
+    """What a run set out to judge. --only and --max-ranks show in its contracts."""
+    names = [c["name"] for c in report["contracts"] if "--max-ranks" not in (c["message"] or "")]
+    return report["impl"], report["device"], report["depth"], frozenset(names)
 
 
 def summary(reports: list[Document]) -> str:

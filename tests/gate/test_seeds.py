@@ -8,12 +8,11 @@ import pytest
 
 @pytest.fixture
 def summarize(request, tmp_path):
-    def run(*seeds, depths=("quick",) * 3):
+    def run(*seeds, depths=("quick",) * 3, more=((),) * 3):
         for seed, (verdict, shares) in enumerate(seeds, 1):
-            contracts = [
-                {"verdict": verdict, "cases": 2, "share_by_rule": {"bias": share}, "replay": f"again {seed}"}
-                for share in shares
-            ]
+            plain = {"name": "a", "verdict": verdict, "cases": 2, "message": None, "replay": f"again {seed}"}
+            contracts = [{**plain, "share_by_rule": {"bias": share}} for share in shares]
+            contracts += [{**plain, "share_by_rule": {}, **contract} for contract in more[seed - 1]]
             report = {"impl": "mindspeed_npu", "device": "cpu", "depth": depths[seed - 1], "verdict": verdict}
             (tmp_path / f"seed-{seed}.json").write_text(json.dumps({**report, "contracts": contracts}))
         main = runpy.run_path(str(request.config.rootpath / "tools" / "seeds.py"))["main"]
@@ -37,4 +36,11 @@ def test_one_failing_seed_fails_the_run_and_is_named(summarize, capsys):
 def test_reports_of_different_runs_are_not_mixed(summarize, capsys):
     with pytest.raises(SystemExit, match="2"):
         summarize(("conforms", [0.5]), ("conforms", [0.5]), depths=("quick", "deep"))
+    assert "mixes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("second", [[], [{"name": "b", "message": "needs 2 ranks, above --max-ranks"}]])
+def test_a_narrower_run_is_not_counted_with_whole_ones(summarize, capsys, second):
+    with pytest.raises(SystemExit, match="2"):
+        summarize(("conforms", [0.5]), ("conforms", [0.5]), more=([{"name": "b"}], second))
     assert "mixes" in capsys.readouterr().err
