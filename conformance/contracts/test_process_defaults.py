@@ -1,6 +1,5 @@
 """Scripts change torch's default dtype and device, as Hugging Face's loaders do. No result may follow either."""
 
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -28,11 +27,13 @@ def defaulting_to(default):
 
 def forget_tables():
     """Our kernels' tables are made once, under whatever defaults hold at that time."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("mindspeed_npu.backends.", "mindspeed_npu.compression.")):
-            for table in ("_tables", "encoding_table", "decoding_table", "bit_values", "_references_of_one_holder"):
-                if hasattr(module, table):
-                    getattr(module, table).cache_clear()
+    from mindspeed_npu.backends.experts.cpu_activation import _tables
+    from mindspeed_npu.backends.fp8.tables import decoding_table, encoding_table
+    from mindspeed_npu.backends.masters.portable import bit_values
+    from mindspeed_npu.compression.saved import _references_of_one_holder
+
+    for table in (_tables, encoding_table, decoding_table, bit_values, _references_of_one_holder):
+        table.cache_clear()
 
 
 def assert_unmoved(subject, default, compute, *shapes, dtype=BF16):
