@@ -77,6 +77,7 @@ def _suite(report: Report, feature: FeatureResult) -> ElementTree.Element:
     facts = {
         **_about(report),
         "verdict": feature.verdict,
+        "names_not_judged": ", ".join(feature.names_not_judged) or None,
         "cases": feature.cases,
         "worst_share_of_bound": feature.worst_share_of_bound,
     }

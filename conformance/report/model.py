@@ -31,6 +31,8 @@ class FeatureResult:
     verdict: str
     contracts_run: int
     contracts_not_run: int
+    # The public names that the verdict does not speak for, because the module lacks them or their counterparts.
+    names_not_judged: list[str]
     cases: int
     worst_share_of_bound: float | None
     # For each quantity, the least that any contract saved.
@@ -45,12 +47,14 @@ class FeatureResult:
             total.absorb(contract.evidence)
         by_share = sorted((saving for saving in total.savings if saving.feature == name), key=lambda s: s.share)
         least_saved = {saving.what: saving for saving in by_share}
-        run = sum(contract.verdict in (CONFORMS, FAILS) for contract in contracts)
+        run = [contract for contract in contracts if contract.verdict in (CONFORMS, FAILS)]
+        lacking = [contract for contract in contracts if contract.verdict == ABSENT]
         return cls(
             name=name,
             verdict=combined_verdict([contract.verdict for contract in contracts]),
-            contracts_run=run,
-            contracts_not_run=len(contracts) - run,
+            contracts_run=len(run),
+            contracts_not_run=len(contracts) - len(run),
+            names_not_judged=sorted(_names(lacking) - _names(run)),
             cases=total.cases,
             worst_share_of_bound=total.worst_share_of_bound,
             savings=[least_saved[what] for what in sorted(least_saved)],
@@ -78,3 +82,7 @@ class Report:
 
 def combined_verdict(verdicts: list[str]) -> str:
     return next((verdict for verdict in (FAILS, CONFORMS, NOT_RUN, ABSENT) if verdict in verdicts), NOT_RUN)
+
+
+def _names(contracts: list[ContractResult]) -> set[str]:
+    return {name for contract in contracts for name in contract.names}

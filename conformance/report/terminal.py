@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import zip_longest
 
 from conformance.evidence import Saving
-from conformance.report.model import ABSENT, CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
+from conformance.report.model import CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
 from conformance.settings import FEATURES, Settings
 
 _COLUMNS = ("feature", "cases", "worst error / bound", "measured saving", "device", "verdict")
@@ -42,7 +42,7 @@ def _table(report: Report) -> str:
             [_worst_error(feature)],
             [describe_saving(saving) for saving in feature.savings] or ["-"],
             [report.settings.device.label],
-            [feature.verdict],
+            [feature.verdict, *(["in part"] if feature.verdict == CONFORMS and feature.names_not_judged else [])],
         )
         rows += zip_longest(*cells, fillvalue="")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -74,21 +74,13 @@ def conclusion(report: Report) -> str:
     if report.verdict == NOT_RUN:
         return f"No verdict {where}: {report.incomplete or 'no contract ran'}."
     verdict = f"{subject} {'conforms' if report.verdict == CONFORMS else 'DOES NOT CONFORM'} {where}."
-    judged = [feature.name for feature in report.features if feature.contracts_run]
+    judged = [feature for feature in report.features if feature.contracts_run]
     if len(judged) < len(FEATURES):
-        verdict += f" Judged: only {', '.join(judged)}."
-    if unjudged := _unjudged_names(report, judged):
+        verdict += f" Judged: only {', '.join(feature.name for feature in judged)}."
+    if unjudged := sorted({name for feature in judged for name in feature.names_not_judged}):
         verdict += f" Not judged: {', '.join(unjudged)}."
     left_out = sum(contract.verdict == NOT_RUN for contract in report.contracts)
     return f"{verdict} Not run: {_contracts(left_out)}." if left_out else verdict
-
-
-def _unjudged_names(report: Report, features: list[str]) -> list[str]:
-    """The public names that the verdicts on `features` do not speak for, because the module offers only a part."""
-    contracts = [contract for contract in report.contracts if not set(contract.features).isdisjoint(features)]
-    wanted = {name for contract in contracts if contract.verdict == ABSENT for name in contract.names}
-    judged = {name for contract in contracts if contract.verdict in (CONFORMS, FAILS) for name in contract.names}
-    return sorted(wanted - judged)
 
 
 def _contracts(count: int) -> str:

@@ -46,9 +46,10 @@ def test_the_examples_mistake_is_found_and_shrunk(verify):
 
 
 @pytest.mark.depth("default")
-def test_a_verdict_speaks_only_for_what_the_module_offers(verify, tmp_path):
-    (tmp_path / "only_adam.py").write_text("from mindspeed_ref import MasterAdamW\n")
-    report = verify("only_adam", "master_weights")
-    verdicts = {feature["name"]: feature["verdict"] for feature in report["features"]}
-    assert (verdicts["master-weights"], verdicts["compression"]) == ("conforms", "absent")
+def test_a_verdict_speaks_only_for_what_was_judged(verify, tmp_path):
+    (tmp_path / "part.py").write_text("from mindspeed_ref import MasterAdamW\ncompress = None\n")
+    report = verify("part", "master_weights")
+    features = {feature["name"]: feature for feature in report["features"]}
+    assert (features["master-weights"]["verdict"], features["compression"]["verdict"]) == ("conforms", "absent")
+    assert features["master-weights"]["names_not_judged"] == ["merge_master", "split_master"]
     assert report["headline"].endswith("Judged: only master-weights. Not judged: merge_master, split_master.")

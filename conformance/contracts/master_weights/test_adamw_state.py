@@ -205,8 +205,8 @@ def test_memory_between_steps(subject):
     assert_saving(subject, "master-weights", "weights and masters", baseline=baseline, measured=measured)
 
 
-# `compress` is named so that an optimizer alone earns no verdict on compression.
-@contract("compression", "MasterAdamW", "compress")
+# The codec is named so that this saving alone, without a round trip, earns no verdict on compression.
+@contract("compression", "MasterAdamW", "compress", "decompress")
 def test_memory_of_compressed_moments(subject):
     others = held_between_steps(subject) - MOMENT_BYTES
     assert_saving(
