@@ -7,7 +7,6 @@ a fault has damaged outlives its run.
 import multiprocessing
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import forkserver
@@ -17,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 from conformance.devices import Device, environment_for
+from conformance.process_group import lead_group_until_parent_ends
 
 # multiprocessing has no public way to share its fork server, or to stop it.
 _SERVER: Any = vars(forkserver)["_forkserver"]
@@ -57,18 +57,10 @@ def forked(log: Path, function: Callable[..., object], *arguments: Any) -> Itera
 
 
 def _call(log: Path, access: dict[str, Any], function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-    os.setpgid(0, 0)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    lead_group_until_parent_ends()
     with log.open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     vars(_SERVER).update(access)
     with mock.patch.object(_SERVER, "ensure_running"), mock.patch.object(forkserver, "ensure_running"):
         function(*arguments)
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)

@@ -2,12 +2,10 @@
 
 import faulthandler
 import gc
-import multiprocessing
 import os
 import pickle
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +19,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from conformance import evidence
+from conformance.process_group import lead_group_until_parent_ends
 from conformance.subject import Subject
 
 DUMP_STACKS = signal.SIGUSR1
@@ -70,8 +69,7 @@ def at_world_end(forget: Callable[[], None]) -> None:
 
 def serve(rank: int, card: int, connection: Connection, log_path: str, environment: Mapping[str, str]) -> None:
     # A group of its own, so that what a task starts (Megatron's checkpoint writer) ends with the rank.
-    os.setpgid(0, 0)
-    threading.Thread(target=_end_with_driver, daemon=True).start()
+    lead_group_until_parent_ends()
     os.environ.update(environment)
     _log_to(log_path)
     torch.set_num_threads(1)
@@ -126,10 +124,3 @@ def _log_to(path: str) -> None:
             os.dup2(log.fileno(), stream)
     faulthandler.enable(2)
     faulthandler.register(DUMP_STACKS, 2)
-
-
-def _end_with_driver() -> None:
-    driver = multiprocessing.parent_process()
-    assert driver is not None
-    driver.join()
-    os.killpg(0, signal.SIGKILL)

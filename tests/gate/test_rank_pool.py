@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -96,16 +97,46 @@ time.sleep(600)
 """
 
 
-def test_ranks_end_when_their_driver_is_killed(request, tmp_path):
+FAULT_DRIVER = """
+import pathlib, tempfile, time
+from conformance.devices import find_device
+from conformance.faults.forking import forked, warm_server
+from tests.gate.test_rank_pool import report_a_child
+
+log = pathlib.Path(tempfile.gettempdir(), "log")
+log.touch()
+with warm_server(find_device("cpu")), forked(log, report_a_child):
+    while not log.read_text().endswith("\\n"):
+        time.sleep(0.05)
+    print(log.read_text(), flush=True)
+    time.sleep(600)
+"""
+
+
+def report_a_child():
+    print(*start_a_child(None), flush=True)
+    time.sleep(600)
+
+
+@pytest.mark.parametrize("script", [DRIVER, FAULT_DRIVER], ids=["rank", "run of a fault"])
+@pytest.mark.parametrize("before", [signal.SIGCONT, signal.SIGSTOP, signal.SIGKILL], ids=["idle", "stuck", "dead"])
+def test_nothing_outlives_a_killed_driver(request, tmp_path, script, before):
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    command = ["timeout", "300", sys.executable, "-c", DRIVER]
+    command = ["timeout", "300", sys.executable, "-c", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=request.config.rootpath, env=environment) as limiter:
-        pids = [int(pid) for pid in limiter.stdout.readline().split()]
+        leader, child = map(int, limiter.stdout.readline().split())
         (driver,) = psutil.Process(limiter.pid).children()
-        pids += [child.pid for child in driver.children(recursive=True)]
+        started = driver.children(recursive=True)
+        os.kill(leader, before)
         driver.kill()
-    assert len(pids) > 2
-    assert gone(pids)
+    try:
+        pids = {process.pid for process in started}
+        assert {leader, child} < pids
+        assert gone(pids)
+    finally:
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def compare_in_rank(subject):
