@@ -37,6 +37,9 @@ class Launch:
     # Each factor of the world size by the name that the script has for it. A value may be unresolved.
     world_factors: dict[str, str] = field(default_factory=dict)
     unread_files: list[str] = field(default_factory=list)
+    # What else could change the flags, without leaving a mark in them. Each starts with "FILE, line N:".
+    unresolved: list[str] = field(default_factory=list)
+    program: str | None = None
     notes: list[str] = field(default_factory=list)
 
     def world_size(self) -> int | None:
@@ -178,6 +181,7 @@ def _without_launcher(words: list[str], launch: Launch) -> list[str]:
             launch.world_factors = {total: options[total]}
         elif _TASKS_PER_NODE in options and (nodes := next((name for name in _TASK_NODES if name in options), None)):
             launch.world_factors = {name: options[name] for name in (_TASKS_PER_NODE, nodes)}
+    launch.program = os.path.basename(words[end - 1])
     return words[end:]
 
 

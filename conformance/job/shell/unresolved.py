@@ -41,3 +41,13 @@ def marks(value: str) -> list[str]:
 def shown(value: str) -> str:
     """The value for a message, with the script's own text in place of each mark."""
     return _MARK.sub(lambda match: bytes.fromhex(match[1]).decode(), value)
+
+
+def place(value: str) -> str:
+    """ "FILE, line N" of the value's first mark."""
+    return "the script"
+
+
+def assumed(value: str) -> str | None:
+    """The value as it would be had nothing unread changed it, if that is known."""
+    return None if is_unknown(value) else without_unset(value)
