@@ -12,7 +12,9 @@ from conformance.devices import Device
 from conformance.emulator import CHIPS
 
 OURS = "mindspeed_npu"
-FEATURES = ("compression", "master-weights", "experts", "norm-linear", "param-sync")
+# What saves memory and time in any model. The rest say what a model computes.
+SAVING_FEATURES = ("compression", "master-weights", "experts", "norm-linear", "param-sync")
+FEATURES = (*SAVING_FEATURES, "attention", "models")
 DEPTHS = ("quick", "default", "deep")
 MOST_RANKS = 8
 # Our first cases compile kernels, on up to eight ranks at once, and --deep has single cases that take minutes.

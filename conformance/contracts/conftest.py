@@ -4,7 +4,13 @@ import pytest
 
 from conformance.settings import FEATURES
 
-_FEATURE_OF_FOLDER = {"fp8": ("experts", "norm-linear"), **{name.replace("-", "_"): (name,) for name in FEATURES}}
+_FEATURE_OF_FOLDER = {
+    "fp8": ("experts", "norm-linear"),
+    "context_parallel": ("attention",),
+    "router": ("models",),
+    "pipeline": ("models",),
+    **{name.replace("-", "_"): (name,) for name in FEATURES},
+}
 
 
 class _File(pytest.Module):

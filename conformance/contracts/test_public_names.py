@@ -7,7 +7,7 @@ from importlib import import_module
 import mindspeed_ref
 from conformance import contracts
 from conformance.contract import contract
-from conformance.settings import FEATURES
+from conformance.settings import SAVING_FEATURES
 
 # These have no formula. Three switch features on inside Megatron, and the training contracts hold them to stock's
 # results; `observe` only shows calls.
@@ -32,7 +32,7 @@ def parameters(function):
     return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
 
-@contract(FEATURES)
+@contract(SAVING_FEATURES)
 def test_every_public_name_has_a_reference_twin(subject):
     names = public_names(subject.impl) - INTEGRATION_ONLY
     assert names == public_names(mindspeed_ref)
@@ -40,6 +40,6 @@ def test_every_public_name_has_a_reference_twin(subject):
         assert parameters(getattr(subject.impl, name)) == parameters(getattr(mindspeed_ref, name)), name
 
 
-@contract(FEATURES)
+@contract(SAVING_FEATURES)
 def test_every_public_name_has_a_contract(subject):
     assert public_names(subject.impl) - INTEGRATION_ONLY - names_under_contract() == set()

@@ -6,7 +6,7 @@ from typing import Any
 
 from conformance.job import values
 from conformance.job.values import count, count_or_zero, fraction, number, one_of
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.features import Options
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def _feature_flags() -> dict[str, Flag]:
     flags = {}
     for option in fields(Options):
         if "fp8" not in option.name and option.name != "import_mindspeed_checkpoint":
-            parse = {bool: None, int: values.integer, str: str}[option.metadata["type"]]
+            parse = {bool: None, int: values.integer, float: number, str: str}[option.metadata["flag"].type]
             name = f"--{'no-' if option.default is True else ''}{option.name.replace('_', '-')}"
             flags[name] = Flag(f"options.{option.name}", parse, constant=not option.default)
     return flags

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from conformance.job.spec import Spec
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.features import Options
 
 ACTIVATIONS = "activations of one micro-batch"
 STATE = "weights, gradients and optimizer state"

@@ -12,7 +12,7 @@ from conformance.job.errors import JobError
 from conformance.job.report import Unmodelled
 from conformance.job.shell.unresolved import is_resolved, is_unknown, marks, shown, without_unset
 from conformance.job.values import UnmodelledValue
-from mindspeed_npu.megatron.lacking import explain_lacking
+from mindspeed_npu.megatron.flags.refused import explain_lacking, lacking
 
 _PASSED = (*unmodelled.PASSED_SWITCHES, *unmodelled.PASSED_WITH_VALUES)
 _KNOWN = (*MODELLED, *unmodelled.NOT_MODELLED, *_PASSED)
@@ -60,7 +60,7 @@ def sort_flags(words: Sequence[str], *, has_unread_files: bool = False) -> Flags
             problems.append(str(error))
     if problems:
         raise JobError("\n".join(problems))
-    flags.notes += [f"the real job will not start with {line}" for line in explain_lacking(latest)]
+    flags.notes += [f"the real job will not start with {line}" for line in explain_lacking(lacking(latest))]
     return flags
 
 

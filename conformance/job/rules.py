@@ -14,10 +14,6 @@ Size = tuple[str, int]
 def refuse_impossible(job: Spec, flags: Flags) -> None:
     """Raises one error with all the problems, each naming its flags."""
     problems = list(filter(None, (*_layout(job, flags), *_model(job, flags), *_experts(job), *_combinations(job))))
-    try:
-        job.options.check_layer_count(job.layers)
-    except ValueError as error:
-        problems.append(str(error).replace("num_layers is only", "--num-layers is only"))
     if problems:
         raise JobError("\n".join(dict.fromkeys(problems)))
 

@@ -21,7 +21,7 @@ from conformance.job.spec import Spec
 from conformance.ranks import RankFailure, RankPool, Ranks
 from conformance.report.model import CONFORMS, FAILS
 from conformance.subject import Subject
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.features import Options
 
 
 class Runner:

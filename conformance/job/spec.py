@@ -7,8 +7,8 @@ from typing import Any
 
 from conformance.job.errors import JobError
 from conformance.job.flags import Flags
-from mindspeed_npu.megatron.layer_ranges import parse_layer_ranges
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags.compression import parse_layer_ranges
 
 # Megatron's command line has other defaults than its config classes.
 _DEFAULTS: dict[str, dict[str, Any]] = {

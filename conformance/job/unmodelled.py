@@ -6,7 +6,8 @@ MindSpeed's own come from the adaptor, which refuses them.
 from dataclasses import dataclass
 
 from conformance.job.catalog import MODELLED
-from mindspeed_npu.megatron.lacking import GAPS
+from mindspeed_npu.megatron.flags.idle import IDLE
+from mindspeed_npu.megatron.flags.refused import GAPS
 
 
 def _flags(names: str) -> list[str]:
@@ -59,8 +60,8 @@ PASSED_WITH_VALUES = _flags("""
     enable-thinking model-type-hf mg-save-dir hf-save-dir override-ckpt-iteration dist-ckpt-workers async-strategy
     step-batch-size-schedule iterations-to-skip train-sync-interval start-eval-at-iter max-tokens-to-oom
 """)
-PASSED_SWITCHES += [flag for gap in GAPS if gap.loses == "nothing" for flag in _flags(gap.switches)]
-PASSED_WITH_VALUES += [flag for gap in GAPS if gap.loses == "nothing" for flag in _flags(gap.with_values)]
+PASSED_SWITCHES += [flag for flag, row in IDLE.items() if row.is_switch(flag)]
+PASSED_WITH_VALUES += [flag for flag, row in IDLE.items() if not row.is_switch(flag)]
 PASSED_FAMILIES = tuple(
     _flags("""
         lr- log- wandb- tensorboard- profile- tokenizer- tiktoken- dataloader- eval- exit- one-logger- inprocess-
@@ -182,10 +183,10 @@ NOT_MODELLED = {
             cpu-offloading-num-layers""",
     ),
     **{
-        flag: Effect(f"mindspeed_npu lacks {gap.what}", gap.loses == "same computation", flag in _flags(gap.switches))
+        flag: Effect(f"mindspeed_npu lacks {gap.what}", True, flag in _flags(gap.switches))
         for gap in GAPS
         for flag in gap.flags
-        if gap.loses != "nothing" and flag not in MODELLED
+        if flag not in MODELLED
     },
 }
 

@@ -17,32 +17,18 @@ from conformance.training.description import Run
 from conformance.training.groups import host_group
 from conformance.training.job import Job
 from conformance.training.routing import Routing
-from mindspeed_npu.megatron.options import Options
-
-# These leave a step's gradients bit-identical. Any other option may round them differently.
-_KEEPS_GRADIENT_BITS = {
-    "compress_activation",
-    "compress_optimizer",
-    "reuse_fp32_param",
-    "fused_adamw",
-    "disable_gloo_group",
-    "hccl_slice_size",
-    "split_param_sync",
-    "moe_permutation_async_comm",
-    "prof_file",
-    "recompute_activation_function",
-    "recompute_activation_function_num_layers",
-    "recompute_norm",
-    "recompute_norm_num_layers",
-    "enable_recompute_layers_per_pp_rank",
-}
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags import Effect
 
 
 def arithmetic_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `options`, implied ones included, that may change how gradients round."""
-    return {
-        name: value for name, value in Options.from_names(options).given().items() if name not in _KEEPS_GRADIENT_BITS
-    }
+    return Options.from_names(options).given(Effect.ROUNDS)
+
+
+def without_features(run: Run) -> Run:
+    """The same model on the same data, as stock Megatron computes it."""
+    return replace(run, options=Options.from_names(run.options).baseline().given())
 
 
 def compare_with_stock(subject: Subject, run: Run, steps: int = 2, baseline: Mapping[str, Any] | None = None) -> None:
@@ -51,7 +37,9 @@ def compare_with_stock(subject: Subject, run: Run, steps: int = 2, baseline: Map
     Where the options that differ only move data, everything must be bit-identical. Otherwise gradients are judged
     against stock in fp32, and updates from identical gradients.
     """
-    comparison = Comparison(Job(subject, run), Job(subject, replace(run, options=baseline or {})), subject)
+    stock = without_features(run)
+    stock = replace(stock, options={**stock.options, **(baseline or {})})
+    comparison = Comparison(Job(subject, run), Job(subject, stock), subject)
     for batch in range(steps):
         comparison.step(batch)
     comparison.finish()
@@ -195,4 +183,6 @@ def _in_fp32(run: Run) -> Run:
     if run.model.dtype == torch.float32:
         raise ValueError("options that change arithmetic are judged against fp32, so model.dtype must be a 16-bit type")
     model = replace(run.model, dtype=torch.float32)
-    return replace(run, model=model, options={}, distributed=False, overlap=False, ddp_config={}, optimizer_config={})
+    return replace(
+        without_features(run), model=model, distributed=False, overlap=False, ddp_config={}, optimizer_config={}
+    )

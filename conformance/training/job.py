@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import DistributedOptimizer, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
@@ -21,10 +18,11 @@ from conformance.subject import Subject
 from conformance.training import groups, versions
 from conformance.training.atlas import Atlas, Part
 from conformance.training.description import Run
+from conformance.training.models import build_model, transformer_config
 from mindspeed_npu import megatron as adaptor
 
 LEARNING_RATE = 1e-2
-_ACTIVATIONS = {"swiglu": F.silu, "geglu": F.gelu, "gelu": F.gelu, "squared_relu": versions.squared_relu}
+
 
 # Otherwise every `enable` prints a line.
 logging.getLogger("mindspeed_npu").addHandler(logging.NullHandler())
@@ -33,41 +31,6 @@ logging.getLogger("mindspeed_npu").addHandler(logging.NullHandler())
 def enable(subject: Subject, **options: Any) -> None:
     """`mindspeed_npu.enable`, on the device under test."""
     adaptor.enable(device=subject.device.type, **options)
-
-
-def transformer_config(run: Run) -> Any:
-    layout, model = run.layout, run.model
-    keywords = {
-        "num_layers": model.layers,
-        "hidden_size": model.hidden,
-        "num_attention_heads": model.heads,
-        "ffn_hidden_size": model.ffn,
-        "normalization": model.norm,
-        "activation_func": _ACTIVATIONS[model.activation],
-        "gated_linear_unit": model.activation.endswith("glu"),
-        "add_bias_linear": model.bias,
-        "hidden_dropout": model.dropout,
-        "attention_dropout": model.dropout,
-        "bf16": model.dtype == torch.bfloat16,
-        "fp16": model.dtype == torch.float16,
-        "params_dtype": model.dtype,
-        "pipeline_dtype": model.dtype,
-        "tensor_model_parallel_size": layout.tp,
-        "sequence_parallel": layout.sequence_parallel and layout.tp > 1,
-        "pipeline_model_parallel_size": layout.pp,
-        "virtual_pipeline_model_parallel_size": layout.virtual_stages if layout.virtual_stages > 1 else None,
-        "expert_tensor_parallel_size": layout.expert_tp,
-        # Batched, the two directions between a pair of stages cannot be told apart.
-        "batch_p2p_comm": layout.virtual_stages == 1,
-    }
-    if model.experts:
-        keywords |= {
-            "num_moe_experts": model.experts,
-            "expert_model_parallel_size": layout.ep,
-            "moe_token_dispatcher_type": model.dispatcher,
-            "moe_aux_loss_coeff": 0.01,
-        }
-    return versions.transformer_config(**{**keywords, **model.config})
 
 
 class Job:
@@ -87,7 +50,9 @@ class Job:
             self._parallel_globals = groups.parallel_globals()
             model_parallel_cuda_manual_seed(self._seed)
             self.config = transformer_config(run)
-            self.models = [self._build_model(stage) for stage in range(run.layout.virtual_stages)]
+            self.models = [
+                build_model(run, self.config, stage).to(self.device) for stage in range(run.layout.virtual_stages)
+            ]
             weakref.finalize(self, _drop_graphs, self.models).atexit = False
             self.atlas = Atlas(self.models)
             self._initialize()
@@ -205,21 +170,6 @@ class Job:
             for param in getattr(optimizer, "model_param_gbuf_map", ()):
                 own = optimizer._get_model_param_range_map(param)["param"]
                 yield optimizer, param, slice(own.start, own.end)
-
-    def _build_model(self, stage: int) -> Any:
-        layout, model = self.run.layout, self.run.model
-        chunk = versions.enter_chunk(stage if layout.virtual_stages > 1 else None)
-        keywords = {
-            "vocab_size": model.vocabulary,
-            "max_sequence_length": model.sequence,
-            "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, **chunk),
-            "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, **chunk),
-            "share_embeddings_and_output_weights": model.tied_embeddings,
-            "position_embedding_type": "rope" if layout.cp == 1 else "learned_absolute",
-            **chunk,
-        }
-        spec = get_gpt_decoder_block_spec(self.config, False, model.norm, **chunk)
-        return GPTModel(self.config, spec, **{**keywords, **model.gpt}).to(self.device)
 
     def _initialize(self) -> None:
         """Zero biases and unit scales would hide faults, so everything is random. It is exact in bf16."""

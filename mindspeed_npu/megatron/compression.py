@@ -9,16 +9,21 @@ from torch import Tensor
 from mindspeed_npu.compression.activations import ActivationStats, compressing
 from mindspeed_npu.compression.call_sites import Region
 from mindspeed_npu.compression.saved import Tally, in_backward
-from mindspeed_npu.megatron.options import Options, spell
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.patches import Patch, wrap
+
+
+def patches() -> list[Patch]:
+    linear = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
+    reason = "saved-tensor hooks strip the attributes of a weight, which fused accumulation reads"
+    return [
+        wrap(linear, "forward", remembering_weight, reason),
+        wrap(linear, "backward", restoring_weight, "so backward is given the parameter itself"),
+    ]
 
 
 def adapt_layer(layer: Any, options: Options) -> None:
     if options.compresses_layer(layer.layer_number):
-        if getattr(layer.config, "overlap_moe_expert_parallel_comm", False):
-            raise ValueError(
-                f"{spell('compress_activation')} cannot work with {spell('overlap_moe_expert_parallel_comm')}, "
-                "whose schedule runs a layer's parts without the layer"
-            )
         layer.forward = layer.activation_compressor = _LayerCompressor(layer)
 
 

@@ -11,7 +11,9 @@ import torch
 
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
 from mindspeed_npu.matmuls import StartDense, StartGrouped, replayable
-from mindspeed_npu.megatron.options import Options, spell
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags import spell
+from mindspeed_npu.megatron.patches import Patch, wrap
 
 _ONLY_IN_TRANSFORMER_ENGINE = ("fp8_param", "fp8_dot_product_attention", "fp8_multi_head_attention", "fp4")
 
@@ -24,6 +26,11 @@ class _ClaimedFormat(str):
 
     def __bool__(self) -> bool:
         return False
+
+
+def patches() -> list[Patch]:
+    function = "megatron.core.tensor_parallel.random:CheckpointFunction"
+    return [wrap(function, "forward", replaying_scales, "a rerun must see the 8-bit scales of its first run")]
 
 
 def recipe_of(config: Any, options: Options) -> Recipe | None:

@@ -9,8 +9,31 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from mindspeed_npu.megatron.patches import Patch, active, wrap
+
 # For each group, the attribute of Megatron's DistributedDataParallel that lists the other group's buckets.
 _OTHER_BUCKETS = {"dense": "expert_parallel_bucket_groups", "moe": "bucket_groups"}
+
+
+def patches() -> list[Patch]:
+    return [
+        wrap("megatron.core.optimizer.optimizer:ChainedOptimizer", "__init__", chaining, "splits the parameter sync"),
+        wrap(
+            "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel",
+            "start_param_sync",
+            with_selector,
+            "adds the keyword dense_or_moe_group",
+        ),
+    ]
+
+
+def chaining(init: Callable[..., None]) -> Callable[..., None]:
+    def build(chain: Any, *args: Any, **kwargs: Any) -> None:
+        init(chain, *args, **kwargs)
+        if active.options().split_param_sync:
+            split_param_sync(chain)
+
+    return build
 
 
 def with_selector(start_param_sync: Callable[..., None]) -> Callable[..., None]:

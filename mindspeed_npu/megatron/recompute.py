@@ -11,12 +11,14 @@ from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
 from mindspeed_npu.megatron import versions
-from mindspeed_npu.megatron.options import Options, spell
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.patches import Patch
 from mindspeed_npu.recompute import CheckpointWithoutOutput, rewinding
 
-# Config fields under which a layer does not call its MLP exactly once, with the value at which it does. A norm's output
-# is freed when that call returns: too early if more follow, and never if there is none.
-_ONE_MLP_CALL = {"mlp_chunks_for_training": 1, "overlap_moe_expert_parallel_comm": False}
+
+def patches() -> list[Patch]:
+    reason = "a rerun must draw the same numbers from the model-parallel generators"
+    return [Patch("mindspeed_npu.recompute", reason, rewinding_rng_tracker)]
 
 
 def rewinding_rng_tracker() -> AbstractContextManager[None]:
@@ -44,9 +46,8 @@ def is_selected(index: int, count: int | None, fully_recomputed: int, chunk: int
 
 def adapt_layer(layer: Any, options: Options) -> None:
     """Switches on, in a built `TransformerLayer`, each kind of recompute that selects it."""
-    for name, neutral in _ONE_MLP_CALL.items():
-        if options.recompute_norm and getattr(layer.config, name, neutral) != neutral:
-            raise ValueError(f"{spell('recompute_norm')} cannot be combined with {spell(name)}")
+    if not (options.recompute_activation_function or options.recompute_norm):
+        return
     chunk, chunks, index = _place_of(layer)
     if not options.enable_recompute_layers_per_pp_rank:
         chunk, chunks = 0, 1

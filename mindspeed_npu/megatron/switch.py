@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import os
 import sys
 import warnings
 from contextlib import ExitStack
@@ -11,14 +10,17 @@ from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
-import torch
-
-from mindspeed_npu.megatron import script, seams, versions
-from mindspeed_npu.megatron.determinism import deterministic
-from mindspeed_npu.megatron.device import choose_device
-from mindspeed_npu.megatron.options import Options
-from mindspeed_npu.megatron.patches import patches_for
-from mindspeed_npu.megatron.script import rival
+from mindspeed_npu.megatron import script, versions
+from mindspeed_npu.megatron.features import FLAGS, Options
+from mindspeed_npu.megatron.flags import dashed
+from mindspeed_npu.megatron.flags.command_line import as_flags
+from mindspeed_npu.megatron.flags.idle import IDLE, announce, announce_idle
+from mindspeed_npu.megatron.flags.refused import refuse_lacking
+from mindspeed_npu.megatron.patches import active
+from mindspeed_npu.megatron.patches.determinism import deterministic
+from mindspeed_npu.megatron.patches.device import choose_device
+from mindspeed_npu.megatron.patches.table import patches_for
+from mindspeed_npu.megatron.script import mindspeed
 
 _logger = logging.getLogger("mindspeed_npu")
 _applied = ExitStack()
@@ -30,12 +32,15 @@ _device: str | None = None
 
 def turn_on(device: str, options: dict[str, Any]) -> None:
     global _applied, _device
-    rival.refuse_loaded()
-    chosen = Options.from_names(options)
+    mindspeed.refuse_loaded()
+    others = as_flags({name: value for name, value in options.items() if name not in FLAGS})
+    refuse_lacking(as_flags(options))
+    chosen = Options.from_names(
+        {name: value for name, value in options.items() if name in FLAGS or dashed(name) not in IDLE}
+    )
     if device == "auto":
         _warn_of_hidden_npu()
     device = choose_device(device)
-    seams.check_present(chosen)
     if device != _device:
         turn_off()
         with ExitStack() as applied, warnings.catch_warnings():
@@ -45,33 +50,24 @@ def turn_on(device: str, options: dict[str, Any]) -> None:
             for patch in chain(patches_for(device), script.patches_for(device, partial(turn_on, device))):
                 applied.enter_context(patch.change())
             _applied, _device = applied.pop_all(), device
-    seams.options = chosen
+    active.replace(chosen)
     _determinism.close()
     if chosen.npu_deterministic:
         _determinism.enter_context(deterministic(device))
-    _announce(device, chosen)
+    on = ", ".join(name if value is True else f"{name}={value}" for name, value in chosen.given().items())
+    announce(f"mindspeed_npu adapts Megatron to {device}; active: {on or 'no feature'}")
+    announce_idle(others)
 
 
 def turn_off() -> None:
     global _device
     _determinism.close()
     _applied.close()
-    _device, seams.options = None, Options()
+    _device = None
+    active.replace(Options())
 
 
 def _warn_of_hidden_npu() -> None:
     """MindSpeed's adaptor imports torch_npu, so a script written for it may not."""
     if choose_device("auto") == "cpu" and "torch_npu" not in sys.modules and find_spec("torch_npu"):
         _logger.warning("torch_npu is installed but not loaded, so Megatron runs on the CPU; import torch_npu first")
-
-
-def _announce(device: str, options: Options) -> None:
-    rank = str(torch.distributed.get_rank()) if torch.distributed.is_initialized() else os.environ.get("RANK", "0")
-    if rank != "0":
-        return
-    active = ", ".join(name if value is True else f"{name}={value}" for name, value in options.given().items())
-    message = f"mindspeed_npu adapts Megatron to {device}; active: {active or 'no feature'}"
-    if _logger.hasHandlers():
-        _logger.info(message)
-    else:
-        print(message, file=sys.stderr)

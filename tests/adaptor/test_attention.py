@@ -13,7 +13,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from conformance.compare import allowed_training_error, assert_identical, assert_share, rms
 from conformance.training import Layout, Model, Run, enable, transformer_config, use_layout
 from mindspeed_npu.backends import kernel_usage
-from mindspeed_npu.megatron import attention, attention_masks
+from mindspeed_npu.megatron.attention import flash as attention
+from mindspeed_npu.megatron.attention import masks
 
 HEADS, WIDTH, SAMPLES = 4, 16, 2
 
@@ -226,19 +227,19 @@ def reuse_a_mask(subject):
     layers, mask = [torch.nn.Identity(), torch.nn.Identity()], subject.place(future(8))
 
     def one_pass():
-        return [attention_masks.is_plainly_causal(mask.detach(), 8, layer) for layer in layers]
+        return [masks.is_plainly_causal(mask.detach(), 8, layer) for layer in layers]
 
     assert one_pass() == [True, True]
     # As a broadcast does, this leaves the version as it is.
     mask.data[..., 5, 2] = True
     assert one_pass() == [False, False]
     mask.data[..., 5, 2] = False
-    assert attention_masks.is_plainly_causal(mask, 8, layers[0])
+    assert masks.is_plainly_causal(mask, 8, layers[0])
     # The next layer does not wait for the device again, unless the mask is known to have changed.
     mask.data[..., 5, 2] = True
-    assert attention_masks.is_plainly_causal(mask, 8, layers[1])
+    assert masks.is_plainly_causal(mask, 8, layers[1])
     mask[..., 5, 2] = True
-    assert not attention_masks.is_plainly_causal(mask, 8, torch.nn.Identity())
+    assert not masks.is_plainly_causal(mask, 8, torch.nn.Identity())
 
 
 @pytest.mark.ranks(1)

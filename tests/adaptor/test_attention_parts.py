@@ -11,8 +11,9 @@ from megatron.core.transformer.enums import AttnMaskType
 
 from mindspeed_npu.backends import attention as kernels
 from mindspeed_npu.backends.attention import portable
-from mindspeed_npu.megatron import attention, fusions
-from mindspeed_npu.megatron.attention_masks import is_plainly_causal, visible_in_window
+from mindspeed_npu.megatron.attention import flash as attention
+from mindspeed_npu.megatron.attention import fusions
+from mindspeed_npu.megatron.attention.masks import is_plainly_causal, visible_in_window
 
 CAUSAL, PADDING = AttnMaskType.causal, AttnMaskType.padding
 
@@ -98,12 +99,6 @@ def test_packed_lengths_count_the_padding_and_leave_out_empty_sequences():
 def test_each_flaw_of_a_packing_is_refused_alone(layer, mask, packed):
     with pytest.raises(ValueError, match=r"^use_flash_attn \(--use-flash-attn\)"):
         layer._packed_lengths(torch.ones(5), mask, packed)
-
-
-def test_every_setting_that_is_refused_is_listed_and_a_window_may_be_empty():
-    attention.check_config(SimpleNamespace(window_size=(0, 0), context_parallel_size=1, softmax_type="vanilla"))
-    with pytest.raises(ValueError, match=r"qk_clip \(--qk-clip\) = True, or a negative window_size"):
-        attention.check_config(SimpleNamespace(window_size=(-1, 0), qk_clip=True))
 
 
 def test_dropout_is_off_in_evaluation_and_the_kernel_keeps_no_view_of_the_projection():

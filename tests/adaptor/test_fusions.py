@@ -14,7 +14,8 @@ from megatron.core.transformer.spec_utils import build_module
 from conformance.compare import assert_identical
 from conformance.training import Job, Layout, Model, Run, compare_with_stock, enable, transformer_config, use_layout
 from mindspeed_npu.backends import kernel_usage
-from mindspeed_npu.megatron import attention, fusions
+from mindspeed_npu.megatron.attention import flash as attention
+from mindspeed_npu.megatron.attention import fusions
 
 FLASH, SWIGLU, ROTARY = ({name: True} for name in ("use_flash_attn", "use_fused_swiglu", "use_fused_rotary_pos_emb"))
 KERNELS = {

@@ -1,15 +1,18 @@
 import argparse
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindspeed_npu
-from mindspeed_npu.megatron import seams, switch
-from mindspeed_npu.megatron.arguments import options_on_command_line
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron import switch
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags.command_line import options_on_command_line
+from mindspeed_npu.megatron.flags.compression import CompressionFlags
+from mindspeed_npu.megatron.patches import active
 
 GROUPED = {"moe_grouped_gemm": True}
 
@@ -21,9 +24,9 @@ def test_a_layer_list_selects_exactly_what_it_lists(items):
     listed = {first + step for first, more in items for step in range(more + 1)}
     options = Options(compress_activation=spec)
     assert {layer for layer in range(1, 20) if options.compresses_layer(layer)} == listed
-    options.check_layer_count(max(listed))
-    with pytest.raises(ValueError, match=r"compress_activation.*num_layers"):
-        options.check_layer_count(max(listed) - 1)
+    assert not list(CompressionFlags.model_problems(options, SimpleNamespace(num_layers=max(listed))))
+    (problem,) = CompressionFlags.model_problems(options, SimpleNamespace(num_layers=max(listed) - 1))
+    assert re.search("compress_activation.*num_layers", problem)
 
 
 @pytest.mark.parametrize(("spec", "layers"), [("0", [1, 2, 3]), ("", []), (" 1 , 3 - 99999999999999", [1, 3])])
@@ -54,17 +57,11 @@ def test_special_layer_lists(spec, layers):
     ],
 )
 def test_bad_options_are_named_and_change_nothing(options, named):
-    before = seams.options, switch._device
+    before = active.options(), switch._device
     with pytest.raises(ValueError, match=named[0]) as refusal:
         mindspeed_npu.enable(**options)
     assert all(name in str(refusal.value) for name in named)
-    assert (seams.options, switch._device) == before
-
-
-def test_a_flag_whose_module_is_missing_is_refused(monkeypatch):
-    monkeypatch.setattr(seams, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match="--moe-grouped-gemm"):
-        mindspeed_npu.enable(**GROUPED)
+    assert (active.options(), switch._device) == before
 
 
 def test_implied_flags_are_set():

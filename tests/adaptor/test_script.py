@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import re
 import runpy
 import sys
 import tempfile
@@ -17,10 +16,10 @@ import torch
 import torch.distributed as dist
 
 import mindspeed_npu
-from conformance.job.flags import sort_flags
 from conformance.training import enable
-from mindspeed_npu.megatron import seams, switch
-from mindspeed_npu.megatron.lacking import GAPS
+from mindspeed_npu.megatron import switch
+from mindspeed_npu.megatron.flags.refused import GAPS
+from mindspeed_npu.megatron.patches import active
 from mindspeed_npu.megatron.script import loop
 
 LACKING = [flag for gap in GAPS for flag in gap.flags]
@@ -32,12 +31,12 @@ def import_adaptor(line):
 
 
 def test_the_flags_that_we_lack_are_listed_in_one_error():
-    before = seams.options, switch._device
+    before = active.options(), switch._device
     with pytest.raises(ValueError, match="lacks these flags of MindSpeed") as refusal:
         import_adaptor("--swap-attention --lr 1 --tp-x=2 --tp-2d --use-flash-attn --sparse-mode 2 --tp-2d --fix-router")
     listed = [line.partition(" (")[0].strip() for line in str(refusal.value).splitlines()[1:]]
     assert listed == ["--sparse-mode", "--swap-attention", "--tp-2d, --tp-x", "--fix-router"]
-    assert (seams.options, switch._device) == before
+    assert (active.options(), switch._device) == before
 
 
 def test_enable_lists_them_too():
@@ -49,22 +48,6 @@ def test_none_of_them_is_ours_or_listed_twice():
     ours = mindspeed_npu.add_arguments(argparse.ArgumentParser())._option_string_actions
     assert len(set(LACKING)) == len(LACKING)
     assert not set(LACKING) & set(ours)
-
-
-def test_the_job_check_knows_them_all():
-    words = [
-        word for gap in GAPS for flag in gap.flags for word in [flag, "1"][: 1 + (flag[2:] in gap.with_values.split())]
-    ]
-    flags = sort_flags(words)
-    assert not [name for name, flag in flags.not_modelled.items() if "lacks" not in flag.reason]
-    assert flags.not_modelled["--swap-attention"].changes_computation
-    assert not flags.not_modelled["--sparse-mode"].changes_computation
-    assert "--optimization-level" in flags.passed_over
-
-
-def test_the_manual_names_a_flag_of_each_gap():
-    manual = set(re.findall(r"--[a-z0-9-]+", (Path(__file__).parents[2] / "docs/from-mindspeed.md").read_text()))
-    assert not [gap.what for gap in GAPS if manual.isdisjoint(gap.flags)]
 
 
 @contextmanager
@@ -199,7 +182,7 @@ def start_older_loop(subject, imported_first):
         assert (args.transformer_impl, args.moe_token_dispatcher_type) == ("local", "alltoall")
         assert not any((args.apply_rope_fusion, args.masked_softmax_fusion, args.moe_permute_fusion))
         on = {"compress_optimizer", "use_flash_attn", "hccl_slice_size", "use_fused_rmsnorm"}
-        assert set(seams.options.given()) == on
+        assert set(active.options().given()) == on
         assert torch.cuda.get_device_capability is capability
         if subject.device.type == "cpu":
             build, state = (
@@ -211,7 +194,7 @@ def start_older_loop(subject, imported_first):
         if subject.device.type == "npu":
             assert sys.modules["megatron.training.dist_signal_handler"].get_device().type == "npu"
         start("", with_defaults(moe_grouped_gemm=True, fp8_recipe="delayed"))
-        assert set(seams.options.given()) == {*on, "moe_grouped_gemm"}
+        assert set(active.options().given()) == {*on, "moe_grouped_gemm"}
         for experts, spec in ((None, "transformer_engine"), (4, "local")):
             assert start("", with_defaults(qk_l2_norm=True, num_experts=experts)).transformer_impl == spec
         with pytest.raises(ValueError, match=r"(?s)--swap-attention.*--tp-2d"):

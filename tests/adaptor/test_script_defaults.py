@@ -13,9 +13,10 @@ import torch
 from megatron.core.models.gpt import gpt_layer_specs
 
 import mindspeed_npu
-from mindspeed_npu.megatron import determinism, script
-from mindspeed_npu.megatron.arguments import flags_in, options_on_command_line
-from mindspeed_npu.megatron.script import defaults, loop, rival
+from mindspeed_npu.megatron import script
+from mindspeed_npu.megatron.flags.command_line import flags_in, options_on_command_line
+from mindspeed_npu.megatron.patches import determinism
+from mindspeed_npu.megatron.script import defaults, loop, mindspeed
 from mindspeed_npu.megatron.script.imports import around_imports
 
 SPEC_KEYWORDS = ("num_experts", "moe_grouped_gemm", "qk_layernorm", "multi_latent_attention", "fp8")
@@ -124,9 +125,9 @@ def test_a_surrounded_import_is_an_ordinary_one_in_all_else(tmp_path, monkeypatc
 )
 def test_each_of_mindspeeds_adaptors_is_refused_by_name_unless_its_import_was_blocked(name):
     with mock.patch.dict(sys.modules, {name: None, "mindspeed_npu.megatron_adaptor": sys}):
-        rival.refuse_loaded()
+        mindspeed.refuse_loaded()
     with mock.patch.dict(sys.modules, {name: sys}), pytest.raises(RuntimeError, match=name):
-        rival.refuse_loaded()
+        mindspeed.refuse_loaded()
 
 
 @pytest.mark.parametrize(

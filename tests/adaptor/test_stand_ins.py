@@ -1,7 +1,6 @@
 """The stand-ins for CUDA calls, each held to what its original does with every argument."""
 
 import logging
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,8 +9,7 @@ import torch.distributed as dist
 
 from conformance.compare import assert_identical
 from conformance.training import enable
-from mindspeed_npu.megatron import attention
-from mindspeed_npu.megatron import device as stand_in
+from mindspeed_npu.megatron.patches import device as stand_in
 
 
 @pytest.mark.parametrize(
@@ -156,17 +154,3 @@ def test_only_the_warning_about_the_host_generator_is_silenced_and_only_meanwhil
         logger.warning("another")
     logger.warning("CPU RNG state changed later")
     assert caplog.messages == ["another", "CPU RNG state changed later"]
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("context_parallel_size", 2),
-        ("softmax_type", "learnable"),
-        *((name, True) for name in ("multi_latent_attention", "qk_clip", "log_max_attention_logit")),
-    ],
-)
-def test_attention_refuses_each_other_formula_and_takes_a_config_that_predates_it(name, value):
-    attention.check_config(SimpleNamespace(window_size=None))
-    with pytest.raises(ValueError, match=f"use_flash_attn.*{name}"):
-        attention.check_config(SimpleNamespace(window_size=None, **{name: value}))

@@ -15,9 +15,10 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 import mindspeed_npu
 from conformance.training import Job, Layout, Model, Run, enable
-from mindspeed_npu.megatron import patches, seams, switch
+from mindspeed_npu.megatron import switch
 from mindspeed_npu.megatron.experts import GroupedExperts
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.flags import idle
+from mindspeed_npu.megatron.patches import active, table, wrap
 
 ROOT = Path(__file__).parents[2]
 
@@ -37,7 +38,7 @@ def undo_everything(subject):
     before = patched_state()
     enable(subject, reuse_fp32_param=True)
     enable(subject, split_param_sync=True)
-    assert seams.options.given() == {"split_param_sync": True}
+    assert active.options().given() == {"split_param_sync": True}
     assert patched_state() != before
     for _ in range(2):
         mindspeed_npu.disable()
@@ -52,8 +53,8 @@ def test_disable_undoes_every_patch_of_any_number_of_calls(ranks):
 def lack_a_seam(subject):
     mindspeed_npu.disable()
     stock = TransformerLayer.__init__
-    missing = patches.wrap("megatron.core.parallel_state", "renamed_upstream", lambda function: function, "")
-    with mock.patch.object(patches, "_SEAMS", [*patches._SEAMS, missing]), pytest.raises(ImportError, match="renamed"):
+    missing = wrap("megatron.core.parallel_state", "renamed_upstream", lambda function: function, "")
+    with mock.patch.object(table, "_REPAIRS", [*table._REPAIRS, missing]), pytest.raises(ImportError, match="renamed"):
         enable(subject)
     assert TransformerLayer.__init__ is stock
 
@@ -64,9 +65,9 @@ def test_a_missing_seam_is_an_error_and_leaves_nothing_patched(ranks):
 
 
 def test_with_real_cuda_torch_is_left_alone():
-    table = patches.patches_for("cuda")
-    assert all(patch.reason for patch in table)
-    assert all(patch.target.startswith(("megatron.", "mindspeed_npu.")) for patch in table)
+    rows = table.patches_for("cuda")
+    assert all(patch.reason for patch in rows)
+    assert all(patch.target.startswith(("megatron.", "mindspeed_npu.")) for patch in rows)
 
 
 def call_as_on_cuda(subject):
@@ -142,10 +143,10 @@ def test_the_adaptor_import_enables_the_command_line_and_says_so():
 
 
 def announce(subject):
-    with mock.patch.object(logging.getLogger("mindspeed_npu"), "info") as info:
+    with mock.patch.object(logging.getLogger("mindspeed_npu"), "log") as info:
         enable(subject, compress_activation="1-2", reuse_fp32_param=True)
     enable(subject)
-    return [call.args[0].partition("active: ")[2] for call in info.mock_calls]
+    return [call.args[1].partition("active: ")[2] for call in info.mock_calls]
 
 
 @pytest.mark.ranks(2)
@@ -159,8 +160,8 @@ def test_before_there_are_groups_or_loggers_the_launchers_rank_0_prints_it(capsy
         mock.patch.dict(os.environ, variables, clear=True),
         mock.patch.object(switch._logger, "hasHandlers", return_value=False),
     ):
-        switch._announce("cpu", Options())
-    assert capsys.readouterr() == ("", "mindspeed_npu adapts Megatron to cpu; active: no feature\n" * lines)
+        idle.announce("a line")
+    assert capsys.readouterr() == ("", "a line\n" * lines)
 
 
 @pytest.mark.parametrize(("installed", "device", "warnings"), [(True, "cpu", 1), (False, "cpu", 0), (True, "cuda", 0)])

@@ -8,20 +8,14 @@ from unittest import mock
 import pytest
 import torch
 
-from mindspeed_npu.megatron import (
-    compression,
-    device,
-    failed_reads,
-    fusions,
-    observed,
-    param_sync,
-    parameter_order,
-    repairs,
-    seams,
-)
+from mindspeed_npu.megatron import compression, experts, layernorm_linear, param_sync
+from mindspeed_npu.megatron.attention import fusions
+from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.layernorm_linear import deferred_wgrad
-from mindspeed_npu.megatron.options import Options
-from mindspeed_npu.megatron.script import layers, loop
+from mindspeed_npu.megatron.optimizer import failed_reads, parameter_order
+from mindspeed_npu.megatron.optimizer import table as optimizers
+from mindspeed_npu.megatron.patches import active, device, observed, repairs
+from mindspeed_npu.megatron.script import loop
 from mindspeed_npu.megatron.versions import patches as by_release
 
 X = torch.ones(2)
@@ -68,29 +62,25 @@ RETURNING = [
     (repairs.building_norm, [type, CONFIG], torch.nn.Identity()),
     (repairs.sharding_unpadded, [PLAIN], None),
     (repairs.returning_own_output, [PLAIN], (X, "bias")),
-    (seams.building_norm, [type, CONFIG], None),
+    (layernorm_linear.building_norm, [type, CONFIG], None),
     (by_release._without_gloo, [], None),
-    (partial(loop.following_arguments, enable=None), [PLAIN], None),
     (loop.seeding_apart, [], None),
 ]
 BUILDING = [
     (deferred_wgrad.building_column, [PLAIN]),
-    (layers.building_attention, [PLAIN, CONFIG]),
-    (layers.building_mlp, [PLAIN]),
     (param_sync.with_selector, [PLAIN]),
     (repairs.indexing_shards, [PLAIN]),
     (repairs.marking_experts, [PLAIN]),
-    (seams.building_layer, [PLAIN, CONFIG, PLAIN]),
-    (seams.building_moe_layer, [PLAIN, CONFIG, PLAIN]),
-    (seams.building_optimizer, [PLAIN]),
-    (seams.chaining_optimizers, [PLAIN]),
-    (seams.building_groups, []),
+    (experts.building_moe_layer, [PLAIN, CONFIG, PLAIN]),
+    (optimizers.building_optimizer, [PLAIN]),
+    (param_sync.chaining, [PLAIN]),
+    (optimizers.building_groups, []),
 ]
 
 
 @pytest.fixture(autouse=True)
 def no_options(monkeypatch):
-    monkeypatch.setattr(seams, "options", Options())
+    monkeypatch.setattr(active, "_options", Options())
 
 
 def named(value):
@@ -144,47 +134,30 @@ def test_an_argument_that_we_overrule_may_come_by_position_or_not_at_all(monkeyp
 
     seen, args, kwargs = [], given.get("args", ()), {**given.get("kwargs", {}), "other": 1}
     assert loop.allowing_no_cuda(initialize)(*args, **kwargs) == "result"
-    monkeypatch.setattr(seams, "options", Options(disable_gloo_group=True))
-    seams.building_groups(initialize)(*args, **kwargs)
+    monkeypatch.setattr(active, "_options", Options(disable_gloo_group=True))
+    optimizers.building_groups(initialize)(*args, **kwargs)
     assert seen == [(2, True, True, 1), (2, False, False, 1)]
 
 
 @pytest.mark.parametrize("disabled", [False, True])
 def test_gloo_groups_are_asked_for_unless_either_side_declines(monkeypatch, disabled):
-    monkeypatch.setattr(seams, "options", Options(disable_gloo_group=disabled))
-    choose = seams.choosing_optimizer_groups(lambda *given: given)
+    monkeypatch.setattr(active, "_options", Options(disable_gloo_group=disabled))
+    choose = by_release._choosing_optimizer_groups(lambda *given: given)
     assert [choose(1, 2), choose(1, 2, False)] == [(1, 2, not disabled), (1, 2, False)]
     assert by_release._without_gloo(lambda: "group")() == (None if disabled else "group")
 
 
-@pytest.mark.parametrize(
-    ("flag", "feature"),
-    [
-        *((flag, "experts") for flag in ("moe_grouped_gemm", "moe_permutation_async_comm", "prof_file")),
-        *((flag, "layernorm_linear") for flag in ("fused_norm_linear", "use_fused_rmsnorm")),
-        *((flag, "recompute") for flag in ("recompute_activation_function", "recompute_norm")),
-        ("compress_activation", "compression"),
-        *((flag, "optimizer") for flag in ("fused_adamw", "compress_optimizer", "disable_gloo_group")),
-        ("import_mindspeed_checkpoint", "optimizer"),
-    ],
-)
-def test_each_flag_wakes_its_own_module_alone(flag, feature):
-    options = Options(**{flag: "1" if flag in ("prof_file", "compress_activation") else True})
-    awake = seams._active(options, "experts", "layernorm_linear", "recompute", "compression", "optimizer")
-    assert [module.__name__ for module in awake] == [f"mindspeed_npu.megatron.{feature}"]
-
-
-def test_the_seams_hand_the_same_arguments_to_our_own_modules(monkeypatch):
-    monkeypatch.setattr(seams, "options", Options(moe_grouped_gemm=True, use_fused_rmsnorm=True))
+def test_the_constructors_hand_the_same_arguments_to_our_own_modules(monkeypatch):
+    monkeypatch.setattr(active, "_options", Options(moe_grouped_gemm=True, use_fused_rmsnorm=True))
     config = SimpleNamespace(**vars(CONFIG) | {"moe_token_dispatcher_type": "alltoall_seq"})
     with mock.patch("mindspeed_npu.megatron.experts.build_moe_layer") as build:
-        seams.building_moe_layer("init")("layer", config, "next", keyword="last")
-    build.assert_called_once_with("init", seams.options, "layer", config, "next", keyword="last")
+        experts.building_moe_layer("init")("layer", config, "next", keyword="last")
+    build.assert_called_once_with("init", active.options(), "layer", config, "next", keyword="last")
     assert config.moe_token_dispatcher_type == "alltoall"
-    norm = seams.building_norm(None)(type, CONFIG, 6, eps=0.5)
+    norm = layernorm_linear.building_norm(None)(type, CONFIG, 6, eps=0.5)
     assert (norm.weight.shape, norm.eps) == ((6,), 0.5)
     config.normalization = "LayerNorm"
-    assert seams.building_norm(lambda *_: "stock")(type, config, 6) == "stock"
+    assert layernorm_linear.building_norm(lambda *_: "stock")(type, config, 6) == "stock"
 
 
 def test_a_checkpoints_parameters_are_detached_and_its_other_outputs_are_not():

@@ -20,7 +20,7 @@ from mindspeed_npu.backends.codec import cpu
 from mindspeed_npu.compression import saved, side_work
 from mindspeed_npu.compression.store import store
 from mindspeed_npu.megatron.compression import activation_stats, adapt_layer
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.features import Options
 
 
 @pytest.fixture(autouse=True)
@@ -102,13 +102,6 @@ def test_a_layer_counts_steps_and_not_microbatches():
             for layer.current_microbatch in range(4):
                 layer(hidden_states=x).backward()
     assert fit.call_count == 3
-
-
-def test_a_schedule_that_bypasses_the_layer_is_refused():
-    layer = Layer()
-    layer.config = SimpleNamespace(overlap_moe_expert_parallel_comm=True)
-    with pytest.raises(ValueError, match=r"compress_activation.*overlap_moe_expert_parallel_comm"):
-        adapt_layer(layer, Options(compress_activation="0"))
 
 
 def test_a_copied_layer_keeps_its_own_accounts():

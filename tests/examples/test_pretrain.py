@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from conformance.settings import FEATURES
+from conformance.settings import SAVING_FEATURES
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 600
@@ -65,7 +65,7 @@ def test_the_loss_falls_and_each_feature_saves(subject, tmp_path, count, argumen
     assert losses[0] > losses[1] > losses[-1]
     rows = re.findall(r"^(\S+) +(\S+) bytes held +(\S+) bytes gathered$", output, re.MULTILINE)
     saved = {feature: (int(held.replace(",", "")), int(gathered.replace(",", ""))) for feature, held, gathered in rows}
-    assert tuple(saved) == FEATURES
+    assert tuple(saved) == SAVING_FEATURES
     assert (saved.pop("param-sync")[1] > 0) == (count > 1)
     assert all(held > 0 for held, _ in saved.values())
 

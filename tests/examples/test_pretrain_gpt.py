@@ -15,7 +15,7 @@ import pytest
 
 from conformance import tolerances
 from mindspeed_npu import add_arguments
-from mindspeed_npu.megatron.lacking import GAPS
+from mindspeed_npu.megatron.flags.refused import GAPS
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 1200

@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import TransformerConfig
 
 from mindspeed_npu.megatron.experts import GroupedExperts, SequentialExperts, checks, quantized
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.versions import moe
 
 HIDDEN, FFN = 4, 12

@@ -17,7 +17,7 @@ from conformance.contracts.fp8.test_training import starters_of
 from conformance.training import Job, Layout, Model, Run
 from mindspeed_npu.fp8 import Recipe
 from mindspeed_npu.megatron import fp8
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.features import Options
 
 
 def config(**fields):

@@ -8,11 +8,19 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_npu.master_weights.moments import CompressedMoment
-from mindspeed_npu.megatron import failed_reads, parameter_order, repairs
-from mindspeed_npu.megatron.optimizer import gathered, loading, mindspeed_format, replicated, update
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.optimizer import (
+    failed_reads,
+    gathered,
+    loading,
+    mindspeed_format,
+    parameter_order,
+    replicated,
+    update,
+)
 from mindspeed_npu.megatron.optimizer.distributed import AdaptedDistributed
 from mindspeed_npu.megatron.optimizer.masters import Masters
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.patches import repairs
 from mindspeed_npu.megatron.versions import form_by_bucket
 
 KEYS, DTYPES = ("param", "exp_avg", "exp_avg_sq"), (torch.bfloat16, torch.float32)

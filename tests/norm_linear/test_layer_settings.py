@@ -13,9 +13,9 @@ from megatron.core.transformer.mlp import MLP
 from conformance.contracts.norm_linear.layers import building, fused_layer
 from conformance.training import Layout, Model
 from mindspeed_npu.megatron import recompute, versions
+from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.layernorm_linear import adapt_layer, deferred_wgrad
 from mindspeed_npu.megatron.layernorm_linear.row import OverlappedRowParallelLinear
-from mindspeed_npu.megatron.options import Options
 
 
 def describe_layers(subject):

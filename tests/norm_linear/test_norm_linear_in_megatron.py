@@ -16,8 +16,8 @@ from conformance.compare import assert_identical
 from conformance.contracts.norm_linear.layers import building, fused_layer
 from conformance.training import Job, Layout, Model, Run, versions
 from mindspeed_npu import CheckpointWithoutOutput
+from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.layernorm_linear import LayerNormColumnParallelLinear, adapt_submodules
-from mindspeed_npu.megatron.options import Options
 
 FUSED = {"fused_norm_linear": True}
 GATED_WITH_BIASES = Model(norm="LayerNorm", bias=True)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from mindspeed_npu.megatron import parameter_order
+from mindspeed_npu.megatron.optimizer import parameter_order
 from mindspeed_npu.megatron.versions import fsdp_flag
 
 KEY, FLAG = "mindspeed_npu_parameter_order", "fused_norm_linear"

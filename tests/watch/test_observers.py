@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import mindspeed_npu
-from mindspeed_npu.megatron import observed
 from mindspeed_npu.megatron.layernorm_linear import FusedRMSNorm
+from mindspeed_npu.megatron.patches import observed
 
 
 def ones(*shape):

@@ -8,7 +8,7 @@ import torch
 from megatron.core import parallel_state
 
 import mindspeed_npu
-from mindspeed_npu.megatron import observed
+from mindspeed_npu.megatron.patches import observed
 
 
 class Group:

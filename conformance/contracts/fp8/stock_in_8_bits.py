@@ -8,9 +8,9 @@ from megatron.core.tensor_parallel import layers
 
 import mindspeed_ref.fp8 as reference
 from conformance.training import Job
+from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.fp8 import recipe_of
-from mindspeed_npu.megatron.options import Options
-from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.patches import instead
 
 
 def with_its_baseline(subject, run):

@@ -19,8 +19,8 @@ from conformance.contracts.master_weights.bench import (
     assert_same_state,
 )
 from conformance.training import Job, Model, Run
+from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer import adapt_optimizer
-from mindspeed_npu.megatron.options import Options
 from mindspeed_npu.megatron.versions import fsdp_flag
 
 FEATURES = ("master-weights", "compression")

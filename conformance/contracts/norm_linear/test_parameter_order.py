@@ -15,7 +15,7 @@ from conformance.contracts.master_weights import checkpoints
 from conformance.contracts.master_weights.checkpoints import FILES
 from conformance.contracts.norm_linear.cases import FEATURE
 from conformance.training import Job, Layout, Model, Run
-from mindspeed_npu.megatron import parameter_order
+from mindspeed_npu.megatron.optimizer import parameter_order
 
 FUSED, GROUPED, REUSE = {"fused_norm_linear": True}, {"moe_grouped_gemm": True}, {"reuse_fp32_param": True}
 # The bias of `linear_proj` has the norm's shape, so not even the shapes tell the two orders apart.

@@ -5,7 +5,7 @@ import pytest
 from conformance.contract import contract
 from conformance.contracts.fp8.stock_in_8_bits import with_its_baseline
 from conformance.contracts.training.compositions import covering_choices, run_of, runs
-from conformance.settings import FEATURES
+from conformance.settings import SAVING_FEATURES
 from conformance.training import Job, Layout, Model, Run, compare_with_stock
 from conformance.training.comparison import Comparison, arithmetic_options
 
@@ -27,22 +27,22 @@ def train_every_pair(ranks):
             raise AssertionError(f"{run}\n{failure}") from None
 
 
-@contract(FEATURES, ranks=2, depth="default", devices=("cpu", "cuda"))
+@contract(SAVING_FEATURES, ranks=2, depth="default", devices=("cpu", "cuda"))
 def test_every_pair_of_choices(ranks):
     train_every_pair(ranks)
 
 
-@contract(FEATURES, ranks=2, depth="deep", devices=("npu",))
+@contract(SAVING_FEATURES, ranks=2, depth="deep", devices=("npu",))
 def test_every_pair_of_choices_on_the_npu(ranks):
     train_every_pair(ranks)
 
 
-@contract(FEATURES, ranks=2, depth="default", cases=runs, examples=3)
+@contract(SAVING_FEATURES, ranks=2, depth="default", cases=runs, examples=3)
 def test_drawn_compositions(ranks, case):
     ranks.run(train, case)
 
 
-@contract(FEATURES, ranks=4, depth="deep", cases=runs, examples=2)
+@contract(SAVING_FEATURES, ranks=4, depth="deep", cases=runs, examples=2)
 def test_drawn_compositions_on_two_axes(ranks, case):
     ranks.run(train, case)
 
@@ -70,6 +70,6 @@ def refuse(subject, run, flags):
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else "",
 )
-@contract(FEATURES, ranks=2, depth="default")
+@contract(SAVING_FEATURES, ranks=2, depth="default")
 def test_a_combination_that_cannot_work_is_refused_by_name(ranks, run, flags):
     ranks.run(refuse, run, flags)

@@ -49,7 +49,7 @@ def test_reused_masters_survive_at_expert_dp_2(subject, ranks):
 
 
 def with_duplicate_gather(subject):
-    with mock.patch("mindspeed_npu.megatron.seams.split_param_sync"):
+    with mock.patch("mindspeed_npu.megatron.param_sync.split_param_sync"):
         return flagship(subject)
 
 

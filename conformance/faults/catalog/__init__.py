@@ -1,5 +1,28 @@
 """The faults, one module a feature. Most are real ones, from MindSpeed's source and history or from public reports."""
 
-from conformance.faults.catalog import compression, experts, master_weights, norm_linear, param_sync
+from conformance.faults.catalog import (
+    attention,
+    compression,
+    context_parallel,
+    experts,
+    master_weights,
+    models,
+    norm_linear,
+    param_sync,
+    pipeline,
+    router,
+)
 
-FAULTS = (*compression.FAULTS, *master_weights.FAULTS, *experts.FAULTS, *norm_linear.FAULTS, *param_sync.FAULTS)
+_MODULES = (
+    compression,
+    master_weights,
+    experts,
+    norm_linear,
+    param_sync,
+    attention,
+    context_parallel,
+    models,
+    router,
+    pipeline,
+)
+FAULTS = tuple(fault for module in _MODULES for fault in module.FAULTS)

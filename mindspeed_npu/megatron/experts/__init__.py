@@ -13,10 +13,30 @@ from mindspeed_npu.megatron.experts.fixed_capacity import ExchangingExperts, Loc
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
 from mindspeed_npu.megatron.experts.overlap import OverlappedAllGather, OverlappedAllToAll
 from mindspeed_npu.megatron.experts.sequential import SequentialExperts
-from mindspeed_npu.megatron.options import Options
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags.experts import ExpertFlags
+from mindspeed_npu.megatron.patches import Patch, active, wrap
 from mindspeed_npu.megatron.versions import moe, specs
 
-__all__ = ["GroupedExperts", "SequentialExperts", "build_moe_layer", "check_stock_spec"]
+__all__ = ["GroupedExperts", "SequentialExperts", "build_moe_layer", "patches"]
+
+
+def patches() -> list[Patch]:
+    reason = "puts in our experts, whatever the spec, with their dispatcher and process groups"
+    return [wrap("megatron.core.transformer.moe.moe_layer:MoELayer", "__init__", building_moe_layer, reason)]
+
+
+def building_moe_layer(init: Callable[..., None]) -> Callable[..., None]:
+    def build(layer: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        options = active.options()
+        ExpertFlags.configure(options, config)  # The config may be older than `enable()`.
+        if options.moe_grouped_gemm or options.moe_permutation_async_comm or options.prof_file:
+            build_moe_layer(init, options, layer, config, *args, **kwargs)
+        else:
+            check_stock_spec(args[0] if args else kwargs["submodules"])
+            init(layer, config, *args, **kwargs)
+
+    return build
 
 
 def build_moe_layer(

@@ -22,8 +22,8 @@ from mindspeed_npu.experts.observed import observed_run_mlp
 from mindspeed_npu.matmuls import StartGrouped
 from mindspeed_npu.megatron.experts import checkpoints
 from mindspeed_npu.megatron.experts.checks import activation_of
+from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.fp8 import grouped_starter
-from mindspeed_npu.megatron.options import Options
 from mindspeed_npu.megatron.versions import gated_stride
 from mindspeed_npu.megatron.versions.moe import rank_in, size_of
 

@@ -16,8 +16,10 @@ from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.observed import norm_then_linear
 from mindspeed_npu.layernorm_linear.plan import LinearPlan, PlainMatmuls
 from mindspeed_npu.matmuls import StartDense, restore_state, saved_state
-from mindspeed_npu.megatron import fp8, seams, versions
-from mindspeed_npu.megatron.options import spell
+from mindspeed_npu.megatron import fp8, versions
+from mindspeed_npu.megatron.flags import refuse
+from mindspeed_npu.megatron.flags.norm_linear import mc2_problems
+from mindspeed_npu.megatron.patches import active
 
 _NORMS = {"LayerNorm": "layer", "RMSNorm": "rms"}
 
@@ -57,12 +59,8 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         tp_size = 1 if tp_group is None else tp_group.size()
         if output_size % (tp_size * stride):
             raise ValueError(f"output_size is {output_size}, which {tp_size} ranks cannot share at stride {stride}")
-        self.fuse_collectives = seams.options.use_ascend_mc2
-        if self.fuse_collectives and not (tp_size > 1 and config.sequence_parallel):
-            raise ValueError(
-                f"{spell('use_ascend_mc2')} needs {spell('sequence_parallel')} "
-                f"and {spell('tensor_model_parallel_size')} above 1"
-            )
+        self.fuse_collectives = active.options().use_ascend_mc2
+        refuse(mc2_problems(active.options(), tp_size, config.sequence_parallel))
 
         # Stock's constructor draws the weight, so it is stock's at any TP size. It would ask for apex to accumulate.
         plain = copy.copy(config)
@@ -86,7 +84,7 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         self.zero_centered_gamma: bool = config.layernorm_zero_centered_gamma
         # Megatron's own form of the flag reaches only the norms that stand alone.
         self.recompute_norm = config.recompute_granularity == "selective" and "layernorm" in config.recompute_modules
-        self.start_matmuls: StartDense = fp8.dense_starter(config, seams.options, PlainMatmuls)
+        self.start_matmuls: StartDense = fp8.dense_starter(config, active.options(), PlainMatmuls)
 
         self.layer_norm_weight = self._norm_parameter(stock.weight, 0 if self.zero_centered_gamma else 1)
         self.layer_norm_bias: Parameter | None

@@ -13,10 +13,11 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags import spell
 from mindspeed_npu.megatron.layernorm_linear.column import LayerNormColumnParallelLinear
 from mindspeed_npu.megatron.layernorm_linear.rms_norm import FusedRMSNorm
 from mindspeed_npu.megatron.layernorm_linear.row import OverlappedRowParallelLinear
-from mindspeed_npu.megatron.options import Options, spell
 from mindspeed_npu.megatron.versions import specs
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from mindspeed_npu.master_weights.moments import CompressedMoment, plain_moment
 from mindspeed_npu.master_weights.pieces import elements_of
+from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing
 from mindspeed_npu.megatron.optimizer.masters import Masters
 from mindspeed_npu.megatron.optimizer.update import step_in_pieces
-from mindspeed_npu.megatron.options import Options
 
 # Checkpoints are assembled here, so that saving and loading cost the device no more than a piece.
 HOST = torch.device("cpu")

@@ -12,14 +12,13 @@ from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
 from mindspeed_npu.master_weights.moments import MOMENTS, stored_moment
-from mindspeed_npu.megatron import parameter_order
-from mindspeed_npu.megatron.optimizer import gathered
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.optimizer import gathered, parameter_order
 from mindspeed_npu.megatron.optimizer.adapted import HOST, Adapted
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing, current_load
 from mindspeed_npu.megatron.optimizer.masters import bucket_groups, take_distributed
 from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_buffers
 from mindspeed_npu.megatron.optimizer.update import started_state
-from mindspeed_npu.megatron.options import Options
 
 
 class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]

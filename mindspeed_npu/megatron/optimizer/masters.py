@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindspeed_npu.backends.masters import CARRIES_PER_WORD
 from mindspeed_npu.master_weights.split import SplitMaster, flat, zero_residual
-from mindspeed_npu.megatron import failed_reads
+from mindspeed_npu.megatron.optimizer import failed_reads
 from mindspeed_npu.megatron.optimizer.region import Region
 
 

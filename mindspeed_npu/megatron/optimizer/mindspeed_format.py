@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_npu.megatron.options import spell
+from mindspeed_npu.megatron.flags import spell
 
 RESIDUALS = "shard_main_param_res"
 _OPTION = spell("import_mindspeed_checkpoint")

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
 from mindspeed_npu.master_weights.moments import MOMENTS, stored_moment
-from mindspeed_npu.megatron import parameter_order
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.optimizer import parameter_order
 from mindspeed_npu.megatron.optimizer.adapted import Adapted
 from mindspeed_npu.megatron.optimizer.masters import take_replicated
 from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_parameters, restore_ties
-from mindspeed_npu.megatron.options import Options
 
 _MASTERS = "fp32_from_fp16_params"
 _OLD_NAMES = {"optimizer_state_dict": "optimizer", "fp32_from_fp16": _MASTERS}

@@ -1,6 +1,5 @@
 """Megatron's defaults ask for TransformerEngine and apex. Where those are missing, its plain layers serve."""
 
-import logging
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -29,17 +28,13 @@ def drop_missing_kernels(config: Any) -> None:
 def adapt_arguments(args: Any) -> None:
     """For what Megatron has parsed, before its checks and the script read it."""
     drop_missing_kernels(args)
-    if args.moe_token_dispatcher_type == "alltoall_seq":
-        args.moe_token_dispatcher_type = "alltoall"
     if has_transformer_engine():
         return
     # For a dense model the loop passes this only to TransformerEngine's spec, which `making_local_spec` serves.
     needs_that_spec = getattr(args, "qk_l2_norm", False) and not args.num_experts
     if args.transformer_impl == "transformer_engine" and not needs_that_spec:
         args.transformer_impl = "local"
-    if args.moe_permute_fusion:
-        args.moe_permute_fusion = False
-        logging.getLogger("mindspeed_npu").warning("--moe-permute-fusion is off: it needs TransformerEngine")
+    args.moe_permute_fusion = False
 
 
 def building_config(post_init: Function) -> Function:

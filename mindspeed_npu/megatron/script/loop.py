@@ -13,13 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mindspeed_npu.megatron import seams
-from mindspeed_npu.megatron.arguments import add_arguments, flags_in, options_on_command_line
-from mindspeed_npu.megatron.determinism import with_variables
-from mindspeed_npu.megatron.lacking import refuse_lacking
-from mindspeed_npu.megatron.options import Options
-from mindspeed_npu.megatron.patching import instead
-from mindspeed_npu.megatron.script import defaults, rival
+from mindspeed_npu.megatron.features import DEFAULTS, Options
+from mindspeed_npu.megatron.flags import refuse
+from mindspeed_npu.megatron.flags.command_line import add_arguments, flags_in, options_on_command_line
+from mindspeed_npu.megatron.flags.idle import announce_idle
+from mindspeed_npu.megatron.flags.refused import refuse_lacking
+from mindspeed_npu.megatron.patches import active, instead
+from mindspeed_npu.megatron.patches.determinism import with_variables
+from mindspeed_npu.megatron.script import defaults, mindspeed
 
 Function = Callable[..., Any]
 # Megatron asks only whether a card is too old for grouped matmuls, or so new that it needs no ordered launches.
@@ -34,14 +35,15 @@ _REDUCTIONS: dict[Any, Function] = {
 def parsing_our_flags(parse_args: Function, enable: Callable[[dict[str, Any]], None]) -> Function:
     def parse(extra_args_provider: Function | None = None, *args: Any, **kwargs: Any) -> Any:
         def with_ours(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-            parser = add_arguments(extra_args_provider(parser) if extra_args_provider else parser)
-            refuse_lacking(flag for flag in flags_in(sys.argv[1:]) if flag not in parser._option_string_actions)
-            return parser
+            parser = extra_args_provider(parser) if extra_args_provider else parser
+            refuse_lacking(flags_in(sys.argv[1:]), known=parser._option_string_actions)
+            return add_arguments(parser)
 
-        rival.refuse_loaded()
+        mindspeed.refuse_loaded()
         parsed = parse_args(with_ours, *args, **kwargs)
         # A flag that is accepted must act, also if the script called `enable()` itself or changed `sys.argv` since.
         _add_options(options_on_command_line(sys.argv[1:]), enable)
+        announce_idle(flags_in(sys.argv[1:]))
         return parsed
 
     return parse
@@ -50,12 +52,17 @@ def parsing_our_flags(parse_args: Function, enable: Callable[[dict[str, Any]], N
 def following_arguments(validate_args: Function, enable: Callable[[dict[str, Any]], None]) -> Function:
     """Arguments also come from the script's defaults, and from a checkpoint under `--use-checkpoint-args`."""
 
-    def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
-        validated = validate_args(args, *rest, **kwargs)
-        _refuse_mixed_resume(vars(args))
+    def follow(args: Any) -> None:
         # The 8-bit settings have Megatron's own defaults here, and reach us through the config.
-        names = [name for name in vars(Options()) if not name.startswith("fp8_")]
-        _add_options({name: getattr(args, name, None) for name in names}, enable)
+        _add_options({name: getattr(args, name, None) for name in DEFAULTS if not name.startswith("fp8_")}, enable)
+        active.options().apply_to(args)
+
+    def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
+        follow(args)
+        validated = validate_args(args, *rest, **kwargs)
+        follow(args)
+        _refuse_mixed_resume(vars(args))
+        refuse(active.options().problems_with_run(args))
         return validated
 
     return validate
@@ -71,9 +78,8 @@ def _refuse_mixed_resume(args: dict[str, Any]) -> None:
 
 
 def _add_options(asked: dict[str, Any], enable: Callable[[dict[str, Any]], None]) -> None:
-    defaults_of_ours = vars(Options())
-    wanted = {**seams.options.given(), **{k: v for k, v in asked.items() if v not in (None, defaults_of_ours[k])}}
-    if Options.from_names(wanted) != seams.options:
+    wanted = {**active.options().given(), **{k: v for k, v in asked.items() if v not in (None, DEFAULTS[k])}}
+    if Options.from_names(wanted) != active.options():
         enable(wanted)
 
 

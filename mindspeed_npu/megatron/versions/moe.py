@@ -11,8 +11,8 @@ from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher, MoEAlltoAllTokenDispatcher
 from torch import Tensor
 
-from mindspeed_npu.megatron.options import spell
-from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.flags import spell
+from mindspeed_npu.megatron.patches import instead
 from mindspeed_npu.megatron.versions import installed, is_0_12
 
 

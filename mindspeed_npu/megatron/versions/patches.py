@@ -8,8 +8,8 @@ from typing import Any
 import numpy
 import torch
 
-from mindspeed_npu.megatron import compression, repairs, seams
-from mindspeed_npu.megatron.patching import Patch, add, assign, require, wrap
+from mindspeed_npu.megatron import compression
+from mindspeed_npu.megatron.patches import Patch, active, add, assign, repairs, require, wrap
 from mindspeed_npu.megatron.versions import is_0_12
 
 Function = Callable[..., Any]
@@ -77,7 +77,7 @@ def _for_later() -> list[Patch]:
         wrap(
             "megatron.core.process_groups_config:ProcessGroupCollection",
             "setup_process_groups_for_optimizer",
-            seams.choosing_optimizer_groups,
+            _choosing_optimizer_groups,
             _NO_GLOO,
         ),
         wrap(
@@ -104,7 +104,14 @@ def _unless_empty(quantize: Function) -> Function:
 
 
 def _without_gloo(get_group: Function) -> Function:
-    return lambda *args, **kwargs: None if seams.options.disable_gloo_group else get_group(*args, **kwargs)
+    return lambda *args, **kwargs: None if active.options().disable_gloo_group else get_group(*args, **kwargs)
+
+
+def _choosing_optimizer_groups(setup: Function) -> Function:
+    def choose(pg_collection: Any, model_chunks: Any, use_gloo_process_groups: bool = True) -> Any:
+        return setup(pg_collection, model_chunks, use_gloo_process_groups and not active.options().disable_gloo_group)
+
+    return choose
 
 
 def _gathering_nothing(gather: Function) -> Function:

@@ -6,93 +6,15 @@ from functools import partial
 import torch
 from torch.utils._device import _device_constructors
 
-from mindspeed_npu.megatron import compression, failed_reads, fp8, param_sync, parameter_order, repairs, seams
-from mindspeed_npu.megatron import device as stand_in
-from mindspeed_npu.megatron.observed import patches as for_observers
-from mindspeed_npu.megatron.patching import Patch, add, assign, require, wrap
+from mindspeed_npu.megatron.features import hooks
+from mindspeed_npu.megatron.patches import Patch, add, assign, construction, observed, repairs, wrap
+from mindspeed_npu.megatron.patches import device as stand_in
 from mindspeed_npu.megatron.versions.patches import patches as by_release
 
 _TORCH_NORM = "megatron.core.transformer.torch_norm:WrappedTorchNorm"
-_LINEAR_FUNCTION = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
 _MOE_LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
 _CHECKPOINT_FUNCTION = "megatron.core.tensor_parallel.random:CheckpointFunction"
-_OPTIMIZERS = "megatron.core.optimizer.optimizer"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
-
-_SEAMS = [
-    wrap(
-        "megatron.core.transformer.transformer_layer:TransformerLayer",
-        "__init__",
-        seams.building_layer,
-        "puts norm + linear into whatever spec the script passed, and attaches recompute and compression",
-    ),
-    wrap(
-        _MOE_LAYER,
-        "__init__",
-        seams.building_moe_layer,
-        "puts in our experts, whatever the spec, with their dispatcher and process groups",
-    ),
-    wrap(
-        _CHECKPOINT_FUNCTION,
-        "forward",
-        fp8.replaying_scales,
-        "a rerun must see the 8-bit scales of its first run",
-    ),
-    wrap(
-        _LINEAR_FUNCTION,
-        "forward",
-        compression.remembering_weight,
-        "saved-tensor hooks strip the attributes of a weight, which fused accumulation reads",
-    ),
-    wrap(_LINEAR_FUNCTION, "backward", compression.restoring_weight, "so backward is given the parameter itself"),
-    wrap(_TORCH_NORM, "__new__", seams.building_norm, "selects the fused RMSNorm"),
-    *(
-        wrap(optimizer, "__init__", seams.building_optimizer, "aliases masters and compresses moments")
-        for optimizer in (
-            _DISTRIBUTED_OPTIMIZER,
-            f"{_OPTIMIZERS}:Float16OptimizerWithFloat16Params",
-            f"{_OPTIMIZERS}:FP32Optimizer",
-        )
-    ),
-    wrap(
-        "megatron.core.dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy",
-        "load",
-        failed_reads.restoring_weights,
-        "a read that fails must not leave its weights in the masters that share their storage",
-    ),
-    wrap(f"{_OPTIMIZERS}:ChainedOptimizer", "__init__", seams.chaining_optimizers, "splits the parameter sync"),
-    wrap(
-        "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel",
-        "start_param_sync",
-        param_sync.with_selector,
-        "adds the keyword dense_or_moe_group",
-    ),
-    wrap(
-        "megatron.core.transformer.transformer_config:TransformerConfig",
-        "__post_init__",
-        seams.building_config,
-        "reads alltoall_seq as alltoall, and keeps config.fp8 from calling TransformerEngine",
-    ),
-    wrap(
-        "megatron.core.parallel_state",
-        "initialize_model_parallel",
-        seams.building_groups,
-        "creates no gloo group under --disable-gloo-group",
-    ),
-]
-
-_NEEDED = [
-    require(
-        _DISTRIBUTED_OPTIMIZER,
-        "_copy_main_params_to_model_params _copy_model_params_to_main_params load_parameter_state",
-        "aliased masters replace these",
-    ),
-    require(
-        f"{_OPTIMIZERS}:Float16OptimizerWithFloat16Params",
-        "_get_model_and_main_params_data_float16 _copy_model_params_to_main_params step_with_ready_grads",
-        "and these",
-    ),
-]
 
 _REPAIRS = [
     wrap(
@@ -152,41 +74,21 @@ _REPAIRS = [
     ),
 ]
 
-_REPLICATED_OPTIMIZERS = (f"{_OPTIMIZERS}:Float16OptimizerWithFloat16Params", f"{_OPTIMIZERS}:FP32Optimizer")
-_PARAMETER_ORDER = [
-    wrap(optimizer, method, wrapper, "state that is stored by position must not load under another parameter order")
-    for optimizers, method, wrapper in (
-        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "state_dict", parameter_order.marking),
-        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "sharded_state_dict", parameter_order.unmarking_named),
-        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "load_state_dict", parameter_order.checking),
-        ((_DISTRIBUTED_OPTIMIZER,), "get_parameter_state_dp_zero", parameter_order.marking_gathered),
-        ((_DISTRIBUTED_OPTIMIZER,), "load_parameter_state_from_dp_zero", parameter_order.checking_gathered),
-        ((f"{_OPTIMIZERS}:ChainedOptimizer",), "load_state_dict", parameter_order.checking_chain),
-        ((f"{_OPTIMIZERS}:ChainedOptimizer",), "load_parameter_state", parameter_order.checking_chain_file),
-    )
-    for optimizer in optimizers
-]
-
 
 def patches_for(device: str) -> list[Patch]:
     """The table for one device. A later row wraps an earlier one, and torch changes after Megatron is imported."""
-    patches = [*by_release(), *_NEEDED, *_REPAIRS, *_SEAMS, *_PARAMETER_ORDER, *for_observers(), *_after_import()]
+    of_features = [patch for rows in hooks("patches") for patch in rows()]
+    patches = [*by_release(), *_REPAIRS, *of_features, *construction.patches(), *observed.patches(), *_without_apex()]
     if device != "cuda":
         patches += [*(_for_cpu() if device == "cpu" else _for_npu()), *_without_cuda(device)]
     return patches
 
 
-def _after_import() -> Iterator[Patch]:
+def _without_apex() -> Iterator[Patch]:
     from megatron.core.tensor_parallel import layers
 
-    from mindspeed_npu.megatron import recompute
     from mindspeed_npu.megatron.layernorm_linear import deferred_wgrad, wgrad_accumulation
 
-    yield Patch(
-        "mindspeed_npu.recompute",
-        "a rerun must draw the same numbers from the model-parallel generators",
-        recompute.rewinding_rng_tracker,
-    )
     if not layers._grad_accum_fusion_available:
         yield add(
             layers.__name__,

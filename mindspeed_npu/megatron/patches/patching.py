@@ -1,11 +1,13 @@
 """Changes to other people's modules and classes that can be undone exactly."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from importlib import import_module
 from typing import Any, NamedTuple
 
+LOOP = "megatron.training"
 _ABSENT = object()
 
 
@@ -41,6 +43,16 @@ def require(owner: str, names: str, reason: str) -> Patch:
 def wrap(owner: str, names: str, wrapper: Callable[[Any], Any], reason: str) -> Patch:
     """Replaces each function or method in the space-separated `names` by `wrapper(original)`."""
     return _patch(owner, dict.fromkeys(names.split(), partial(_wrapped, wrapper)), reason)
+
+
+def wrap_in_loop(module: str, name: str, wrapper: Callable[[Any], Any], reason: str) -> Iterator[Patch]:
+    """For a function of the training loop, also where its other modules or the script have imported it by name."""
+    home = import_module(f"{LOOP}.{module}")
+    stock = getattr(home, name, None)
+    yield wrap(home.__name__, name, wrapper, reason)
+    for owner, other in list(sys.modules.items()):
+        if (owner == "__main__" or owner.startswith(LOOP)) and other is not home and vars(other).get(name) is stock:
+            yield wrap(owner, name, wrapper, reason)
 
 
 @contextmanager

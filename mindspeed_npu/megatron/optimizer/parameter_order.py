@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_npu.megatron import versions
-from mindspeed_npu.megatron.options import spell
+from mindspeed_npu.megatron.flags import spell
 
 Function = Callable[..., Any]
 # Weights, each with what the checkpoint holds in the place of its master.

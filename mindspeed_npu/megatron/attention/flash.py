@@ -16,31 +16,10 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from mindspeed_npu.backends import attention as kernels
-from mindspeed_npu.megatron.attention_masks import is_plainly_causal, visible_in_window
-from mindspeed_npu.megatron.options import spell
+from mindspeed_npu.megatron.attention.masks import is_plainly_causal, visible_in_window
+from mindspeed_npu.megatron.flags import spell
 
 _FLAG = spell("use_flash_attn")
-# Config fields that ask for another formula, with the value at which they do not.
-_NEUTRAL = {
-    "context_parallel_size": 1,
-    "softmax_type": "vanilla",
-    "multi_latent_attention": False,
-    "qk_clip": False,
-    "log_max_attention_logit": False,
-}
-
-
-def check_config(config: Any) -> None:
-    """Raises a ValueError for every setting that `FlashAttention` cannot honour."""
-    refused = [
-        f"{spell(name)} = {value!r}"
-        for name, neutral in _NEUTRAL.items()
-        if (value := getattr(config, name, neutral)) != neutral
-    ]
-    if config.window_size and min(config.window_size) < 0:
-        refused.append(f"a negative {spell('window_size')}")
-    if refused:
-        raise ValueError(f"{_FLAG} cannot be combined with {', or '.join(refused)}")
 
 
 def adapt(core_attention: torch.nn.Module) -> None:

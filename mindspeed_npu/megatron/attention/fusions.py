@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mindspeed_npu.backends import attention as attention_kernels
 from mindspeed_npu.backends import experts as expert_kernels
-from mindspeed_npu.megatron.options import spell
+from mindspeed_npu.megatron.flags import spell
 
 Function = Callable[..., Any]
 

@@ -1,0 +1,33 @@
+"""`python -m mindspeed_npu.megatron`: prints every flag, and every patch for the installed release, with its reason."""
+
+from dataclasses import fields
+from itertools import chain
+
+from mindspeed_npu.megatron import script, versions
+from mindspeed_npu.megatron.features import FEATURES, FLAGS, written
+from mindspeed_npu.megatron.flags.idle import ROWS
+from mindspeed_npu.megatron.flags.refused import GAPS
+from mindspeed_npu.megatron.patches.device import choose_device
+from mindspeed_npu.megatron.patches.table import patches_for
+
+
+def main() -> None:
+    for feature in FEATURES:
+        print(f"Flags of {feature.name}")
+        for option in fields(feature.flags):
+            print(f"  {written(option.name)}: {FLAGS[option.name].help} [{FLAGS[option.name].effect.value}]")
+    print("Flags without effect")
+    for row in ROWS:
+        print(f"  {row.what}{' (would save memory)' * row.saves_memory}: {' '.join(row.flags)}")
+    print("Flags that are refused")
+    for gap in GAPS:
+        values = [f"{flag}={'|'.join(values)}" for flag, values in gap.values.items()]
+        print(f"  {gap.what}: {' '.join([*gap.flags, *values])}")
+    device = choose_device("auto")
+    print(f"Patches for megatron-core {versions.installed()} on {device}")
+    for patch in chain(patches_for(device), script.patches_for(device, lambda _: None)):
+        print(f"  {patch.target}\n      {patch.reason}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The flags of grouped experts and of their parallel paths."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch, value
+
+if TYPE_CHECKING:
+    from mindspeed_npu.megatron.features import Options
+
+_GROUPED = ("moe_grouped_gemm",)
+_OTHER_DISPATCHER = "they belong to different token dispatchers"
+# Config fields that change the experts' formula, with the value at which they do not.
+_NEUTRAL = {
+    "activation_func_clamp_value": None,
+    "glu_linear_offset": 0.0,
+    "moe_latent_size": None,
+    "moe_mlp_glu_interleave_size": None,
+}
+_DISPATCHER_OF = {
+    "moe_alltoall_overlap_comm": "alltoall",
+    "moe_allgather_overlap_comm": "allgather",
+    "moe_bmm_mc2": "alltoall",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertFlags(FlagGroup):
+    CHOICES: ClassVar[Mapping[str, tuple[str, ...]]] = {"--moe-token-dispatcher-type": ("alltoall_seq",)}
+
+    moe_grouped_gemm: bool = switch("compute all local experts in two grouped matmuls", Effect.ROUNDS)
+    gemm_gradient_accumulation_fusion: bool = switch(
+        "add the experts' weight gradients straight into main_grad", Effect.ROUNDS, needs=_GROUPED
+    )
+    moe_tp_extend_ep: bool = switch(
+        "spread whole experts over TP x EP ranks instead of slicing them", Effect.ROUNDS, needs=_GROUPED
+    )
+    moe_alltoall_overlap_comm: bool = switch(
+        "compute expert weight gradients during the all-to-all",
+        Effect.ROUNDS,
+        needs=_GROUPED,
+        excludes={"moe_allgather_overlap_comm": _OTHER_DISPATCHER},
+    )
+    moe_allgather_overlap_comm: bool = switch(
+        "compute expert weight gradients during the reduce-scatter", Effect.ROUNDS, needs=_GROUPED
+    )
+    moe_bmm_mc2: bool = switch(
+        "fuse the experts' collectives with batched matmuls, at fixed capacity",
+        Effect.ROUNDS,
+        needs=_GROUPED,
+        excludes={
+            "moe_allgather_overlap_comm": _OTHER_DISPATCHER,
+            "moe_alltoall_overlap_comm": "each schedules the all-to-all itself",
+            "moe_tp_extend_ep": "the first slices experts over TP and the second keeps them whole",
+        },
+    )
+    moe_permutation_async_comm: bool = switch("accepted for MindSpeed's scripts; changes nothing", Effect.SAME_BITS)
+    prof_file: str | None = value(str, "mark each sequential expert with a profiler range", Effect.SAME_BITS)
+
+    @staticmethod
+    def configure(options: "Options", config: Any) -> None:
+        if config.moe_token_dispatcher_type == "alltoall_seq":
+            config.moe_token_dispatcher_type = "alltoall"
+
+    @staticmethod
+    def model_problems(options: "Options", config: Any) -> Iterator[str]:
+        if options.moe_grouped_gemm and config.num_moe_experts:
+            tp_size, ep_size = config.expert_tensor_parallel_size, config.expert_model_parallel_size
+            sizes = (1, tp_size * ep_size) if options.moe_tp_extend_ep else (tp_size, ep_size)
+            yield from grouped_problems(options, config, *sizes)
+
+
+def grouped_problems(options: "Options", config: Any, tp_size: int, ep_size: int) -> Iterator[str]:
+    """For experts that are sliced over `tp_size` ranks and spread over `ep_size`."""
+    grouped = spell("moe_grouped_gemm")
+    if config.add_bias_linear:
+        yield f"{grouped} has no biases: it needs add_bias_linear=False (--disable-bias-linear)"
+    for name, neutral in _NEUTRAL.items():
+        if getattr(config, name, neutral) != neutral:
+            yield f"{grouped} cannot be combined with {spell(name)}"
+    if config.moe_ffn_hidden_size % tp_size:
+        yield (
+            f"{spell('moe_ffn_hidden_size')} is {config.moe_ffn_hidden_size}, "
+            f"not a multiple of {spell('expert_tensor_parallel_size')}, {tp_size}"
+        )
+    if config.num_moe_experts % ep_size:
+        yield (
+            f"num_moe_experts (--num-experts) is {config.num_moe_experts}, not a multiple of the {ep_size} ranks that "
+            f"{spell('moe_tp_extend_ep' if options.moe_tp_extend_ep else 'expert_model_parallel_size')} "
+            "spreads them over"
+        )
+    for flag, dispatcher in _DISPATCHER_OF.items():
+        if getattr(options, flag) and config.moe_token_dispatcher_type != dispatcher:
+            yield (
+                f"{spell(flag)} needs {spell('moe_token_dispatcher_type')} {dispatcher}, "
+                f"not {config.moe_token_dispatcher_type}"
+            )
+    if options.moe_alltoall_overlap_comm and ep_size == 1:
+        yield f"{spell('moe_alltoall_overlap_comm')} needs {spell('expert_model_parallel_size')} above 1"
+    if options.moe_allgather_overlap_comm and config.moe_permute_fusion:
+        yield f"{spell('moe_allgather_overlap_comm')} cannot be combined with {spell('moe_permute_fusion')}"
+    if options.moe_bmm_mc2 and not config.moe_pad_expert_input_to_capacity:
+        yield (
+            f"{spell('moe_bmm_mc2')} needs a fixed capacity: "
+            f"{spell('moe_pad_expert_input_to_capacity')} with {spell('moe_expert_capacity_factor')}"
+        )

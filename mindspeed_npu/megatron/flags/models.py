@@ -1,0 +1,14 @@
+"""The flags of the architecture."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mindspeed_npu.megatron.flags import FlagGroup
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(FlagGroup):
+    pass

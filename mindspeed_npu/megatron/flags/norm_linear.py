@@ -1,0 +1,31 @@
+"""The flags of norm + linear."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch
+
+if TYPE_CHECKING:
+    from mindspeed_npu.megatron.features import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormLinearFlags(FlagGroup):
+    fused_norm_linear: bool = switch("fuse each norm with the column-parallel linear after it", Effect.ROUNDS)
+    use_fused_rmsnorm: bool = switch("compute RMSNorm in one kernel", Effect.ROUNDS)
+    use_ascend_mc2: bool = switch(
+        "overlap sequence-parallel collectives with matmuls", Effect.ROUNDS, implies=("fused_norm_linear",)
+    )
+
+    @staticmethod
+    def model_problems(options: "Options", config: Any) -> Iterator[str]:
+        yield from mc2_problems(options, config.tensor_model_parallel_size, config.sequence_parallel)
+
+
+def mc2_problems(options: "Options", tp_size: int, sequence_parallel: bool) -> Iterator[str]:
+    if options.use_ascend_mc2 and not (tp_size > 1 and sequence_parallel):
+        yield (
+            f"{spell('use_ascend_mc2')} needs {spell('sequence_parallel')} "
+            f"and {spell('tensor_model_parallel_size')} above 1"
+        )

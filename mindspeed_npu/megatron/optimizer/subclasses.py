@@ -1,0 +1,56 @@
+"""Picks our subclass for a built optimizer, and refuses those that the options cannot work with."""
+
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, FP32Optimizer
+
+from mindspeed_npu.megatron import versions
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags import refuse, spell
+from mindspeed_npu.megatron.flags.optimizer import OptimizerFlags
+from mindspeed_npu.megatron.optimizer.adapted import AdaptedChain
+from mindspeed_npu.megatron.optimizer.distributed import AdaptedDistributed
+from mindspeed_npu.megatron.optimizer.replicated import AdaptedFloat16, AdaptedFP32
+
+
+def adapt_optimizer(optimizer: Any, options: Options) -> None:
+    """Turns a newly built optimizer into a subclass of its own class that applies `options`."""
+    if isinstance(optimizer, ChainedOptimizer):
+        optimizer.__class__ = _subclass(AdaptedChain, optimizer.__class__)
+        return
+    if optimizer.is_stub_optimizer:
+        return
+    _refuse_conflicts(optimizer, options)
+    if isinstance(optimizer, DistributedOptimizer):
+        if versions.uses_fsdp(optimizer):
+            return
+        adapted: type = AdaptedDistributed
+    else:
+        adapted = AdaptedFP32 if isinstance(optimizer, FP32Optimizer) else AdaptedFloat16
+    optimizer.__class__ = _subclass(adapted, optimizer.__class__)
+    optimizer.adapt(options)
+
+
+@cache
+def _subclass(adapted: type, own: type) -> type:
+    """The script may have built a subclass of Megatron's class, whose methods must stay in force."""
+    return adapted if issubclass(adapted, own) else type(own.__name__, (adapted, own), {})
+
+
+def _refuse_conflicts(optimizer: Any, options: Options) -> None:
+    inner, ddp_config = optimizer.optimizer, getattr(optimizer, "ddp_config", None)
+    settings = SimpleNamespace(**{**getattr(ddp_config, "__dict__", {}), **vars(optimizer.config)})
+    refuse(OptimizerFlags.run_problems(options, settings))
+    for flag in ("fused_adamw", "compress_optimizer"):
+        if getattr(options, flag) and not _is_plain_adam(inner):
+            raise ValueError(f"{spell(flag)} needs {spell('optimizer')} adam from torch, not {type(inner).__name__}")
+    if options.fused_adamw and not all(group["decoupled_weight_decay"] for group in inner.param_groups):
+        raise ValueError(f"{spell('fused_adamw')} needs {spell('decoupled_weight_decay')}")
+
+
+def _is_plain_adam(inner: torch.optim.Optimizer) -> bool:
+    variants = ("amsgrad", "maximize", "capturable", "fused")
+    return isinstance(inner, torch.optim.Adam) and not any(g[name] for g in inner.param_groups for name in variants)

@@ -1,0 +1,81 @@
+"""The patches of Megatron's optimizers, their groups and their checkpoints."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mindspeed_npu.megatron.optimizer import failed_reads, parameter_order
+from mindspeed_npu.megatron.optimizer.subclasses import adapt_optimizer
+from mindspeed_npu.megatron.patches import Patch, active, require, wrap
+
+Function = Callable[..., Any]
+
+_OPTIMIZERS = "megatron.core.optimizer.optimizer"
+_DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+_FLAGS = ("reuse_fp32_param", "compress_optimizer", "disable_gloo_group", "import_mindspeed_checkpoint")
+
+_NEEDED = [
+    require(
+        _DISTRIBUTED_OPTIMIZER,
+        "_copy_main_params_to_model_params _copy_model_params_to_main_params load_parameter_state",
+        "aliased masters replace these",
+    ),
+    require(
+        f"{_OPTIMIZERS}:Float16OptimizerWithFloat16Params",
+        "_get_model_and_main_params_data_float16 _copy_model_params_to_main_params step_with_ready_grads",
+        "and these",
+    ),
+]
+
+_REPLICATED_OPTIMIZERS = (f"{_OPTIMIZERS}:Float16OptimizerWithFloat16Params", f"{_OPTIMIZERS}:FP32Optimizer")
+_PARAMETER_ORDER = [
+    wrap(optimizer, method, wrapper, "state that is stored by position must not load under another parameter order")
+    for optimizers, method, wrapper in (
+        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "state_dict", parameter_order.marking),
+        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "sharded_state_dict", parameter_order.unmarking_named),
+        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "load_state_dict", parameter_order.checking),
+        ((_DISTRIBUTED_OPTIMIZER,), "get_parameter_state_dp_zero", parameter_order.marking_gathered),
+        ((_DISTRIBUTED_OPTIMIZER,), "load_parameter_state_from_dp_zero", parameter_order.checking_gathered),
+        ((f"{_OPTIMIZERS}:ChainedOptimizer",), "load_state_dict", parameter_order.checking_chain),
+        ((f"{_OPTIMIZERS}:ChainedOptimizer",), "load_parameter_state", parameter_order.checking_chain_file),
+    )
+    for optimizer in optimizers
+]
+
+
+def patches() -> Iterator[Patch]:
+    yield from _NEEDED
+    for optimizer in (_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS, f"{_OPTIMIZERS}:ChainedOptimizer"):
+        yield wrap(optimizer, "__init__", building_optimizer, "aliases masters and compresses moments")
+    yield wrap(
+        "megatron.core.dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy",
+        "load",
+        failed_reads.restoring_weights,
+        "a read that fails must not leave its weights in the masters that share their storage",
+    )
+    yield wrap(
+        "megatron.core.parallel_state",
+        "initialize_model_parallel",
+        building_groups,
+        "creates no gloo group under --disable-gloo-group",
+    )
+    yield from _PARAMETER_ORDER
+
+
+def building_optimizer(init: Function) -> Function:
+    def build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        init(optimizer, *args, **kwargs)
+        if any(getattr(active.options(), flag) for flag in _FLAGS):
+            adapt_optimizer(optimizer, active.options())
+
+    return build
+
+
+def building_groups(initialize_model_parallel: Function) -> Function:
+    def build(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(initialize_model_parallel).bind(*args, **kwargs)
+        if active.options().disable_gloo_group:
+            call.arguments["create_gloo_process_groups"] = False
+        initialize_model_parallel(*call.args, **call.kwargs)
+
+    return build

@@ -1,0 +1,1 @@
+"""What the flags of the layers' places in the pipeline do."""

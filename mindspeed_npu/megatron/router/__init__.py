@@ -1,0 +1,1 @@
+"""What the flags of the router and of shared experts do."""
