@@ -16,7 +16,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor
 
 from conformance.compare import Mismatch
-from conformance.training.groups import host_group
+from conformance.training.groups import from_every_rank, host_group
 
 _LOWEST = torch.iinfo(torch.int32).min
 
@@ -33,8 +33,7 @@ class Atlas:
 
     def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
         pieces = [piece for module in modules for piece in _pieces(module)]
-        everyones: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyones, {s.key: tuple(s.global_shape) for _, s in pieces}, group=host_group())
+        everyones = from_every_rank({shard.key: tuple(shard.global_shape) for _, shard in pieces})
         self.shapes: dict[str, tuple[int, ...]] = dict(sorted(item for shapes in everyones for item in shapes.items()))
         self.size = sum(math.prod(shape) for shape in self.shapes.values())
         self.key_of = {param: shard.key for param, shard in pieces}

@@ -14,7 +14,7 @@ from conformance import evidence, tolerances
 from conformance.compare import Mismatch, allowed_training_error, assert_identical, assert_share, rms
 from conformance.subject import Subject
 from conformance.training.description import Run
-from conformance.training.groups import host_group
+from conformance.training.groups import from_every_rank
 from conformance.training.job import Job
 from conformance.training.routing import Routing
 from mindspeed_npu.megatron.features import Options
@@ -27,18 +27,20 @@ def arithmetic_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_features(run: Run) -> Run:
-    """The same model on the same data, as stock Megatron computes it."""
-    return replace(run, options=Options.from_names(run.options).baseline().given())
+    """The same model on the same data, as stock Megatron computes it: each rank has whole sequences."""
+    layout = replace(run.layout, cp=1, replicas=run.layout.cp * run.layout.replicas)
+    return replace(run, layout=layout, options=Options.from_names(run.options).baseline().given(), dense_masks=True)
 
 
 def compare_with_stock(subject: Subject, run: Run, steps: int = 2, baseline: Mapping[str, Any] | None = None) -> None:
-    """Trains `run` beside the same run without options, or with the options `baseline`. For `ranks.run`.
+    """Trains `run` beside stock, or in its own layout with only the options `baseline`. For `ranks.run`.
 
     Where the options that differ only move data, everything must be bit-identical. Otherwise gradients are judged
     against stock in fp32, and updates from identical gradients.
     """
     stock = without_features(run)
-    stock = replace(stock, options={**stock.options, **(baseline or {})})
+    if baseline is not None:
+        stock = replace(run, options={**stock.options, **baseline})
     comparison = Comparison(Job(subject, run), Job(subject, stock), subject)
     for batch in range(steps):
         comparison.step(batch)
@@ -54,16 +56,21 @@ class Comparison:
             odd = sorted(candidate.atlas.shapes.items() ^ baseline.atlas.shapes.items())
             raise Mismatch(f"the checkpoints of the two models differ in {odd}")
         ours, theirs = candidate.run.options, baseline.run.options
-        same_gradients = arithmetic_options(ours) == arithmetic_options(theirs)
+        same_split = candidate.run.layout.cp == baseline.run.layout.cp
+        same_gradients = same_split and arithmetic_options(ours) == arithmetic_options(theirs)
         self._same_updates = same_gradients and bool(ours.get("fused_adamw")) == bool(theirs.get("fused_adamw"))
         self._oracle = None if same_gradients else Job(subject, _in_fp32(baseline.run))
         # This rank's mean loss at each step, on the last pipeline stage.
         self.losses: dict[str, list[float]] = {"ours": [], "stock": []}
         self._masters = candidate.optimizer_state()
         self._assert_identical("first masters", self._masters, baseline.optimizer_state())
+        self._buffers = candidate.buffers()
 
     def step(self, batch: int) -> None:
         when = f"step {batch + 1}:"
+        self._assert_buffers(f"{when} first value", self.candidate)
+        for job in filter(None, (self.baseline, self._oracle)):
+            job.fill_buffers(self._buffers)
         routing = Routing()
         with routing.following(self.candidate):
             losses = self.candidate.forward_backward(batch)
@@ -87,11 +94,18 @@ class Comparison:
                 assert_identical(f"{when} losses", losses, expected_losses)
         for name, values in (("ours", losses), ("stock", expected_losses)):
             self.losses[name] += [values.mean().item()] if len(values) else []
+        self._buffers = self.baseline.buffers()
+        self._assert_buffers(f"{when} update", self.candidate)
         self._compare_updates(when)
 
     def finish(self) -> None:
         self.candidate.finish_gather()
         self._checked_weights("last weights")
+
+    def _assert_buffers(self, what: str, job: Job) -> None:
+        """An expert bias moves by the signs of counts, which the same routing makes the same."""
+        for name, values in job.buffers().items():
+            assert_identical(f"{what} of {name}", values, self._buffers[name])
 
     def _checked_weights(self, what: str) -> Tensor:
         weights = self.candidate.weights()
@@ -111,7 +125,7 @@ class Comparison:
             assert_share(f"{when} {what}: RMS error against stock in fp32", error, allowed, rule="training gradient")
 
         # Top-k is Megatron's own, so a token can flip only by as much as these logits err.
-        logits = [seen.logits() for seen in (routing, stock_routing, exact_routing)]
+        logits = [seen.in_layout_of(oracle).logits() for seen in (routing, stock_routing, exact_routing)]
         with _on_every_rank():
             for layer in logits[0]:
                 judge(f"router logits of layer {layer}", *(by_layer[layer] for by_layer in logits))
@@ -173,9 +187,7 @@ def _on_every_rank() -> Iterator[None]:
         yield
     except Mismatch as mismatch:
         message = f"{mismatch} on rank {dist.get_rank()}"
-    messages: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(messages, message, group=host_group())
-    if first := next(filter(None, messages), None):
+    if first := next(filter(None, from_every_rank(message)), None):
         raise Mismatch(first)
 
 

@@ -26,8 +26,9 @@ class Layout(_Brief):
     ep: int = 1
     # None: as `tp`.
     expert_tp: int | None = None
-    # Only the groups. Megatron's own attention cannot split a sequence, so each of these ranks gets its own data.
     cp: int = 1
+    # So many neighbouring data-parallel ranks get the same data, as the ranks that share a sequence do.
+    replicas: int = 1
     # It takes effect where `tp` is above 1.
     sequence_parallel: bool = True
 
@@ -48,7 +49,10 @@ class Model(_Brief):
     dropout: float = 0.0
     tied_embeddings: bool = True
     vocabulary: int = 64
+    # Whole, before context or sequence parallelism splits it.
     sequence: int = 16
+    # Each row holds several documents, which do not see each other.
+    packed: bool = False
     dtype: torch.dtype = torch.bfloat16
     # A parameter is frozen if its key in a checkpoint contains one of these.
     frozen: tuple[str, ...] = ()
@@ -73,6 +77,8 @@ class Run(_Brief):
     microbatches: int = 2
     microbatch_size: int = 2
     seed: int = 0
+    # A packed row comes with the mask that stock attention takes, in place of the numbers of its documents.
+    dense_masks: bool = False
     # Further keywords of DistributedDataParallelConfig and of OptimizerConfig; they win.
     ddp_config: Mapping[str, Any] = field(default_factory=dict)
     optimizer_config: Mapping[str, Any] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Megatron's process groups, made once for a world and reused by every layout."""
 
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch.distributed as dist
@@ -9,6 +9,8 @@ from megatron.core import parallel_state
 
 from conformance.ranks import at_world_end
 from conformance.training.description import Layout
+
+T = TypeVar("T")
 
 _groups: dict[tuple[tuple[int, ...], str | None], Any] = {}
 
@@ -46,6 +48,12 @@ def use_layout(layout: Layout) -> None:
 def host_group() -> Any:
     """All ranks, for host tensors: what compares results does not depend on the device's collectives."""
     return _group(dist.new_group, list(range(dist.get_world_size())), backend="gloo")
+
+
+def from_every_rank(own: T) -> list[T]:
+    everyones = [own] * dist.get_world_size()
+    dist.all_gather_object(everyones, own, group=host_group())
+    return everyones
 
 
 def _group(new_group: Any, ranks: list[int], backend: str | None = None, **keywords: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +13,20 @@ from megatron.core.optimizer import DistributedOptimizer, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
+from conformance.compare import assert_identical
 from conformance.subject import Subject
-from conformance.training import groups, versions
+from conformance.training import batches, groups, versions
 from conformance.training.atlas import Atlas, Part
 from conformance.training.description import Run
 from conformance.training.models import build_model, transformer_config
 from mindspeed_npu import megatron as adaptor
 
 LEARNING_RATE = 1e-2
+# Enough to change some of a router's choices, but not to make them all.
+_BIAS_SCALE = 0.02
 
 
 # Otherwise every `enable` prints a line.
@@ -48,6 +53,7 @@ class Job:
         try:
             groups.use_layout(run.layout)
             self._parallel_globals = groups.parallel_globals()
+            self._place()
             model_parallel_cuda_manual_seed(self._seed)
             self.config = transformer_config(run)
             self.models = [
@@ -79,7 +85,7 @@ class Job:
         return self.run.seed + self._gate_seed
 
     def forward_backward(self, batch: int, *, forward_only: bool = False) -> Tensor:
-        """Runs the batch of that number, dropout masks included, and returns this rank's microbatch losses."""
+        """Runs the batch of that number, dropout masks included, and returns the losses of this rank's microbatches."""
         self.activate()
         model_parallel_cuda_manual_seed(self._seed + batch)
         versions.forget_auxiliary_losses()
@@ -90,12 +96,11 @@ class Job:
         tokens = self.tokens(batch)
         with torch.set_grad_enabled(not forward_only):
             losses = get_forward_backward_func()(
-                forward_step_func=lambda microbatches, chunk: (self.forward(chunk, next(microbatches)), _mean_loss),
+                forward_step_func=self._forward_step,
                 data_iterator=[iter(tokens) for _ in self.chunks],
                 model=self.chunks,
                 num_microbatches=len(tokens),
-                # The schedule divides it among the context-parallel ranks, which here have a whole sequence each.
-                seq_length=self.run.model.sequence * self.run.layout.cp,
+                seq_length=self.run.model.sequence,
                 micro_batch_size=self.run.microbatch_size,
                 forward_only=forward_only,
             )
@@ -113,17 +118,23 @@ class Job:
         return losses
 
     def tokens(self, batch: int) -> Tensor:
-        """[microbatches, microbatch_size, sequence + 1], different on each data-parallel rank."""
-        run, group = self.run, parallel_state.get_data_parallel_group(with_context_parallel=True)
-        shape = (group.size(), run.microbatches, run.microbatch_size, run.model.sequence + 1)
-        generator = torch.Generator().manual_seed(self._seed + batch)
-        return torch.randint(run.model.vocabulary, shape, generator=generator)[group.rank()].to(self.device)
+        """[microbatches, microbatch_size, sequence + 1]: whole rows, the same on ranks with the same `data_rank`."""
+        return batches.draw(self.run, self._seed + batch, self._data_size)[self.data_rank].to(self.device)
 
-    def forward(self, chunk: Any, tokens: Tensor) -> Any:
-        length = self.run.model.sequence
-        positions = torch.arange(length).expand(len(tokens), length).to(self.device)
-        future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1).to(self.device)
-        return chunk(tokens[:, :-1], positions, future, labels=tokens[:, 1:].contiguous())
+    def share(self, whole: Tensor, dim: int) -> Tensor:
+        """What this context-parallel rank holds of a tensor whose axis `dim` is a whole sequence."""
+        if self.run.layout.cp == 1:
+            return whole
+        places = batches.held_by(self._cp_rank, self.run.layout.cp, whole.shape[dim])
+        return whole.index_select(dim, places.to(whole.device))
+
+    def forward(self, chunk: Any, rows: Tensor) -> Any:
+        run = self.run
+        tokens, positions = self.share(rows[:, :-1], 1), self.share(batches.positions(run, rows), 1)
+        targets = {"labels": self.share(rows[:, 1:], 1).contiguous()}
+        if self.config.mtp_num_layers:
+            targets["loss_mask"] = self.share(batches.loss_mask(run, rows), 1)
+        return chunk(tokens, positions, batches.attention_mask(run, rows), **targets)
 
     def finish_gather(self) -> None:
         """Under gather overlap, weights are current only after this, or after the next forward pass."""
@@ -141,6 +152,23 @@ class Job:
     def optimizer_state(self, name: str = "param") -> Tensor:
         """The fp32 masters, or the "exp_avg", "exp_avg_sq" or "momentum_buffer" that a checkpoint would hold."""
         return self.atlas.whole("masters" if name == "param" else name, self.state_parts(name))
+
+    def buffers(self) -> dict[str, Tensor]:
+        """What training changes besides parameters, in the whole model: the routers' expert biases."""
+        if not self.config.moe_router_enable_expert_bias:
+            return {}
+        own = {name: router.expert_bias.float().cpu().clone() for name, router in self._biased_routers().items()}
+        everyones = groups.from_every_rank(own)
+        whole = {name: values for buffers in everyones for name, values in buffers.items()}
+        for buffers in everyones:
+            for name, values in buffers.items():
+                assert_identical(f"replicas of {name}", values, whole[name])
+        return whole
+
+    def fill_buffers(self, whole: Mapping[str, Tensor]) -> None:
+        # Not in place: until its first forward pass a router's bias has the model's dtype.
+        for name, router in self._biased_routers().items():
+            router.expert_bias.data = whole[name].to(self.device, copy=True)
 
     def weight_parts(self) -> dict[Any, Part]:
         return {param: Part(param.data) for model in self.models for param in model.parameters()}
@@ -162,6 +190,23 @@ class Job:
                 parts |= {param: Part(state[name]) for param, state in _saved_states(optimizer)}
         return parts
 
+    def _place(self) -> None:
+        layout, group = self.run.layout, parallel_state.get_data_parallel_group()
+        self._data_size, self.data_rank = group.size() // layout.replicas, group.rank() // layout.replicas
+        self._cp_rank = parallel_state.get_context_parallel_rank()
+
+    def _forward_step(self, microbatches: Iterator[Tensor], chunk: Any) -> tuple[Any, Any]:
+        rows = next(microbatches)
+        return self.forward(chunk, rows), partial(batches.loss, self.share(batches.loss_mask(self.run, rows), 1))
+
+    def _biased_routers(self) -> dict[str, Any]:
+        return {
+            f"{name.partition('.')[0]}.layers.{module.layer_number - 1}.mlp.router.expert_bias": module
+            for model in self.models
+            for name, module in model.named_modules()
+            if isinstance(module, TopKRouter) and module.expert_bias is not None
+        }
+
     def _optimizers(self) -> list[Any]:
         return [optimizer for optimizer in self.optimizer.chained_optimizers if not optimizer.is_stub_optimizer]
 
@@ -179,6 +224,11 @@ class Job:
             if key.endswith(("norm.weight", "norm_weight")) and not self.config.layernorm_zero_centered_gamma:
                 values += 1
         self.atlas.fill(self.weight_parts(), whole.bfloat16().float())
+        for router in self._biased_routers().values():
+            generator = torch.Generator().manual_seed(self._seed + router.layer_number)
+            router.expert_bias.copy_(
+                (_BIAS_SCALE * torch.randn(router.expert_bias.shape, generator=generator)).bfloat16()
+            )
         for param, key in self.atlas.key_of.items():
             param.requires_grad_(not any(name in key for name in self.run.model.frozen))
 
@@ -218,11 +268,6 @@ def _drop_graphs(models: list[Any]) -> None:
     for module in (module for model in models for module in model.modules()):
         kept = vars(module.token_dispatcher) if hasattr(module, "token_dispatcher") else {}
         kept.update({name: value.detach() for name, value in kept.items() if isinstance(value, Tensor)})
-
-
-def _mean_loss(token_losses: Tensor) -> tuple[Tensor, Tensor]:
-    loss = token_losses.float().mean()
-    return loss, loss.detach().clone()
 
 
 def _saved_states(optimizer: Any) -> Iterator[tuple[Any, dict[str, Tensor]]]:

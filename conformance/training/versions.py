@@ -25,6 +25,8 @@ from torch import Tensor
 from mindspeed_npu.megatron.versions import installed, is_0_12
 
 HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = SAVES_BY_BUCKET = TIES_AT_ANY_SIZE = not is_0_12()
+# The loss function of 0.12's pretrain_gpt.py counts the tokens of all context-parallel ranks, and later ones its own.
+COUNTS_WHOLE_SEQUENCES = is_0_12()
 HAS_GROUPED_MLP = hasattr(experts, "GroupedMLP")
 # 0.19 reads without a collective, so only the ranks that meet a damaged file raise.
 SHARES_READ_ERRORS = "no_dist=True" not in inspect.getsource(TorchDistLoadShardedStrategy)

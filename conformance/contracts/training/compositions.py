@@ -17,7 +17,7 @@ LAYOUTS = {
         "tp+ep": Layout(tp=2, ep=2, expert_tp=1),
     },
     4: {
-        "dp": Layout(cp=2),
+        "dp": Layout(),
         "tp": Layout(tp=2),
         "pp": Layout(pp=2),
         "ep": Layout(ep=2),
