@@ -77,6 +77,30 @@ ROWS = (
         with_values="context-parallel-algo ulysses-degree-in-cp",
         when=lambda given: list(given.get("--context-parallel-size", ["1"])) == ["1"],
     ),
+    Idle(
+        "preparing data, which is done before training",
+        "pack streaming split-sentences keep-newlines overwrite-cache",
+        """workers n-subs enable-thinking reasoning-effort drop-thinking map-keys datasets dataset-dir dataset-impl
+        hf-datasets-params interleave-probs mix-strategy max-samples cache-dir script-data-dir pad-vocab-size-to
+        reward-tokens merge-group-keys""",
+    ),
+    Idle(
+        "converting weights, which is done outside training",
+        "only-convert-last-checkpoint save-layer-by-layer",
+        "model-type-hf hf-save-dir hf-cfg-dir",
+    ),
+    Idle(
+        "TransformerEngine's kernels and overlaps",
+        "tp-comm-overlap moe-router-fusion moe-use-legacy-grouped-gemm",
+        is_megatrons=True,
+        when=lambda _: not find_spec("transformer_engine"),
+    ),
+    Idle(
+        "TransformerEngine's cross entropy",
+        with_values="cross-entropy-fusion-impl",
+        is_megatrons=True,
+        when=lambda given: "te" in given["--cross-entropy-fusion-impl"] and not find_spec("transformer_engine"),
+    ),
     Idle("fused token permutation", "use-fused-moe-token-permute-and-unpermute"),
     Idle(
         "TransformerEngine's token permutation",

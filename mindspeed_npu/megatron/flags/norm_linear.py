@@ -17,6 +17,7 @@ class NormLinearFlags(FlagGroup):
     use_ascend_mc2: bool = switch(
         "overlap sequence-parallel collectives with matmuls", Effect.ROUNDS, implies=("fused_norm_linear",)
     )
+    use_mc2: bool = switch("its older name", Effect.ROUNDS, implies=("use_ascend_mc2",))
 
     @staticmethod
     def model_problems(options: "Options", config: Any) -> Iterator[str]:

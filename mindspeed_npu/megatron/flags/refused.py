@@ -81,6 +81,12 @@ GAPS = (
         "--fused-adamw, --compress-optimizer and --swap-optimizer are the choices here",
     ),
     Gap(
+        "other tokenizers, templates and fields of data",
+        with_values="prompt-type-path dataset-additional-keys",
+        instead="use --tokenizer-type PretrainedFromHF and one of MindSpeed-LLM's own templates",
+        values={"--tokenizer-type": ("MagistralTokenizer",)},
+    ),
+    Gap(
         "other parallel layouts",
         """tp-2d use-nd-matmul unaligned-linear automated-pipeline automated-pipeline-perf auto-settings dist-train
         use-multiparameter-pipeline-model-parallel layerwise-disaggregated-training enable-elastic-training""",

@@ -9,6 +9,14 @@ Function = Callable[..., Any]
 # What both of Megatron's GPT layer specs take, in this order for the first five.
 _SHARED = ("num_experts", "moe_grouped_gemm", "qk_layernorm", "multi_latent_attention", "fp8")
 _SHARED_KEYWORDS = (*_SHARED, "moe_use_legacy_grouped_gemm", "qk_l2_norm")
+# These only choose its kernels and schedules. `flags.idle` lists them at start-up.
+_WITHOUT_ENGINE = {
+    "moe_permute_fusion": False,
+    "moe_router_fusion": False,
+    "moe_use_legacy_grouped_gemm": False,
+    "tp_comm_overlap": False,
+    "cross_entropy_fusion_impl": "native",
+}
 
 
 def has_transformer_engine() -> bool:
@@ -34,7 +42,7 @@ def adapt_arguments(args: Any) -> None:
     needs_that_spec = getattr(args, "qk_l2_norm", False) and not args.num_experts
     if args.transformer_impl == "transformer_engine" and not needs_that_spec:
         args.transformer_impl = "local"
-    args.moe_permute_fusion = False
+    vars(args).update({name: plain for name, plain in _WITHOUT_ENGINE.items() if hasattr(args, name)})
 
 
 def building_config(post_init: Function) -> Function:

@@ -61,20 +61,10 @@ def following_arguments(validate_args: Function, enable: Callable[[dict[str, Any
         follow(args)
         validated = validate_args(args, *rest, **kwargs)
         follow(args)
-        _refuse_mixed_resume(vars(args))
         refuse(active.options().problems_with_run(args))
         return validated
 
     return validate
-
-
-def _refuse_mixed_resume(args: dict[str, Any]) -> None:
-    loads_shards = args.get("use_distributed_optimizer") and not (args.get("no_load_optim") or args.get("finetune"))
-    if args.get("ckpt_step") and args.get("ckpt_format") == "torch" and loads_shards:
-        raise ValueError(
-            "with --ckpt-format torch, Megatron's distributed optimizer ignores --ckpt-step and loads the latest "
-            "checkpoint: write the step into latest_checkpointed_iteration.txt instead"
-        )
 
 
 def _add_options(asked: dict[str, Any], enable: Callable[[dict[str, Any]], None]) -> None:
