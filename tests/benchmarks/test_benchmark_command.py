@@ -11,6 +11,7 @@ import pytest
 from benchmarks import cli, machine, results
 from benchmarks.results import GATHERED, PEAK, TIME
 from benchmarks.rows import ROWS
+from tests.released.keys import assert_keeps_keys
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,6 +29,7 @@ def test_every_row_runs_and_leaves_its_figures(tmp_path):
     assert done.returncode == 0, done.stderr
     found = {result.row: result for result in results.load(tmp_path / "results.json")}
     assert list(found) == list(ROWS)
+    assert_keeps_keys(json.loads((tmp_path / "results.json").read_text()), "benchmarks.json")
     page = (tmp_path / "results.md").read_text()
     for name, result in found.items():
         assert ROWS[name].title in page

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from conformance.faults.command import main
+from tests.released.keys import assert_keeps_keys
 
 # One that fails in the process of the contract, and one that must reach the ranks.
 SAMPLE = ("reload-keeps-old-residuals", "one-rank-skips-a-gather")
@@ -27,7 +28,9 @@ def test_a_sample_is_caught(request, subject, tmp_path):
     )
     assert run.returncode == 0, run.stdout + run.stderr
     assert "2 of 2 planted faults caught on cpu" in run.stdout
-    alone, on_ranks = json.loads((tmp_path / "faults.json").read_text())["faults"]
+    report = json.loads((tmp_path / "faults.json").read_text())
+    assert_keeps_keys(report, "faults.json")
+    alone, on_ranks = report["faults"]
     assert alone["contract"].startswith("master_weights/")
     assert "--- rank" in on_ranks["message"]
     assert on_ranks["smallest_case"] in run.stdout

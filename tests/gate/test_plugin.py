@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance import implementations
+from tests.released.keys import assert_keeps_keys
 
 CONTRACTS = """
 import os, time
@@ -104,6 +105,8 @@ def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_repl
 
     report = json.loads((suite.folder / "new/report.json").read_text())
     assert (report["format_version"], report["verdict"], report["device"]) == (1, "fails", "cpu")
+    assert_keeps_keys(report, "gate-conforms.json")
+    assert_keeps_keys(report, "gate-fails.json")
     assert {feature["name"]: feature["verdict"] for feature in report["features"]} == verdicts
     contracts = {contract["name"].partition("::")[2]: contract for contract in report["contracts"]}
     assert contracts["test_fails"]["smallest_case"] == "17"
