@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
 
 from conformance.training import versions
 from conformance.training.description import Run
@@ -46,6 +46,9 @@ def transformer_config(run: Run) -> Any:
             "moe_token_dispatcher_type": model.dispatcher,
             "moe_aux_loss_coeff": 0.01,
         }
+    if model.config.get("multi_latent_attention"):
+        # It reads these from the config, where a script passes them to both.
+        keywords |= {name: model.gpt[name] for name in ("rotary_base", "rotary_percent") if name in model.gpt}
     return versions.transformer_config(**{**keywords, **model.config})
 
 
@@ -62,4 +65,6 @@ def build_model(run: Run, config: Any, stage: int) -> Any:
         **chunk,
     }
     spec = get_gpt_decoder_block_spec(config, False, model.norm, **chunk)
+    if config.mtp_num_layers:
+        keywords["mtp_block_spec"] = get_gpt_mtp_block_spec(config, spec, False, **chunk)
     return GPTModel(config, spec, **{**keywords, **model.gpt})

@@ -17,7 +17,7 @@ from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.moe import experts, moe_utils
 from megatron.core.transformer.spec_utils import build_module
 from torch import Tensor
@@ -58,7 +58,14 @@ def transformer_config(**keywords: Any) -> Any:
     require(HAS_MOE_BIASES or not has_moe_biases, "MoE models with biases")
     for name in ("activation_func_clamp_value", "glu_linear_offset"):
         require(not (is_0_12() and name in keywords), name)
-    return TransformerConfig(**keywords)
+    if not keywords.get("multi_latent_attention"):
+        return TransformerConfig(**keywords)
+    # The length that Megatron's own YaRN stretches. 0.12's script fills it with --max-position-embeddings.
+    if not is_0_12():
+        keywords.pop("max_position_embeddings", None)
+    elif "original_max_position_embeddings" in keywords:
+        keywords["max_position_embeddings"] = keywords.pop("original_max_position_embeddings")
+    return MLATransformerConfig(**keywords)
 
 
 def optimizer_config(**keywords: Any) -> Any:

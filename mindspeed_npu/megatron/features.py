@@ -40,9 +40,9 @@ class Feature(NamedTuple):
 # Each is applied on top of those before it.
 FEATURES = (
     Feature("data", DataFlags, "data"),
-    Feature("architecture", ModelFlags, "models"),
     Feature("router", RouterFlags, "router"),
     Feature("attention", AttentionFlags, "attention"),
+    Feature("architecture", ModelFlags, "models"),
     Feature("context parallelism", ContextParallelFlags, "context_parallel"),
     Feature("experts", ExpertFlags, "experts"),
     Feature("FP8", Fp8Flags, "fp8"),

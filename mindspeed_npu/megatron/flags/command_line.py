@@ -7,6 +7,7 @@ from typing import Any
 from mindspeed_npu.megatron.features import DEFAULTS, FEATURES, FLAGS, written
 from mindspeed_npu.megatron.flags import dashed
 from mindspeed_npu.megatron.flags.idle import IDLE
+from mindspeed_npu.megatron.flags.models import implied_by_script
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -58,4 +59,5 @@ def as_flags(options: Mapping[str, Any]) -> dict[str, list[str]]:
 def options_on_command_line(arguments: Sequence[str]) -> dict[str, Any]:
     """Picks our flags out of a whole command line, as keywords for `enable()`. The rest belongs to the script."""
     parser = add_arguments(argparse.ArgumentParser(add_help=False, allow_abbrev=False))
-    return {name: value for name, value in vars(parser.parse_known_args(arguments)[0]).items() if name in FLAGS}
+    found = {name: value for name, value in vars(parser.parse_known_args(arguments)[0]).items() if name in FLAGS}
+    return found | implied_by_script(flags_in(arguments))

@@ -101,6 +101,8 @@ ROWS = (
         is_megatrons=True,
         when=lambda given: "te" in given["--cross-entropy-fusion-impl"] and not find_spec("transformer_engine"),
     ),
+    Idle("latent attention's up-projections in four parts", "mla-mm-split"),
+    Idle("what MindSpeed-LLM never reads", "skip-bias-add"),
     Idle("fused token permutation", "use-fused-moe-token-permute-and-unpermute"),
     Idle(
         "TransformerEngine's token permutation",

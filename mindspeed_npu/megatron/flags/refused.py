@@ -1,16 +1,17 @@
 """Flags of MindSpeed and MindSpeed-LLM that change values and that we lack. A job with one of them does not start."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from mindspeed_npu.megatron.flags.idle import Given, Row
+from mindspeed_npu.megatron.flags.models import OtherSpecs
 
 
 @dataclass(frozen=True)
 class Gap(Row):
     instead: str = "there is no equivalent"
     # Of flags that are ours or Megatron's, the values that we lack.
-    values: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    values: Mapping[str, Container[str]] = field(default_factory=dict)
 
 
 GAPS = (
@@ -42,6 +43,12 @@ GAPS = (
         "linear attention and Mamba",
         "use-triton-gdn no-enable-linear-qkv",
         "full-attention-interval partial-rotary-factor mamba-d-ssm mamba-d-conv mamba-expand mamba-chunk-size",
+    ),
+    Gap("other architectures", values={"--spec": OtherSpecs()}),
+    Gap(
+        "an offset in RMSNorm",
+        "add-rmsnorm-offset",
+        instead="--apply-layernorm-1p is the same formula, with weights that start at 0 and not at 1",
     ),
     Gap("hyper-connections", "enable-mhc use-triton-mhc use-fused-mhc", "hc-mult hc-sinkhorn-iters hc-eps"),
     Gap(

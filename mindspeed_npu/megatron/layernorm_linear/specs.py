@@ -11,6 +11,7 @@ from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParall
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from mindspeed_npu.megatron.features import Options
@@ -22,18 +23,25 @@ from mindspeed_npu.megatron.versions import specs
 
 
 class _Site(NamedTuple):
-    """The names of a norm, of the block that alone reads its output, and of that block's first and last linears."""
+    """The names of a norm, of the block that alone reads its output, and of that block's linears after it and last."""
 
     norm: str
     block: str
     block_class: type
     column: str
     row: str
+    # The norm is the block's own, and not the layer's.
+    is_inner: bool = False
+
+    def holder(self, layer: Any, block: Any) -> Any:
+        return block if self.is_inner else layer
 
 
-# An MoE block keeps its norm, since the router reads the output too; so does multi-latent attention.
+# An MoE block keeps the norm before it, since the router reads that too. Latent attention has two readers as well.
 _SITES = (
     _Site("input_layernorm", "self_attention", SelfAttention, "linear_qkv", "linear_proj"),
+    _Site("q_layernorm", "self_attention", MLASelfAttention, "linear_q_up_proj", "linear_proj", is_inner=True),
+    _Site("kv_layernorm", "self_attention", MLASelfAttention, "linear_kv_up_proj", "linear_proj", is_inner=True),
     _Site("pre_mlp_layernorm", "mlp", MLP, "linear_fc1", "linear_fc2"),
 )
 _NORMS = (WrappedTorchNorm, FusedLayerNorm, FusedRMSNorm)
@@ -45,16 +53,16 @@ def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
         return submodules
     for site in _SITES:
         block = getattr(submodules, site.block)
-        if specs.class_of(block) is not site.block_class:
+        if specs.class_of(block) is not site.block_class or (parts := specs.submodules_of(block)) is None:
             continue
-        parts = specs.submodules_of(block)
-        if parts is None or not _computes_our_formula(getattr(submodules, site.norm), getattr(parts, site.column)):
+        if not _computes_our_formula(getattr(site.holder(submodules, parts), site.norm), getattr(parts, site.column)):
             continue
-        linears: dict[str, type] = {site.column: LayerNormColumnParallelLinear}
+        in_block: dict[str, type] = {site.column: LayerNormColumnParallelLinear}
+        in_layer: dict[str, Any] = {}
+        site.holder(in_layer, in_block)[site.norm] = IdentityOp
         if options.use_ascend_mc2 and getattr(parts, site.row) is RowParallelLinear:
-            linears[site.row] = OverlappedRowParallelLinear
-        block = specs.with_submodules(block, **linears)
-        submodules = replace(submodules, **{site.norm: IdentityOp, site.block: block})
+            in_block[site.row] = OverlappedRowParallelLinear
+        submodules = replace(submodules, **in_layer, **{site.block: specs.with_submodules(block, **in_block)})
     return submodules
 
 
@@ -70,8 +78,8 @@ def adapt_layer(layer: Any, options: Options) -> None:
     """Lets a built layer load a `state_dict()` that was saved with its norms apart."""
     for site in _SITES if options.fused_norm_linear else ():
         block = getattr(layer, site.block)
-        is_stock = type(block) is site.block_class and type(getattr(block, site.column)) is ColumnParallelLinear
-        if is_stock and getattr(layer.submodules_config, site.norm) in _NORMS:
+        is_stock = type(block) is site.block_class and type(getattr(block, site.column, None)) is ColumnParallelLinear
+        if is_stock and not site.is_inner and getattr(layer.submodules_config, site.norm) in _NORMS:
             raise ValueError(
                 f"{spell('fused_norm_linear')} cannot read the spec of {site.block}, which builds a stock "
                 f"{site.block_class.__name__}: give it as Megatron's own specs do"
@@ -79,7 +87,7 @@ def adapt_layer(layer: Any, options: Options) -> None:
     if _fused_sites(layer):
         layer.register_load_state_dict_pre_hook(_rename_stock_keys)
     elif options.fused_norm_linear:
-        _warn_unfused(*(type(getattr(layer, site.block)).__name__ for site in _SITES))
+        _warn_unfused(type(layer.self_attention).__name__, type(layer.mlp).__name__)
 
 
 def _fused_sites(layer: torch.nn.Module) -> list[_Site]:
@@ -87,14 +95,15 @@ def _fused_sites(layer: torch.nn.Module) -> list[_Site]:
         site
         for site in _SITES
         if isinstance(getattr(getattr(layer, site.block), site.column, None), LayerNormColumnParallelLinear)
-        and isinstance(getattr(layer, site.norm), IdentityOp)
+        and isinstance(getattr(site.holder(layer, getattr(layer, site.block)), site.norm), IdentityOp)
     ]
 
 
 def _rename_stock_keys(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
     for site in _fused_sites(layer):
         for name in ("weight", "bias"):
-            stock, ours = f"{prefix}{site.norm}.{name}", f"{prefix}{site.block}.{site.column}.layer_norm_{name}"
+            block = f"{prefix}{site.block}."
+            stock, ours = f"{site.holder(prefix, block)}{site.norm}.{name}", f"{block}{site.column}.layer_norm_{name}"
             if stock in state_dict and ours not in state_dict:
                 state_dict[ours] = state_dict.pop(stock)
 

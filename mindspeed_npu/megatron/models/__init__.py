@@ -1,1 +1,54 @@
-"""What the flags of the architecture do."""
+"""What the flags of the architecture do, and what Megatron's latent attention and MTP need to be right here."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.models import biases, latent_attention, mtp, rotary
+from mindspeed_npu.megatron.models.latent_attention import adapt_submodules
+from mindspeed_npu.megatron.patches import Patch, active, wrap
+from mindspeed_npu.megatron.versions import models as by_release
+
+__all__ = ["adapt_layer", "adapt_submodules", "loop_patches", "patches"]
+
+
+def patches() -> list[Patch]:
+    gpt = wrap(
+        "megatron.core.models.gpt.gpt_model:GPTModel",
+        "__init__",
+        building_model,
+        "scales the rotary positions, adds the output layer's bias and adapts multi-token prediction",
+    )
+    return [*by_release.patches(mtp.rolling), *rotary.patches(), *latent_attention.patches(), gpt]
+
+
+def loop_patches() -> Iterator[Patch]:
+    return by_release.loop_patches()
+
+
+def adapt_layer(layer: Any, options: Options) -> None:
+    if latent_attention.is_latent(layer.self_attention):
+        latent_attention.adapt(layer.self_attention, options)
+        rotary.adapt_latent(layer.self_attention, options)
+    if options.add_dense_bias and hasattr(layer.self_attention, "linear_proj"):
+        biases.add_to_row(layer.self_attention.linear_proj)
+
+
+def building_model(init: Callable[..., None]) -> Callable[..., None]:
+    def build(model: Any, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(init).bind(model, *args, **kwargs)
+        call.apply_defaults()
+        options, config = active.options(), call.arguments["config"]
+        # On every stage, and before the first collective.
+        rotary.check_model(call.arguments, options)
+        mtp.check_model(config, options)
+        init(model, *args, **kwargs)
+        if not config.multi_latent_attention:
+            rotary.adapt_model(model, call.arguments["rotary_base"], options)
+        if options.add_output_layer_bias and model.post_process:
+            biases.add_to_column(model.output_layer)
+        if model.mtp_process:
+            mtp.adapt(model, options)
+
+    return build

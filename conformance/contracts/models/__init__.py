@@ -1,0 +1,1 @@
+"""Contracts of the architectures: latent attention, rotary scaling, multi-token prediction and biases."""
