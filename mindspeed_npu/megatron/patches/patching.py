@@ -52,7 +52,8 @@ def wrap_in_loop(module: str, name: str, wrapper: Callable[[Any], Any], reason: 
     yield wrap(home.__name__, name, wrapper, reason)
     for owner, other in list(sys.modules.items()):
         if (owner == "__main__" or owner.startswith(LOOP)) and other is not home and vars(other).get(name) is stock:
-            yield wrap(owner, name, wrapper, reason)
+            # The very same object, so that a later row finds these places too.
+            yield _patch(owner, {name: lambda _owner, _name: getattr(home, name)}, reason)
 
 
 @contextmanager
