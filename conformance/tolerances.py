@@ -85,6 +85,9 @@ RESIDUAL_SPARE_BYTES = 64
 PRETRAINED_ACTIVATION_SHARE = 0.65
 # Three of an fp32 moment's four bytes are noise (0.75), and its exponent carries about 3 bits more (0.09).
 OPTIMIZER_STATE_SHARE = 0.86
+# A swapped step holds three pieces of masters and moments, which make its share of the state. Adam's temporaries and a
+# merged master come to less than one more piece.
+SWAP_PEAK_IN_SHARES = 4 / 3
 # Stock Megatron gathers every bucket once for each of two chained optimizers.
 SPLIT_SYNC_SHARE = 0.5
 # Allocators round each tensor up to 512 bytes, and a compressed size follows its data.

@@ -1,12 +1,12 @@
 """Adam's moments, plain or compressed, updated a piece at a time."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from mindspeed_npu.compression import Compressed, SymbolTable, compress_with, decompress, is_refresh_step
+from mindspeed_npu.compression import Compressed, SymbolTable, compress_with, decompress_into, is_refresh_step
 from mindspeed_npu.master_weights.pieces import pieces
 from mindspeed_npu.master_weights.split import flat
 
@@ -43,8 +43,8 @@ class _Piece:
 class CompressedMoment:
     """An fp32 tensor that is held compressed. It starts as zeros, which take no memory."""
 
-    def __init__(self, shape: torch.Size, device: torch.device, among: int) -> None:
-        self.shape, self.device, self.spans = shape, device, pieces(shape.numel(), among)
+    def __init__(self, shape: torch.Size, device: torch.device, spans: list[slice]) -> None:
+        self.shape, self.device, self.spans = shape, device, spans
         self._pieces: dict[int, _Piece] = {}
 
     @property
@@ -53,9 +53,10 @@ class CompressedMoment:
 
     def read(self, span: slice) -> Tensor:
         """Decodes one of `spans`."""
+        values = self._new_piece(span.stop - span.start)
         if span.start in self._pieces:
-            return decompress(self._pieces[span.start].compressed)
-        return torch.zeros(span.stop - span.start, dtype=torch.float32, device=self.device)
+            return decompress_into(self._pieces[span.start].compressed, values)
+        return values.zero_()
 
     def write(self, span: slice, values: Tensor) -> None:
         if span.start in self._pieces:
@@ -63,8 +64,21 @@ class CompressedMoment:
         else:
             self._pieces[span.start] = _Piece(values)
 
+    def _new_piece(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.float32, device=self.device)
+
 
 Moment = Tensor | CompressedMoment
+
+
+@runtime_checkable
+class InPieces(Protocol):
+    """An fp32 tensor that is held in another form, and read a span at a time."""
+
+    shape: torch.Size
+    spans: list[slice]
+
+    def read(self, span: slice) -> Tensor: ...
 
 
 def is_worth_compressing(count: int, device: torch.device, among: int) -> bool:
@@ -74,7 +88,7 @@ def is_worth_compressing(count: int, device: torch.device, among: int) -> bool:
 
 def zero_moment(param: Tensor, compressed: bool, among: int = 0) -> Moment:
     if compressed and is_worth_compressing(param.numel(), param.device, among):
-        return CompressedMoment(param.shape, param.device, among)
+        return CompressedMoment(param.shape, param.device, pieces(param.numel(), among))
     return torch.zeros(param.shape, dtype=torch.float32, device=param.device)
 
 
@@ -82,13 +96,13 @@ def stored_moment(values: Tensor, device: torch.device, compressed: bool, among:
     """A copy of `values` on `device`, in the form that it keeps between steps."""
     if not (compressed and is_worth_compressing(values.numel(), device, among)):
         return values.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-    moment, values = CompressedMoment(values.shape, device, among), flat(values)
+    moment, values = CompressedMoment(values.shape, device, pieces(values.numel(), among)), flat(values)
     for span in moment.spans:
         moment.write(span, values[span].to(device))
     return moment
 
 
-def plain_moment(moment: Moment, device: torch.device) -> Tensor:
+def plain_moment(moment: Tensor | InPieces, device: torch.device) -> Tensor:
     """A copy of `moment` on `device`, as an ordinary tensor."""
     if isinstance(moment, Tensor):
         return moment.detach().to(device, copy=True)

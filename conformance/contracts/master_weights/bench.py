@@ -15,6 +15,7 @@ from conformance.training import Layout, enable, use_layout, versions
 
 REUSE = {"reuse_fp32_param": True}
 COMPRESS = {"compress_optimizer": True}
+SWAP = {"swap_optimizer": True}
 # An odd size, so that slices end inside parameters and inside padding.
 NO_GLOO = {"disable_gloo_group": True, "hccl_slice_size": 1001}
 

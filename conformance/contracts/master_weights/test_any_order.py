@@ -11,11 +11,20 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from conformance.compare import assert_identical
 from conformance.contract import contract
 from conformance.contracts.master_weights import checkpoints
-from conformance.contracts.master_weights.bench import COMPRESS, NO_GLOO, REUSE, Bench, Param, Setup, assert_same_state
+from conformance.contracts.master_weights.bench import (
+    COMPRESS,
+    NO_GLOO,
+    REUSE,
+    SWAP,
+    Bench,
+    Param,
+    Setup,
+    assert_same_state,
+)
 from conformance.search import search_machine
 
 CHUNKS = ((Param(1100), Param(777, "expert"), Param(50, "frozen"), Param(601)),)
-TOGGLES = {"reuse": REUSE, "compress": COMPRESS, "no gloo": NO_GLOO}
+TOGGLES = {"reuse": REUSE, "compress": COMPRESS, "no gloo": NO_GLOO, "swap": SWAP}
 
 
 class Pair:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from conformance.compare import assert_identical
 from conformance.contract import contract
-from conformance.contracts.master_weights.bench import COMPRESS, REUSE, Bench, Param, Setup, assert_same_state
+from conformance.contracts.master_weights.bench import COMPRESS, REUSE, SWAP, Bench, Param, Setup, assert_same_state
 from conformance.contracts.master_weights.judge import Judge
 from conformance.strategies import seeds, sizes
 from conformance.training import Job, Layout, Model, Run, compare_with_stock
@@ -200,6 +200,7 @@ SGD = Run(model=Model(layers=1), optimizer="sgd", distributed=False)
         (Run(model=Model(layers=1, dtype=torch.float32), options=REUSE), "bf16"),
         (Run(model=Model(layers=1, dtype=torch.float16), options=REUSE), "bf16"),
         (replace(SGD, options=COMPRESS), "optimizer"),
+        (replace(SGD, options=SWAP), "adam"),
         (replace(SGD, options={"fused_adamw": True}), "optimizer"),
         (Run(options={"fused_adamw": True}, optimizer_config={"decoupled_weight_decay": False}), "decoupled"),
     ],

@@ -12,6 +12,7 @@ from conformance.contract import contract
 from conformance.contracts.master_weights.bench import (
     COMPRESS,
     REUSE,
+    SWAP,
     Bench,
     Param,
     Setup,
@@ -29,7 +30,7 @@ each_kind = pytest.mark.parametrize(
     "setup",
     [
         pytest.param(replace(SETUP, options=options, distributed=distributed), id=f"{name}-{kind}")
-        for name, options in (("reuse", REUSE), ("compress", COMPRESS))
+        for name, options in (("reuse", REUSE), ("compress", COMPRESS), ("swap", SWAP), ("swap+reuse", SWAP | REUSE))
         for kind, distributed in (("distributed", True), ("replicated", False))
     ],
 )
@@ -73,16 +74,18 @@ def resume_replicated(subject, setup):
 
 
 @contract(FEATURES, ranks=1)
-@pytest.mark.parametrize(("optimizer", "options"), [("adam", COMPRESS), ("adam", REUSE), ("sgd", REUSE)], ids=str)
+@pytest.mark.parametrize(
+    ("optimizer", "options"), [("adam", COMPRESS), ("adam", REUSE), ("adam", SWAP), ("sgd", REUSE)], ids=str
+)
 def test_a_replicated_optimizer_resumes_from_a_copy_under_old_and_new_names(ranks, optimizer, options):
     ranks.run(resume_replicated, replace(SETUP, options=options, optimizer=optimizer, distributed=False))
 
 
-def resume_fp32(subject):
+def resume_fp32(subject, options):
     run = Run(model=Model(layers=1, dtype=torch.float32), distributed=False, microbatches=1)
     source = Job(subject, run)
     source.train(0)
-    job = Job(subject, replace(run, options=COMPRESS))
+    job = Job(subject, replace(run, options=options))
     job.models[0].load_state_dict(source.models[0].state_dict())
     job.optimizer.load_state_dict(source.optimizer.state_dict())
     for each in (source, job):
@@ -91,9 +94,10 @@ def resume_fp32(subject):
         assert_identical(name, job.optimizer_state(name), source.optimizer_state(name))
 
 
-@contract("compression", ranks=1)
-def test_the_fp32_optimizer_resumes(ranks):
-    ranks.run(resume_fp32)
+@contract(FEATURES, ranks=1)
+@pytest.mark.parametrize("options", [COMPRESS, SWAP], ids=["compress", "swap"])
+def test_the_fp32_optimizer_resumes(ranks, options):
+    ranks.run(resume_fp32, options)
 
 
 def load_what_is_no_state(subject):
@@ -117,7 +121,7 @@ def optimizer_with(config=(), ddp_config=(), **adam):
 
 
 @contract(FEATURES, devices=["cpu"])
-@pytest.mark.parametrize("flag", ["fused_adamw", "reuse_fp32_param", "compress_optimizer"])
+@pytest.mark.parametrize("flag", ["fused_adamw", "reuse_fp32_param", "compress_optimizer", "swap_optimizer"])
 def test_settings_that_keep_the_state_elsewhere_are_refused_by_both_names(flag):
     for holder, setting in (
         ("config", "optimizer_cpu_offload"),
@@ -132,7 +136,7 @@ def test_settings_that_keep_the_state_elsewhere_are_refused_by_both_names(flag):
 
 
 @contract(FEATURES, devices=["cpu"])
-@pytest.mark.parametrize("flag", ["fused_adamw", "compress_optimizer"])
+@pytest.mark.parametrize("flag", ["fused_adamw", "compress_optimizer", "swap_optimizer"])
 def test_variants_of_adam_that_are_not_stepped_in_pieces_are_refused(flag):
     for variant in ("amsgrad", "maximize", "capturable", "fused"):
         with pytest.raises(ValueError, match=f"^{flag} .* optimizer "):

@@ -25,6 +25,10 @@ class OptimizerFlags(FlagGroup):
     fused_adamw: bool = switch(
         "update weights and masters in one pass", Effect.ROUNDS_UPDATE, implies=("reuse_fp32_param",)
     )
+    swap_optimizer: bool = switch("keep masters and Adam's moments in host memory between steps", Effect.SAME_BITS)
+    swap_optimizer_times: int = value(
+        int, "the device holds at most 1/N of the swapped state during a step; 0 is as 1", Effect.SAME_BITS, 16
+    )
     disable_gloo_group: bool = switch(
         "create no gloo groups; checkpoints travel through the device group", Effect.SAME_BITS
     )
@@ -36,15 +40,20 @@ class OptimizerFlags(FlagGroup):
     )
 
     @staticmethod
+    def model_problems(options: "Options", config: Any) -> Iterator[str]:
+        if options.swap_optimizer and getattr(config, "qk_clip", False):
+            yield f"{spell('swap_optimizer')} cannot be combined with {spell('qk_clip')}, which edits masters in place"
+
+    @staticmethod
     def run_problems(options: "Options", args: Any) -> Iterator[str]:
         """Also for an optimizer's own settings, which have the same names."""
         conflicts = [name for name in _OWN_STORAGE if getattr(args, name, False)]
-        for flag in ("fused_adamw", "reuse_fp32_param", "compress_optimizer"):
+        for flag in ("fused_adamw", "reuse_fp32_param", "compress_optimizer", "swap_optimizer"):
             if not getattr(options, flag):
                 continue
             if conflicts:
                 yield f"{spell(flag)} cannot be combined with {spell(conflicts[0])}"
-            if flag != "compress_optimizer" and not args.bf16:
+            if flag in ("fused_adamw", "reuse_fp32_param") and not args.bf16:
                 yield f"{spell(flag)} needs {spell('bf16')}"
             if flag != "reuse_fp32_param" and args.optimizer != "adam":
                 yield f"{spell(flag)} needs {spell('optimizer')} adam"

@@ -9,11 +9,12 @@ import torch
 from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 from torch import Tensor
 
-from mindspeed_npu.master_weights.moments import CompressedMoment, plain_moment
+from mindspeed_npu.master_weights.moments import InPieces, plain_moment, stored_moment
 from mindspeed_npu.master_weights.pieces import elements_of
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing
 from mindspeed_npu.megatron.optimizer.masters import Masters
+from mindspeed_npu.megatron.optimizer.swapped import SwappedState
 from mindspeed_npu.megatron.optimizer.update import step_in_pieces
 
 # Checkpoints are assembled here, so that saving and loading cost the device no more than a piece.
@@ -41,7 +42,10 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
     def adapt(self, options: Options) -> None:
         """Takes the place of a constructor."""
         self._options = options
-        self._masters = Masters()
+        self._masters = SwappedState(self.optimizer, options) if options.swap_optimizer else Masters()
+        # Else they stay in Megatron's main parameters.
+        self._takes_masters = options.reuse_fp32_param or options.swap_optimizer
+        self._aliases_masters = not (options.fused_adamw or options.swap_optimizer)
 
     @cached_property
     def _elements(self) -> int:
@@ -63,7 +67,9 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
     def _step_inner(self) -> None:
         compressed, fused = self._options.compress_optimizer, self._options.fused_adamw
         with self._masters.stepping():
-            if compressed or fused:
+            if isinstance(self._masters, SwappedState):
+                self._masters.step(self.optimizer)
+            elif compressed or fused:
                 step_in_pieces(self.optimizer, compressed, self._masters if fused else None)
             else:
                 self.optimizer.step()
@@ -75,7 +81,12 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
         """
         if isinstance(value, Tensor) and value in self._masters:
             return self._masters.read(value)
-        return plain_moment(value, HOST) if isinstance(value, Tensor | CompressedMoment) else value
+        return plain_moment(value, HOST) if isinstance(value, Tensor | InPieces) else value
+
+    def _stored_moment(self, main: Tensor, values: Tensor) -> Tensor | InPieces:
+        if isinstance(self._masters, SwappedState):
+            return self._masters.moment(main, values)
+        return stored_moment(values, main.device, self._options.compress_optimizer, self._elements)
 
     def _write_master(self, main: Tensor, master: Tensor) -> None:
         if main in self._masters:

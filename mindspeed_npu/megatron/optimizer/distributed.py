@@ -11,22 +11,22 @@ from megatron.core.optimizer import DistributedOptimizer
 from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
-from mindspeed_npu.master_weights.moments import MOMENTS, stored_moment
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer import gathered, parameter_order
 from mindspeed_npu.megatron.optimizer.adapted import HOST, Adapted
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing, current_load
 from mindspeed_npu.megatron.optimizer.masters import bucket_groups, take_distributed
 from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_buffers
+from mindspeed_npu.megatron.optimizer.swapped import SwappedState
 from mindspeed_npu.megatron.optimizer.update import started_state
 
 
 class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
     def adapt(self, options: Options) -> None:
         super().adapt(options)
-        if options.reuse_fp32_param:
+        if self._takes_masters:
             self._wait_for_gathers()
-            self._masters = take_distributed(self, aliased=not options.fused_adamw)
+            take_distributed(self, self._masters, self._aliases_masters)
 
     def _wait_for_gathers(self) -> None:
         """A gather is still in flight if the forward pass never reached its bucket. It would write over masters."""
@@ -35,17 +35,17 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
                 group.param_gather_handle.wait()
 
     def _step_inner(self) -> None:
-        if self._options.reuse_fp32_param:
+        if self._takes_masters:
             self._wait_for_gathers()
         super()._step_inner()
 
     def _copy_main_params_to_model_params(self) -> None:
-        # Splitting has written the weights, and an fp32 parameter is its own master.
-        if not self._options.reuse_fp32_param:
+        # The step has written the weights, and an fp32 parameter is its own master.
+        if not self._takes_masters:
             super()._copy_main_params_to_model_params()
 
     def _copy_model_params_to_main_params(self, state_dict: Any = None) -> None:
-        if not self._options.reuse_fp32_param:
+        if not self._takes_masters:
             super()._copy_model_params_to_main_params(*(() if state_dict is None else (state_dict,)))
         elif state_dict is None:
             self._masters.reset()
@@ -63,8 +63,10 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
 
     def _start_state(self, model_params: Any) -> None:
         """Left to itself, Megatron would allocate the moments whole, and uninitialized."""
-        if isinstance(self.optimizer, torch.optim.Adam):
-            for main in map(self._main_of, model_params):
+        for main in map(self._main_of, model_params):
+            if isinstance(self._masters, SwappedState):
+                self._masters.started_state(self.optimizer, main)
+            elif isinstance(self.optimizer, torch.optim.Adam):
                 started_state(self.optimizer, main, self._options.compress_optimizer, self._elements)
 
     def _get_main_param_and_optimizer_states(self, model_param: Tensor) -> dict[str, Any]:
@@ -79,14 +81,13 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
                 require_saved(f"{name} of a parameter of shape {tuple(model_param.shape)}", tensors.get(name), shape)
         if (load := current_load.get()) is not None:
             load.commit.append(partial(self._set_main_param_and_optimizer_states, model_param, tensors))
-        elif self._options.reuse_fp32_param or self._options.compress_optimizer:
+        elif self._takes_masters or self._options.compress_optimizer:
             self._start_state([model_param])
             main = self._main_of(model_param)
             self._write_master(main, tensors["param"])
             state = self.optimizer.state[main]
             for name in state.keys() - {"step"}:
-                compressed = self._options.compress_optimizer and name in MOMENTS
-                state[name] = stored_moment(tensors[name], main.device, compressed, self._elements)
+                state[name] = self._stored_moment(main, tensors[name])
         else:
             with torch.no_grad():
                 super()._set_main_param_and_optimizer_states(model_param, tensors)

@@ -21,6 +21,11 @@ class Masters:
     carries the gradient and keys the inner optimizer's state.
     """
 
+    # Of the weights whose masters are taken over.
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)
+    # Whether a weight is the upper half of its master.
+    live_in_weights = True
+
     def __init__(self) -> None:
         self._runs: dict[Tensor, list[tuple[SplitMaster, slice]]] = {}
         self._views: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -73,7 +78,7 @@ class Masters:
     def stepping(self) -> Iterator[None]:
         """Aliased main parameters are real inside. However it is left, the model reads weights again."""
         if any(param.data_ptr() != pinned.data_ptr() for param, pinned in self._addresses):
-            raise RuntimeError("reuse_fp32_param: a parameter was moved after the optimizer was built; use copy_()")
+            raise RuntimeError("a parameter was moved after the optimizer took over its master; use copy_()")
         try:
             for region in self._regions:
                 region.merge()
@@ -112,12 +117,12 @@ def _paired(first: list[list[Tensor]], second: list[list[Tensor]]) -> dict[Tenso
     return {a: b for groups in zip(first, second, strict=True) for a, b in zip(*groups, strict=True)}
 
 
-def take_replicated(optimizer: Any, aliased: bool) -> Masters:
+def take_replicated(optimizer: Any, masters: Masters, aliased: bool) -> None:
     """From a Float16OptimizerWithFloat16Params, whose parameters each move into a region of their own."""
     pairs = _paired(optimizer.float16_groups, optimizer.fp32_from_float16_groups)
-    main_of = {param: main for param, main in pairs.items() if param.dtype == torch.bfloat16}
+    main_of = {param: main for param, main in pairs.items() if param.dtype in masters.dtypes}
     _release(main_of, main_of.values())
-    masters, among = Masters(), sum(param.numel() for param in main_of)
+    among = sum(param.numel() for param in main_of)
     for param, main in main_of.items():
         if aliased and param.numel():
             region, slots = Region.around(param.detach(), among)
@@ -127,23 +132,23 @@ def take_replicated(optimizer: Any, aliased: bool) -> Masters:
             param.data = param.detach().contiguous()
             masters.add_unaliased(main, param)
         masters.pin(param)
-    failed_reads.protect(main_of)
-    return masters
+    if masters.live_in_weights:
+        failed_reads.protect(main_of)
 
 
-def take_distributed(optimizer: Any, aliased: bool) -> Masters:
+def take_distributed(optimizer: Any, masters: Masters, aliased: bool) -> None:
     """From a DistributedOptimizer. Parameters move only without data parallelism, when there is no neighbour."""
     main_of = _paired(optimizer.model_float16_groups, optimizer.shard_fp32_from_float16_groups)
     shard_of = _paired(optimizer.model_float16_groups, optimizer.shard_float16_groups)
     buffers = [
         (buffer, [bucket["param_map"] for bucket in ranges[buffer.param_dtype, buffer.grad_dtype]])
         for buffer, ranges in zip(optimizer.buffers, optimizer.gbuf_ranges, strict=True)
-        if buffer.param_dtype == torch.bfloat16 and buffer.numel
+        if buffer.param_dtype in masters.dtypes and buffer.numel
     ]
     params = [param for buffer, _ in buffers for param in buffer.params]
     _release(params, [main_of[param] for param in params if param in main_of])
 
-    masters, among = Masters(), sum(main.numel() for main in main_of.values())
+    among = sum(main.numel() for main in main_of.values())
     for buffer, bucket_ranges in buffers:
         group, ranges = buffer.data_parallel_group, {p: r for ranges in bucket_ranges for p, r in ranges.items()}
         if not aliased:
@@ -160,8 +165,8 @@ def take_distributed(optimizer: Any, aliased: bool) -> Masters:
                 if ranges:
                     region = Region.within(bucket.param_data, group.rank(), group.size(), among)
                     masters.add_aliased(region, [(main_of[p], _span(r["gbuf_local"])) for p, r in ranges.items()])
-    failed_reads.protect(params)
-    return masters
+    if masters.live_in_weights:
+        failed_reads.protect(params)
 
 
 def _span(megatron_range: Any) -> slice:

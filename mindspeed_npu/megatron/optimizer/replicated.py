@@ -8,7 +8,7 @@ from megatron.core.optimizer import Float16OptimizerWithFloat16Params, FP32Optim
 from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
-from mindspeed_npu.master_weights.moments import MOMENTS, stored_moment
+from mindspeed_npu.master_weights.moments import MOMENTS
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer import parameter_order
 from mindspeed_npu.megatron.optimizer.adapted import Adapted
@@ -53,7 +53,7 @@ class _Replicated(Adapted):
         for main, entry in entries.items():
             for name, value in entry.items():
                 if name in (*MOMENTS, "momentum_buffer"):
-                    entry[name] = stored_moment(value, main.device, self._options.compress_optimizer, self._elements)
+                    entry[name] = self._stored_moment(main, value)
                 elif isinstance(value, Tensor):
                     entry[name] = value.clone()
 
@@ -72,11 +72,11 @@ class AdaptedFP32(_Replicated, FP32Optimizer):  # type: ignore[misc]
 class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: ignore[misc]
     def adapt(self, options: Options) -> None:
         super().adapt(options)
-        if options.reuse_fp32_param:
-            self._masters = take_replicated(self, aliased=not options.fused_adamw)
+        if self._takes_masters:
+            take_replicated(self, self._masters, self._aliases_masters)
 
     def _get_model_and_main_params_data_float16(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Both copies between weights and masters take their work from here. Split masters need neither."""
+        """Both copies between weights and masters take their work from here. Those that we hold need neither."""
         pairs = [(param, main) for param, main in self._pairs() if main not in self._masters]
         return [param.data for param, _ in pairs], [main.data for _, main in pairs]
 

@@ -44,7 +44,7 @@ def _refuse_conflicts(optimizer: Any, options: Options) -> None:
     inner, ddp_config = optimizer.optimizer, getattr(optimizer, "ddp_config", None)
     settings = SimpleNamespace(**{**getattr(ddp_config, "__dict__", {}), **vars(optimizer.config)})
     refuse(OptimizerFlags.run_problems(options, settings))
-    for flag in ("fused_adamw", "compress_optimizer"):
+    for flag in ("fused_adamw", "compress_optimizer", "swap_optimizer"):
         if getattr(options, flag) and not _is_plain_adam(inner):
             raise ValueError(f"{spell(flag)} needs {spell('optimizer')} adam from torch, not {type(inner).__name__}")
     if options.fused_adamw and not all(group["decoupled_weight_decay"] for group in inner.param_groups):

@@ -12,7 +12,13 @@ Function = Callable[..., Any]
 
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
-_FLAGS = ("reuse_fp32_param", "compress_optimizer", "disable_gloo_group", "import_mindspeed_checkpoint")
+_FLAGS = (
+    "reuse_fp32_param",
+    "compress_optimizer",
+    "swap_optimizer",
+    "disable_gloo_group",
+    "import_mindspeed_checkpoint",
+)
 
 _NEEDED = [
     require(
@@ -46,7 +52,7 @@ _PARAMETER_ORDER = [
 def patches() -> Iterator[Patch]:
     yield from _NEEDED
     for optimizer in (_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS, f"{_OPTIMIZERS}:ChainedOptimizer"):
-        yield wrap(optimizer, "__init__", building_optimizer, "aliases masters and compresses moments")
+        yield wrap(optimizer, "__init__", building_optimizer, "aliases, compresses and swaps its state")
     yield wrap(
         "megatron.core.dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy",
         "load",

@@ -47,15 +47,16 @@ def step_in_pieces(adam: torch.optim.Optimizer, compressed: bool, fused: Masters
             values, grad = flat(main), flat(main.grad)
             for span, *moments in moment_pieces(state, among):
                 piece_state = {"step": state["step"].clone(), **dict(zip(MOMENTS, moments, strict=True))}
-                _step_alone(adam, group, values[span], grad[span], piece_state)
+                step_alone(adam, group, values[span], grad[span], piece_state)
             state["step"] = state["step"] + 1
             if not main.is_contiguous():
                 main.copy_(values.view(main.shape))
 
 
-def _step_alone(
+def step_alone(
     adam: torch.optim.Optimizer, group: dict[str, Any], param: Tensor, grad: Tensor, state: dict[str, Any]
 ) -> None:
+    """`adam`'s own step on one piece, with the settings of `group`."""
     param.grad = grad
     whole = adam.param_groups, adam.state
     adam.param_groups, adam.state = [{**group, "params": [param]}], defaultdict(dict, {param: state})
