@@ -114,7 +114,7 @@ def test_a_gathered_state_that_is_no_dict_is_refused_on_every_rank(ranks):
 def optimizer_with(config=(), ddp_config=(), **adam):
     return SimpleNamespace(
         is_stub_optimizer=False,
-        config=SimpleNamespace(bf16=True, **dict(config)),
+        config=SimpleNamespace(bf16=True, optimizer="adam", **dict(config)),
         ddp_config=SimpleNamespace(**dict(ddp_config)),
         optimizer=torch.optim.AdamW([torch.ones(1)], **adam),
     )

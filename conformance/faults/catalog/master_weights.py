@@ -14,6 +14,10 @@ MERGING_EARLY = {
     def _step_inner(self) -> None:"""
 }
 
+_SWAPPED, _SWAPPING = "megatron/optimizer/swapped.py", "master_weights/swapping.py"
+_HOST_MEMORY = "master_weights/host_memory.py"
+_SWAPPED_TRAINING = "test_swap.py::test_training_and_skipped_steps_are_as_without_it"
+
 FAULTS = (
     fault(
         "ties-round-away-from-zero",
@@ -184,5 +188,77 @@ FAULTS = (
         },
         "test_damaged_checkpoints.py::test_a_damaged_gathered_checkpoint",
         hangs=True,
+    ),
+    fault(
+        "swapped-master-is-rounded",
+        "the master goes back to the host as its weight, so small updates never add up",
+        {_SWAPPED: {"weight[span].copy_(rest[0])": "rest[0].copy_(weight[span].copy_(rest[0]))"}},
+        _SWAPPED_TRAINING,
+    ),
+    fault(
+        "last-swapped-piece-is-not-updated",
+        "the pipeline of copies ends one piece early",
+        {_SWAPPING: {"        if arriving:\n": "        if False:\n"}},
+        _SWAPPED_TRAINING,
+    ),
+    fault(
+        "swapped-step-counts-each-piece",
+        "Adam's bias correction runs ahead in every piece but a tensor's first",
+        {_SWAPPED: {'state["step"].clone()': 'state["step"] + (span.start > 0)'}},
+        _SWAPPED_TRAINING,
+    ),
+    fault(
+        "reload-misses-swapped-masters",
+        "after a start from weights alone, the first step brings back the initial weights",
+        {_SWAPPED: {"            master.reset()": "            pass"}},
+        "test_swap.py::test_reloading_and_loading_reach_every_piece",
+    ),
+    fault(
+        "loaded-residuals-stay-on-the-device",
+        "under swapping and reuse, a resumed run has the masters of its weights and not of its checkpoint",
+        {_SWAPPED: {"store.write(span, part)": "pass"}},
+        "test_swap.py::test_reloading_and_loading_reach_every_piece",
+        emulated=True,
+    ),
+    fault(
+        "swapped-state-is-never-freed",
+        "host memory stays taken after the optimizer is dropped",
+        {_HOST_MEMORY: {"weakref.finalize(self, _unpin, self._pieces, device)": "weakref.finalize(Tensor, id, self)"}},
+        "test_swap_memory.py::test_the_host_holds_one_copy_until_the_optimizer_is_dropped",
+    ),
+    fault(
+        "pinned-memory-stays-cached",
+        "a dropped optimizer's pinned memory goes to torch's cache, and not to the system",
+        {_HOST_MEMORY: {"        empty_cache()": "        pass"}},
+        "test_swap_memory.py::test_pinned_memory_goes_back_to_the_system",
+        emulated=True,
+    ),
+    fault(
+        "swapped-pieces-pile-up",
+        "the whole state is on the device by the end of a step",
+        {_SWAPPING: {"if len(leaving) > 1:": "if False:"}},
+        "test_swap_memory.py::test_a_step_holds_its_share_of_the_state",
+        emulated=True,
+    ),
+    fault(
+        "update-overtakes-its-upload",
+        "a piece is updated while it is still arriving",
+        {_SWAPPING: {"self.uploaded.wait(self._main)": "pass"}},
+        _SWAPPED_TRAINING,
+        emulated=True,
+    ),
+    fault(
+        "download-overtakes-its-update",
+        "a piece leaves while it is still being updated",
+        {_SWAPPING: {"stream.wait_stream(self._main)": "stream is self._up and stream.wait_stream(self._main)"}},
+        _SWAPPED_TRAINING,
+        emulated=True,
+    ),
+    fault(
+        "host-reads-a-piece-in-flight",
+        "a piece is read, and its device memory freed, before its download has ended",
+        {_SWAPPING: {"self._downloaded.synchronize()": "pass"}},
+        _SWAPPED_TRAINING,
+        emulated=True,
     ),
 )

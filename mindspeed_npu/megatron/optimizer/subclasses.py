@@ -42,7 +42,9 @@ def _subclass(adapted: type, own: type) -> type:
 
 def _refuse_conflicts(optimizer: Any, options: Options) -> None:
     inner, ddp_config = optimizer.optimizer, getattr(optimizer, "ddp_config", None)
-    settings = SimpleNamespace(**{**getattr(ddp_config, "__dict__", {}), **vars(optimizer.config)})
+    # Some settings stand in both configs, and count if either has them on.
+    switched_on = {name: True for name, value in getattr(ddp_config, "__dict__", {}).items() if value is True}
+    settings = SimpleNamespace(**{**vars(optimizer.config), **switched_on})
     refuse(OptimizerFlags.run_problems(options, settings))
     for flag in ("fused_adamw", "compress_optimizer", "swap_optimizer"):
         if getattr(options, flag) and not _is_plain_adam(inner):
