@@ -18,6 +18,8 @@ WORKING_ROUNDOFF = unit_roundoff(WORKING_DTYPE)
 
 # exp, erf, rsqrt and division come from vector libraries, which promise 1 to 4 ulp. An ulp is at most 2u.
 LIBRARY_ROUNDINGS = 8
+# Fused attention takes a faster exponential. That of torch's CPU kernel promises 20 ulp.
+SOFTMAX_EXP_ROUNDINGS = 40
 
 
 def underflow_floor(dtype: torch.dtype) -> float:

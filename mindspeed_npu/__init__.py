@@ -9,6 +9,7 @@ import typing
 from mindspeed_npu.megatron import add_arguments, disable, enable
 
 if typing.TYPE_CHECKING:
+    from mindspeed_npu.attention import attend, rotate, swiglu
     from mindspeed_npu.compression import Compressed, compress, compress_activations, decompress
     from mindspeed_npu.experts import grouped_mlp
     from mindspeed_npu.layernorm_linear import norm_linear
@@ -22,6 +23,7 @@ __all__ = [
     "Compressed",
     "MasterAdamW",
     "add_arguments",
+    "attend",
     "compress",
     "compress_activations",
     "decompress",
@@ -31,10 +33,13 @@ __all__ = [
     "merge_master",
     "norm_linear",
     "observe",
+    "rotate",
     "split_master",
+    "swiglu",
     "sync_params",
 ]
 _NAMES_IN = {
+    "attention": ("attend", "rotate", "swiglu"),
     "compression": ("Compressed", "compress", "compress_activations", "decompress"),
     "experts": ("grouped_mlp",),
     "layernorm_linear": ("norm_linear",),

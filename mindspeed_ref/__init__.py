@@ -1,5 +1,6 @@
 """Each feature as a plain formula, in torch alone."""
 
+from mindspeed_ref.attention import attend, rotate, swiglu
 from mindspeed_ref.compression import Compressed, compress, compress_activations, decompress
 from mindspeed_ref.experts import grouped_mlp
 from mindspeed_ref.layernorm_linear import norm_linear
@@ -11,12 +12,15 @@ __all__ = [
     "CheckpointWithoutOutput",
     "Compressed",
     "MasterAdamW",
+    "attend",
     "compress",
     "compress_activations",
     "decompress",
     "grouped_mlp",
     "merge_master",
     "norm_linear",
+    "rotate",
     "split_master",
+    "swiglu",
     "sync_params",
 ]

@@ -36,7 +36,7 @@ def grouped_mlp_bounds(
 
     hidden, width = project(tokens, w1), w2.value.shape[1]
     gate, up = hidden[:, :width], hidden[:, width:] if activation in ("swiglu", "geglu") else None
-    value, slope = (part.rounded(dtype) for part in _nonlinearity(gate, activation, dtype))
+    value, slope = (part.rounded(dtype) for part in nonlinearity(gate, activation, dtype))
     inner, grad_weighted = times(value, up), project(grad_output, w2.transposed())
     weighted = times(inner, probs)
     bounds = {"output": project(weighted, w2), "w2.grad": _weight_grad(weighted, grad_output, runs).rounded(dtype)}
@@ -75,7 +75,7 @@ def _weight_grad(rows: Bounded, grad: Bounded, runs: list[slice]) -> Bounded:
     return Bounded.stack([rows[run].transposed() @ grad[run] if run.stop > run.start else idle for run in runs])
 
 
-def _nonlinearity(x: Bounded, activation: str, dtype: torch.dtype) -> tuple[Bounded, Bounded]:
+def nonlinearity(x: Bounded, activation: str, dtype: torch.dtype) -> tuple[Bounded, Bounded]:
     """The activation's function of one variable, and its slope."""
     if activation == "squared_relu":
         rectified = Bounded(x.value.relu(), torch.minimum(x.error, (x.value + x.error).relu()))

@@ -70,11 +70,16 @@ _EXCHANGE_MATMUL: dict[str, Limit] = {
 _ATTENTION: dict[str, Limit] = {
     **_ONE_DTYPE,
     **_NOT_EMPTY,
-    "at most 2048 heads": lambda call: call.first.shape[1] <= 2048,
-    "at most 512 features a head": lambda call: call.first.shape[3] <= 512,
+    "at most 256 heads": lambda call: call.first.shape[2] <= 256,
+    "at most 768 features a head": lambda call: call.first.shape[3] <= 768,
+    "values no wider than keys": lambda call: call.tensors[-1].shape[3] <= call.first.shape[3],
+    "sequences of at most 1M tokens": lambda call: max(map(len, call.tensors)) <= 1 << 20,
+}
+_PACKED_ATTENTION: dict[str, Limit] = {
+    **_ATTENTION,
+    "at most 1M tokens in all": lambda call: call.first.shape[0] * call.first.shape[1] <= 1 << 20,
 }
 _ROTARY: dict[str, Limit] = {
-    **_ONE_DTYPE,
     **_NOT_EMPTY,
     "fewer than 896 features a head": lambda call: call.first.shape[3] < 896,
     "fewer than 1000 samples and heads": lambda call: max(call.first.shape[1:3]) < 1000,
@@ -82,7 +87,7 @@ _ROTARY: dict[str, Limit] = {
 _INTERLEAVED_ROTARY: dict[str, Limit] = {
     **_ROTARY,
     "fewer than 1000 heads in all samples": lambda call: call.first.shape[1] * call.first.shape[2] < 1000,
-    "the same angles for every sample": lambda call: call.tensors[1].shape[1] == 1,
+    "the same angles for every sample": lambda call: call.angle_samples == 1,
 }
 _QUANTIZER = Operator((A5,), _HALVES, _NOT_EMPTY)
 
@@ -93,6 +98,7 @@ OPERATORS: Mapping[str, Operator] = {
     "npu_swiglu": Operator((A2, A3, A5), _FLOATS, _SWIGLU),
     "npu_swiglu_backward": Operator((A2, A3, A5), _FLOATS, _SWIGLU),
     "npu_fusion_attention": Operator((A2, A3, A5), _FLOATS, _ATTENTION),
+    "npu_fusion_attention (packed)": Operator((A2, A3, A5), _FLOATS, _PACKED_ATTENTION, "npu_fusion_attention"),
     "npu_rotary_mul": Operator((A2, A3, A5), _FLOATS, _ROTARY),
     "npu_rotary_mul (interleaved)": Operator((A2, A3, A5), _FLOATS, _INTERLEAVED_ROTARY, attribute="npu_rotary_mul"),
     "npu_grouped_matmul": Operator((A2, A3, A5), _FLOATS, {**_ONE_DTYPE, **_GROUPED}),
@@ -120,7 +126,8 @@ OPERATORS: Mapping[str, Operator] = {
 def objection(name: str, *tensors: Tensor, **sizes: int) -> str | None:
     """Why the operator cannot take these main operands, or None if it can. Reads shapes only, never values.
 
-    `sizes` are `groups` for the grouped operators, `ranks` for those fused with a collective, and `top_k`.
+    `sizes` are `groups` for the grouped operators, `ranks` for those fused with a collective, `top_k`, and
+    `angle_samples` for rotary positions.
     """
     operator, chip = OPERATORS[name], chip_of(tensors[0].device)
     if chip not in operator.chips:

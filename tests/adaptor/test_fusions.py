@@ -1,8 +1,7 @@
-"""The flags of attention and the small fusions, in whole models. Like a contract, each test runs on any device."""
+"""What the flags of attention and the small fusions refuse or announce when a layer is built, on any device."""
 
 import logging
 import os
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,87 +10,10 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.spec_utils import build_module
 
-from conformance.compare import assert_identical
-from conformance.training import Job, Layout, Model, Run, compare_with_stock, enable, transformer_config, use_layout
-from mindspeed_npu.backends import kernel_usage
-from mindspeed_npu.megatron.attention import flash as attention
+from conformance.training import Layout, Model, Run, enable, transformer_config, use_layout
 from mindspeed_npu.megatron.attention import fusions
 
 FLASH, SWIGLU, ROTARY = ({name: True} for name in ("use_flash_attn", "use_fused_swiglu", "use_fused_rotary_pos_emb"))
-KERNELS = {
-    "use_flash_attn": {"attention.attend"},
-    "use_fused_swiglu": {"experts.activate", "experts.activate_backward"},
-    "use_fused_rotary_pos_emb": {"attention.rotate"},
-}
-GROUPED = Model(config={"num_query_groups": 2})
-RUNS = {
-    "flash-tp": Run(Layout(tp=2, sequence_parallel=False), GROUPED, FLASH),
-    "swiglu-biases": Run(Layout(tp=2), Model(bias=True, config={"bias_activation_fusion": True}), SWIGLU),
-    # So few tokens that some experts get none.
-    "swiglu-experts": Run(
-        Layout(ep=2),
-        Model(experts=16, sequence=4, layers=1, config={"moe_shared_expert_intermediate_size": 32}),
-        SWIGLU,
-    ),
-    "rotary": Run(model=GROUPED, options=ROTARY),
-    "rotary-in-part": Run(
-        model=Model(config={"rotary_interleaved": True}, gpt={"rotary_percent": 0.5}), options=ROTARY
-    ),
-}
-
-
-def train(subject, run):
-    before = kernel_usage()
-    compare_with_stock(subject, run, steps=1)
-    return {(use.kernel, use.backend) for use in kernel_usage() - before}
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
-def test_each_trains_as_stock_does_and_really_runs(subject, ranks, run):
-    (option,) = run.options
-    for used in ranks.run(train, run):
-        assert {kernel for kernel, _ in used} == KERNELS[option]
-        assert subject.device.type != "npu" or {backend for _, backend in used} == {"ascend"}
-
-
-def gradients(subject, run):
-    job = Job(subject, run)
-    job.forward_backward(0)
-    return job.gradients()
-
-
-def recompute(subject):
-    run = Run(Layout(tp=2), replace(GROUPED, dropout=0.2), FLASH | SWIGLU | ROTARY)
-    expected = gradients(subject, run)
-    full = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    for config, options in (
-        ({"recompute_granularity": "selective"}, {}),
-        (full, {}),
-        ({}, {"recompute_activation_function": True, "compress_activation": "0", "npu_deterministic": True}),
-    ):
-        model = replace(run.model, config={**run.model.config, **config})
-        actual = gradients(subject, replace(run, model=model, options=run.options | options))
-        assert_identical(f"gradients under {config or options}", actual, expected)
-
-
-@pytest.mark.ranks(2)
-def test_a_recompute_draws_the_same_dropout_and_changes_no_bit(ranks):
-    ranks.run(recompute)
-
-
-def keep_options(subject):
-    _fused, stock = Job(subject, Run(options=FLASH | SWIGLU | ROTARY)), Job(subject, Run())
-    enable(subject, **FLASH, **SWIGLU, **ROTARY)
-    before = kernel_usage()
-    stock.forward_backward(0)
-    enable(subject)
-    assert not kernel_usage() - before
-
-
-@pytest.mark.ranks(1)
-def test_a_model_built_without_them_stays_stock(ranks):
-    ranks.run(keep_options)
 
 
 def build_layer(subject, options, spec=gpt_layer_specs.get_gpt_layer_local_spec, **fields):
@@ -105,33 +27,48 @@ def build_layer(subject, options, spec=gpt_layer_specs.get_gpt_layer_local_spec,
         enable(subject)
 
 
+def foreign_spec():
+    spec = gpt_layer_specs.get_gpt_layer_local_spec()
+    spec.submodules.self_attention.submodules.core_attention = type("Foreign", (torch.nn.Identity,), {})
+    return spec
+
+
 def refuse_other_formulas(subject):
     for name, value in {
-        "context_parallel_size": 2,
         "softmax_type": "learnable",
-        "multi_latent_attention": True,
         "qk_clip": True,
         "log_max_attention_logit": True,
-        "window_size": (-1, 0),
     }.items():
         with pytest.raises(ValueError, match=f"--use-flash-attn.*{name}"):
             build_layer(subject, FLASH, **{name: value})
+    with pytest.raises(ValueError, match="--window-size"):
+        build_layer(subject, {}, window_size=(-2, 0))
+    with pytest.raises(ValueError, match=r"--use-fused-rotary-pos-emb.*--mrope-section"):
+        build_layer(subject, ROTARY, mrope_section=[2, 1, 1], rotary_interleaved=True)
+    for name in ("sliding_window", "interleave_sliding_window"):
+        with pytest.raises(ValueError, match=f"^{name}.*Foreign"):
+            build_layer(subject, {name: 4}, foreign_spec)
 
 
 @pytest.mark.ranks(1)
-def test_flash_attention_refuses_a_model_with_another_formula(ranks):
+def test_a_model_that_the_flags_cannot_serve_is_refused(ranks):
     ranks.run(refuse_other_formulas)
 
 
 def find_nothing_to_do(subject):
     fusions._warn_no_swiglu.cache_clear()
     with mock.patch.object(logging.getLogger("mindspeed_npu"), "warning") as warning:
-        for fields in ({"gated_linear_unit": False}, {"glu_linear_offset": 1.0}, {"activation_func_clamp_value": 7.0}):
+        for fields in (
+            {"gated_linear_unit": False},
+            {"activation_func": torch.relu},
+            {"glu_linear_offset": 1.0},
+            {"activation_func_clamp_value": 7.0},
+        ):
             assert not build_layer(subject, SWIGLU, **fields).mlp.fuses_swiglu
-        attention.adapt(torch.nn.Bilinear(1, 1, 1))
+        build_layer(subject, FLASH, foreign_spec)
     swiglu, foreign = (call.args[0] % call.args[1:] for call in warning.mock_calls)
     assert "--use-fused-swiglu" in swiglu
-    assert "Bilinear" in foreign
+    assert "Foreign" in foreign
 
 
 @pytest.mark.ranks(1)

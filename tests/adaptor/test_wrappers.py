@@ -53,6 +53,7 @@ RETURNING = [
     (failed_reads.restoring_weights, [PLAIN, {"key": None}], None),
     (fusions.fusing_swiglu, [PLAIN], None),
     (fusions.marking_rotary, [PLAIN], None),
+    (fusions.keeping_mark, [PLAIN, print], None),
     (fusions.fusing_rotary, [X, "angles", CONFIG], None),
     (observed._announcing_step, [PLAIN], None),
     (observed._announcing_replicas, [PLAIN], None),

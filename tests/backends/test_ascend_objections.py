@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from mindspeed_npu.backends import ascend_operators, dispatch
+from mindspeed_npu.backends.attention import Sight
 from mindspeed_npu.backends.experts import Exchange
 from mindspeed_npu.backends.fp8 import Quantized, Scheme
 from mindspeed_npu.backends.fp8_matmul import Operand
@@ -115,8 +116,18 @@ KERNELS = [
         | dict.fromkeys(("exp_avg", "exp_avg_sq"), (f32(3), f64(3)))
         | {"step": (step(1 - 2**-24), step(beta1=1 - 2**-26), step(beta2=1 - 2**-26))},
     ),
-    ("attention.attend", "a2", "npu_fusion_attention", dict.fromkeys(("query", "key", "value"), HEADS)),
-    ("attention.rotate", "a2", "npu_rotary_mul", dict.fromkeys(("x", "cos", "sin"), HEADS) | {"pairs": (False, True)}),
+    (
+        "attention.attend",
+        "a2",
+        "npu_fusion_attention",
+        {"query": HEADS, "key": HEADS, "value": (*HEADS, t(3, 2, 4, 9)), "sight": (Sight(),)},
+    ),
+    (
+        "attention.rotate",
+        "a2",
+        "npu_rotary_mul",
+        {"x": (HEADS[0], f64(3, 2, 4, 8)), "angles": (f32(3, 2, 1, 4),), "pairs": (False, True), "scale": (1,)},
+    ),
     (
         "codec.encode",
         "a2",

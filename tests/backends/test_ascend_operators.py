@@ -19,7 +19,7 @@ FLOATS = HALVES | {torch.float32}
 ANY = FLOATS | {torch.float64, torch.uint8}
 # A call within the limits of all operators.
 USUAL = {"a": (4096, 256), "b": (8, 256, 64), "ranks": 8, "groups": 8, "top_k": 2}
-BY_HEAD = {"a": (3, 4, 5, 6), "b": (3, 1, 4, 6)}
+BY_HEAD = {"a": (3, 4, 5, 6), "b": (3, 1, 4, 6), "angle_samples": 1}
 
 
 def axes(*counts):
@@ -64,20 +64,25 @@ EXCHANGE = (
         *each("top_k", 1, 9),
     ],
 )
-ATTENTION = (each("a", (1, 2048, 9000, 512)), each("a", (1, 2049, 1, 1), (1, 1, 1, 513), (1, 1, 0, 1)))
+ATTENTION = (
+    each("a", (1 << 20, 1, 256, 768)),
+    each("a", (1, 1, 257, 6), (1, 1, 1, 769), (1, 1, 1, 5), (0, 1, 1, 6), ((1 << 20) + 1, 1, 1, 6)),
+)
+MANY_TOKENS = each("a", (1 << 19, 3, 1, 6))
 ROTARY = (
     each("a", (2000, 999, 1, 895), (1, 1, 999, 1)),
     each("a", (1, 1, 1, 896), (1, 1000, 1, 1), (1, 1, 1000, 1), (0, 1, 1, 1)),
 )
-MANY_HEADS = [{"a": (1, 40, 25, 2)}, {"b": (1, 2, 1, 2)}]
+MANY_HEADS = [{"a": (1, 40, 25, 2)}, {"angle_samples": 2}]
 ALL, OLDER = "a2 a3 950", "a2 a3"
 # Operators, then their chips, their dtypes and their other limits.
 DOCUMENTED = {
     ("npu_rms_norm", "npu_rms_norm_backward"): (ALL, FLOATS, [NORM]),
     ("npu_swiglu", "npu_swiglu_backward", "npu_apply_adam_w"): (ALL, FLOATS, [EMPTY, ELEMENTWISE]),
-    ("npu_fusion_attention",): (ALL, FLOATS, [ONE_DTYPE, ATTENTION]),
-    ("npu_rotary_mul",): (ALL, FLOATS, [ONE_DTYPE, ROTARY, (MANY_HEADS, [])]),
-    ("npu_rotary_mul (interleaved)",): (ALL, FLOATS, [ONE_DTYPE, ROTARY, (each("a", (1, 37, 27, 2)), MANY_HEADS)]),
+    ("npu_fusion_attention",): (ALL, FLOATS, [ONE_DTYPE, ATTENTION, (MANY_TOKENS, [])]),
+    ("npu_fusion_attention (packed)",): (ALL, FLOATS, [ONE_DTYPE, ATTENTION, ([], MANY_TOKENS)]),
+    ("npu_rotary_mul",): (ALL, FLOATS, [ROTARY, (MANY_HEADS, [])]),
+    ("npu_rotary_mul (interleaved)",): (ALL, FLOATS, [ROTARY, (each("a", (1, 37, 27, 2)), MANY_HEADS)]),
     ("npu_grouped_matmul",): (ALL, FLOATS, [ONE_DTYPE, GROUPED, TRANSPOSED]),
     ("npu_grouped_matmul_add_",): (ALL, HALVES, [ONE_DTYPE, GROUPED]),
     ("npu_hans_encode", "npu_hans_decode"): (OLDER, FLOATS, [HANS]),

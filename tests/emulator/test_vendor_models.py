@@ -44,7 +44,11 @@ def mixed(tokens, probs):
             [(3, 4, 5), (4, 5)],
         ),
         (lambda x: npu.npu_swiglu(x, 0), lambda x: functional.silu(x[:2]) * x[2:], [(4, 3)]),
-        (lambda *each: npu.npu_rotary_mul(*each), rotated, [(2, 3, 2, 8), (1, 3, 1, 8), (1, 3, 1, 8)]),
+        (
+            lambda x, a, b: npu.npu_rotary_mul(x, a.cos(), b.sin()),
+            lambda x, a, b: rotated(x, a.cos(), b.sin()),
+            [(2, 3, 2, 8), (1, 3, 1, 8), (1, 3, 1, 8)],
+        ),
         (
             mixed,
             lambda tokens, probs: tokens * (probs * torch.tensor([[4, 0], [1, 2], [5, 3]])).sum(1, keepdim=True),

@@ -120,7 +120,7 @@ def assert_features_ran(subject, ours, stock):
     fused = {"attention.attend", "attention.rotate", "experts.matmul", "experts.activate", "norm.forward"}
     assert {*fused, "codec.encode", "codec.decode", "masters.merge"} <= set(backends)
     assert not [kernel for kernel in stock["kernels"] if kernel.split()[0] in fused]
-    layers = {"FlashAttention", "GroupedExperts", "LayerNormColumnParallelLinear", "FusedRMSNorm"}
+    layers = {"GroupedExperts", "LayerNormColumnParallelLinear", "FusedRMSNorm"}
     assert layers <= set(ours["modules"]) - set(stock["modules"])
     raw, stored = ours["activation_bytes"]
     assert 0 < stored < raw

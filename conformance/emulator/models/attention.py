@@ -1,6 +1,8 @@
 """Fused attention, which torch_npu also uses for `scaled_dot_product_attention`."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,42 +14,89 @@ from conformance.emulator.registry import models
 
 _limits = Limits("npu_fusion_attention")
 _UNLIMITED = 2**31 - 1
-# The order of batch, heads, sequence and head width in each layout, once H is split into heads and width.
-_AXES = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3)}
+_COMPRESSED = (2048, 2048)
+# The order of batch, heads, sequence and head width in each layout, once H is split into heads and width, and TND has
+# a batch axis in front.
+_AXES = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3), "TND": (0, 2, 1, 3)}
 _FORWARD_ARGUMENTS = (
     *("pse", "padding_mask", "atten_mask", "scale", "keep_prob", "pre_tockens", "next_tockens", "inner_precise"),
     *("prefix", "actual_seq_qlen", "actual_seq_kvlen", "sparse_mode", "gen_mask_parallel", "sync", "softmax_layout"),
     *("sink", "dropout_mask", "seed", "offset"),
 )
-_UNMODELLED = ("pse", "padding_mask", "prefix", "actual_seq_qlen", "actual_seq_kvlen", "sink", "dropout_mask")
+_UNMODELLED = ("pse", "padding_mask", "prefix", "sink", "dropout_mask")
 
 
 @dataclass
-class _Attention:
-    """One call, in fp32 and as [batch, heads, sequence, width], with keys and values repeated for their groups."""
+class _Call:
+    """In fp32 and as [batch, heads, sequence, width], with keys and values repeated for their groups."""
 
     q: Tensor
     k: Tensor
     v: Tensor
-    scores: Tensor
+    key_heads: int
+    layout: str
+    # The queries and the keys of each sequence. Only TND has several.
+    spans: list[tuple[slice, slice]]
+    options: dict[str, Any]
+
+    def scores(self, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
+        for rows, columns in self.spans:
+            scores = self.q[:, :, rows] @ self.k[:, :, columns].mT * scale
+            hidden = _hidden(scores.shape, self.options)
+            _limits.require(self.layout != "TND" or not hidden.all(-1).any(), "in TND every query must see a key")
+            yield rows, columns, scores.masked_fill(hidden, torch.finfo(torch.float32).min)
+
+    def stored(self, statistic: Tensor) -> Tensor:
+        """[batch, heads, sequence, 1] as returned. In TND each sequence's rows lie head by head, whatever the shape."""
+        if self.layout != "TND":
+            return statistic
+        if self.options.get("softmax_layout") == "TND":
+            return statistic[0].transpose(0, 1)
+        return torch.cat([statistic[:, :, rows].flatten() for rows, _ in self.spans]).view(-1, self.q.shape[1], 1)
+
+    def loaded(self, name: str) -> Tensor:
+        """The reverse of `stored`. Each value comes repeated eight times."""
+        statistic, (batch, heads, queries, _) = self.options[name], self.q.shape
+        _limits.dtype(name, statistic, (torch.float32,))
+        _limits.shape(name, statistic, (queries, heads, 8) if self.layout == "TND" else (batch, heads, queries, 8))
+        if self.layout != "TND":
+            return torch.as_tensor(statistic[..., :1])
+        if self.options.get("softmax_layout") == "TND":
+            return torch.as_tensor(statistic[..., :1].transpose(0, 1)[None])
+        return torch.cat([statistic[rows, :, 0].reshape(1, heads, -1, 1) for rows, _ in self.spans], dim=2)
 
 
 def _by_head(x: Tensor, layout: str, width: int) -> Tensor:
-    return (x.unflatten(-1, (-1, width)) if layout.endswith("H") else x).permute(_AXES[layout]).float()
+    _limits.axes("each operand", x, len(layout), len(layout))
+    x = x.unflatten(-1, (-1, width)) if layout.endswith("H") else x[None] if layout == "TND" else x
+    return x.permute(_AXES[layout]).float()
 
 
 def _in_layout(x: Tensor, layout: str) -> Tensor:
     x = x.permute([_AXES[layout].index(axis) for axis in range(4)])
-    return x.flatten(-2) if layout.endswith("H") else x
+    return x.flatten(-2) if layout.endswith("H") else x[0] if layout == "TND" else x
 
 
-def _hidden(queries: int, keys: int, options: dict[str, Any]) -> Tensor:
-    """True where a query may not see a key."""
+def _check_mask(q: Tensor, k: Tensor, layout: str, options: dict[str, Any]) -> None:
     mask, mode = options.get("atten_mask"), options.get("sparse_mode", 0)
     if mask is None:
-        return torch.tensor(False)
+        return
     _limits.dtype("atten_mask", mask, (torch.bool, torch.uint8))
-    _limits.unmodelled(**{f"sparse_mode {mode}": mode > 4})
+    _limits.unmodelled(**{f"sparse_mode {mode}": mode > 4, "TND and a whole mask": layout == "TND" and mode < 2})
+    if mode >= 2:
+        _limits.shape(f"atten_mask in sparse_mode {mode}", mask, _COMPRESSED)
+        future = torch.ones(_COMPRESSED, dtype=torch.bool).triu_(1)
+        _limits.require(torch.equal(mask.bool(), future), "the compressed mask must be true above the diagonal only")
+    else:
+        fits = mask.shape[:-2] in ((), (1, 1), (len(q), 1), q.shape[:2]) and mask.shape[-2:] == (q.shape[2], k.shape[2])
+        _limits.require(fits, f"atten_mask must be SS, 11SS, B1SS or BNSS, not {tuple(mask.shape)}")
+
+
+def _hidden(shape: torch.Size, options: dict[str, Any]) -> Tensor:
+    """True where a query may not see a key. Without a mask, the mode counts for nothing."""
+    mask, mode, (queries, keys) = options.get("atten_mask"), options.get("sparse_mode", 0), shape[-2:]
+    if mask is None:
+        return torch.zeros(1, keys, dtype=torch.bool)
     if mode == 1:
         return torch.as_tensor(mask != 0)
     # Modes 3 and 4 align the last query with the last key, and the others the first with the first.
@@ -58,9 +107,15 @@ def _hidden(queries: int, keys: int, options: dict[str, Any]) -> Tensor:
     return outside if mode == 4 else torch.as_tensor(outside | (mask != 0))
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, scale: float, options: dict[str, Any]
-) -> _Attention:
+def _runs(name: str, ends: Sequence[int] | None, tokens: int) -> list[slice]:
+    runs = [slice(*pair) for pair in pairwise([0, *(ends or ())])]
+    _limits.require(1 <= len(runs) <= 1024, f"{name} must hold 1 to 1024 lengths")
+    rises = all(run.start <= run.stop for run in runs) and runs[-1].stop == tokens
+    _limits.require(rises, f"{name} must be cumulative lengths that end at the {tokens} tokens")
+    return runs
+
+
+def _read(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, options: dict[str, Any]) -> _Call:
     _limits.unmodelled(**{name: options.get(name) for name in _UNMODELLED}, input_layout=layout not in _AXES)
     _limits.dtype("query", query, FLOATS)
     _limits.dtype("key", key, (query.dtype,))
@@ -69,9 +124,18 @@ def _attend(
     q, k = _by_head(query, layout, width), _by_head(key, layout, width)
     v = _by_head(value, layout, value.shape[-1] // k.shape[1])
     _limits.require(q.shape[1] == heads and heads % k.shape[1] == 0, "head_num must be a multiple of the key's heads")
-    k, v = (each.repeat_interleave(heads // each.shape[1], 1) for each in (k, v))
-    scores = (q @ k.mT * scale).masked_fill(_hidden(q.shape[2], k.shape[2], options), torch.finfo(torch.float32).min)
-    return _Attention(q, k, v, scores)
+    _limits.require(v.shape[3] <= k.shape[3] == q.shape[3] <= 768, "head widths must be Dv <= Dk = Dq <= 768")
+    _check_mask(q, k, layout, options)
+    spans = [(slice(None), slice(None))]
+    if layout == "TND":
+        rows = _runs("actual_seq_qlen", options.get("actual_seq_qlen"), len(query))
+        columns = _runs("actual_seq_kvlen", options.get("actual_seq_kvlen"), len(key))
+        _limits.require(len(rows) == len(columns), "queries and keys must have as many sequences")
+        spans = [(own, seen) for own, seen in zip(rows, columns, strict=True) if own.stop > own.start]
+    else:
+        _limits.unmodelled(**{f"{name} outside TND": options.get(name) for name in _FORWARD_ARGUMENTS[9:11]})
+    repeated_k, repeated_v = (each.repeat_interleave(heads // each.shape[1], 1) for each in (k, v))
+    return _Call(q, repeated_k, repeated_v, k.shape[1], layout, spans, options)
 
 
 def _dropout(shape: torch.Size, keep_prob: float, generator: torch.Generator | None) -> Tensor | float:
@@ -83,13 +147,17 @@ def _dropout(shape: torch.Size, keep_prob: float, generator: torch.Generator | N
 def _forward(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, *rest: Any) -> tuple[Any, ...]:
     options, layout = dict(zip(_FORWARD_ARGUMENTS, rest, strict=False)), layout.upper()
     _limits.unmodelled(seed=options.get("seed"), offset=options.get("offset"))
-    call = _attend(query, key, value, heads, layout, options.get("scale", 1.0), options)
-    largest = call.scores.amax(-1, keepdim=True)
-    exponentials = (call.scores - largest).exp()
-    total = exponentials.sum(-1, keepdim=True)
-    weights = exponentials / total * _dropout(call.scores.shape, options.get("keep_prob", 1.0), None)
+    call, parts = _read(query, key, value, heads, layout, options), []
+    for _, columns, scores in call.scores(options.get("scale", 1.0)):
+        largest = scores.amax(-1, keepdim=True)
+        exponentials = (scores - largest).exp()
+        total = exponentials.sum(-1, keepdim=True)
+        weights = exponentials / total * _dropout(scores.shape, options.get("keep_prob", 1.0), None)
+        parts.append((weights @ call.v[:, :, columns], largest, total))
+    output, largest, total = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))
+    largest, total = call.stored(largest), call.stored(total)
     # The two statistics are repeated eight times along their last axis.
-    return _in_layout(weights @ call.v, layout), lambda to: to.copy_(largest), lambda to: to.copy_(total), None
+    return _in_layout(output, layout), lambda to: to.copy_(largest), lambda to: to.copy_(total), None
 
 
 def _keep(target: Tensor) -> None:
@@ -111,17 +179,21 @@ def fusion_attention_grad(
     query: Tensor, key: Tensor, value: Tensor, dy: Tensor, heads: int, layout: str, **options: Any
 ) -> tuple[Tensor | None, ...]:
     scale, keep_prob, layout = options.get("scale_value", 1.0), options.get("keep_prob", 1.0), layout.upper()
-    call = _attend(query, key, value, heads, layout, scale, options)
+    call = _read(query, key, value, heads, layout, options)
     generator = torch.Generator()
     if keep_prob < 1:
         generator.manual_seed(host_seed(int(options.get("seed", 0)), int(options.get("offset", 0))))
-    dropout = _dropout(call.scores.shape, keep_prob, generator)
-    # From the statistics that were passed, which ring attention takes over more keys than these.
-    weights = (call.scores - options["softmax_max"][..., :1]).exp() / options["softmax_sum"][..., :1]
+    # From the statistics and the output that were passed, which ring attention takes over more keys than these.
+    largest, total = call.loaded("softmax_max"), call.loaded("softmax_sum")
     grad, output = (_by_head(each, layout, call.v.shape[-1]) for each in (dy, options["attention_in"]))
-    grad_scores = weights * (grad @ call.v.mT * dropout - (grad * output).sum(-1, keepdim=True)) * scale
-    key_heads = key.numel() // call.k[:, 0].numel()
-    grad_key, grad_value = (
-        each.unflatten(1, (key_heads, -1)).sum(2) for each in (grad_scores.mT @ call.q, (weights * dropout).mT @ grad)
-    )
-    return *(_in_layout(each, layout) for each in (grad_scores @ call.k, grad_key, grad_value)), None, None
+    shift = (grad * output).sum(-1, keepdim=True)
+    dq, dk, dv = (torch.zeros_like(each) for each in (call.q, call.k, call.v))
+    for rows, columns, scores in call.scores(scale):
+        dropout = _dropout(scores.shape, keep_prob, generator)
+        weights = (scores - largest[:, :, rows]).exp() / total[:, :, rows]
+        grad_scores = weights * (grad[:, :, rows] @ call.v[:, :, columns].mT * dropout - shift[:, :, rows]) * scale
+        dq[:, :, rows] = grad_scores @ call.k[:, :, columns]
+        dk[:, :, columns] = grad_scores.mT @ call.q[:, :, rows]
+        dv[:, :, columns] = (weights * dropout).mT @ grad[:, :, rows]
+    dk, dv = (each.unflatten(1, (call.key_heads, -1)).sum(2) for each in (dk, dv))
+    return *(_in_layout(each, layout) for each in (dq, dk, dv)), None, None

@@ -74,7 +74,9 @@ def _quarter_turn(x: Tensor, mode: str) -> Tensor:
 
 @models("npu_rotary_mul")
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half", rotate: Tensor | None = None) -> Tensor:
-    Limits("npu_rotary_mul").unmodelled(rotate=rotate)
+    limits = Limits("npu_rotary_mul")
+    limits.unmodelled(rotate=rotate)
+    limits.require(not ((cos.abs() > 1).any() or (sin.abs() > 1).any()), "r1 and r2 must lie within [-1, 1]")
     x = x.float()
     return x * cos + _quarter_turn(x, mode) * sin
 

@@ -1,27 +1,57 @@
-"""Flash attention and the small fusions in Megatron's attention and MLP."""
+"""Flash attention, packed sequences, sliding windows and the small fusions, in Megatron's attention and MLP."""
 
+import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from mindspeed_npu.megatron.attention import flash, fusions
-from mindspeed_npu.megatron.flags import refuse
-from mindspeed_npu.megatron.flags.attention import AttentionFlags
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+
+from mindspeed_npu.megatron.attention import core, fusions
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags import refuse, spell
+from mindspeed_npu.megatron.flags.attention import AttentionFlags, window_of
 from mindspeed_npu.megatron.patches import Patch, active, wrap
 
 Function = Callable[..., Any]
 
-_ATTENTION = "megatron.core.transformer.attention"
+_ATTENTION = "megatron.core.transformer.attention:Attention"
+_LATENT_ATTENTION = "megatron.core.transformer.multi_latent_attention:MultiLatentAttention"
+_CORE = "megatron.core.transformer.dot_product_attention:DotProductAttention"
 _MLP = "megatron.core.transformer.mlp:MLP"
 
 
 def patches() -> list[Patch]:
     return [
-        wrap(f"{_ATTENTION}:Attention", "__init__", building_attention, "selects flash attention and fused rotary"),
-        wrap(f"{_ATTENTION}:Attention", "forward", fusions.marking_rotary, "the rotary function sees no module"),
-        wrap(_ATTENTION, "apply_rotary_pos_emb", fusions.fusing_rotary, "Megatron fuses it only in TransformerEngine"),
+        wrap(_CORE, "__init__", core.building, "selects flash attention and the window, and takes MLA's head widths"),
+        wrap(_CORE, "forward", core.attending, "flash attention, and masks for packed sequences and windows"),
+        wrap(_ATTENTION, "__init__", building_attention, "checks the core attention, and selects fused rotary"),
+        *(
+            wrap(owner, "forward", fusions.marking_rotary, "the rotary function sees no module")
+            for owner in (_ATTENTION, _LATENT_ATTENTION)
+        ),
+        wrap(
+            "megatron.core.tensor_parallel.random:CheckpointWithoutOutput",
+            "checkpoint",
+            fusions.keeping_mark,
+            "MLA reruns its rotary positions outside its forward",
+        ),
+        wrap(
+            "megatron.core.models.common.embeddings.rope_utils",
+            "_apply_rotary_pos_emb_bshd",
+            fusions.fusing_rotary,
+            "Megatron fuses it only in TransformerEngine",
+        ),
         wrap(_MLP, "__init__", building_mlp, "selects the fused SwiGLU"),
         wrap(_MLP, "forward", fusions.fusing_swiglu, "Megatron fuses it only through torch.compile"),
     ]
+
+
+def adapt_layer(layer: Any, options: Options) -> None:
+    """Megatron 0.12 numbers an attention within its pipeline stage, and only the layer within the model."""
+    core_attention = getattr(layer.self_attention, "core_attention", None)
+    if hasattr(core_attention, "window"):
+        layer.self_attention.core_attention.window = window_of(options, layer.config, layer.layer_number)
 
 
 def building_attention(init: Function) -> Function:
@@ -29,9 +59,16 @@ def building_attention(init: Function) -> Function:
         options = active.options()
         refuse(AttentionFlags.model_problems(options, config))
         init(attention, config, *args, **kwargs)
-        if options.use_flash_attn:
-            flash.adapt(attention.core_attention)
         attention.fuses_rotary = options.use_fused_rotary_pos_emb
+        if not isinstance(attention.core_attention, DotProductAttention):
+            foreign = type(attention.core_attention).__name__
+            refuse(
+                f"{spell(name)} needs Megatron's DotProductAttention, and the spec has {foreign}"
+                for name in ("sliding_window", "interleave_sliding_window")
+                if getattr(options, name)
+            )
+            if options.use_flash_attn:
+                _warn_foreign(foreign)
 
     return build
 
@@ -42,3 +79,9 @@ def building_mlp(init: Function) -> Function:
         mlp.fuses_swiglu = active.options().use_fused_swiglu and fusions.has_plain_swiglu(mlp.config)
 
     return build
+
+
+@cache
+def _warn_foreign(name: str) -> None:
+    message = "%s leaves the spec's own core attention, %s, as it is"
+    logging.getLogger("mindspeed_npu").warning(message, spell("use_flash_attn"), name)

@@ -3,42 +3,19 @@
 import logging
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_npu.backends import attention as attention_kernels
-from mindspeed_npu.backends import experts as expert_kernels
+from mindspeed_npu.attention import rotate, swiglu
 from mindspeed_npu.megatron.flags import spell
 
 Function = Callable[..., Any]
 
 _fuses_rotary = ContextVar("fuses_rotary", default=False)
-
-
-class _SwiGLU(torch.autograd.Function):
-    """Keeps only its input, [rows, 2F] with the gate first."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        ctx.save_for_backward(rows)
-        return expert_kernels.activate(rows, None, "swiglu")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (rows,) = ctx.saved_tensors
-        return expert_kernels.activate_backward(grad.contiguous(), rows, None, "swiglu")[0]
-
-
-def swiglu(hidden: Tensor) -> Tensor:
-    if hidden.numel() == 0:
-        # An expert without tokens. The kernels take no empty operand.
-        return hidden.chunk(2, dim=-1)[0].clone()
-    activated: Tensor = _SwiGLU.apply(hidden.flatten(0, -2).contiguous())  # type: ignore[no-untyped-call]
-    return activated.unflatten(0, hidden.shape[:-1])  # type: ignore[no-any-return]
 
 
 def has_plain_swiglu(config: Any) -> bool:
@@ -55,67 +32,75 @@ def _warn_no_swiglu() -> None:
     logging.getLogger("mindspeed_npu").warning("%s finds no plain SwiGLU to fuse", spell("use_fused_swiglu"))
 
 
-class _Overlay:
-    """An object with some of its attributes replaced."""
-
-    def __init__(self, base: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _base=base)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._base, name)
-
-
 def fusing_swiglu(forward: Function) -> Function:
-    """Megatron has its gated activations inline in `MLP.forward`, but calls `activation_func` for an ungated one."""
-
     def call(mlp: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(mlp, "fuses_swiglu", False):
-            ungated = dict.fromkeys(("gated_linear_unit", "bias_activation_fusion", "use_te_activation_func"), False)
-            mlp = _Overlay(mlp, activation_func=swiglu, config=_Overlay(mlp.config, **ungated))
-        return forward(mlp, *args, **kwargs)
+        return (_forward_fused if getattr(mlp, "fuses_swiglu", False) else forward)(mlp, *args, **kwargs)
 
     return call
 
 
-class _Rotation(torch.autograd.Function):
-    """The vendor's own backward would keep the input too, for gradients of the angles that nobody needs."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        ctx.interleaved = interleaved
-        return attention_kernels.rotate(x, cos, sin, interleaved)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        cos, sin = ctx.saved_tensors
-        return attention_kernels.rotate(grad, cos, -sin, ctx.interleaved), None, None, None
+def _forward_fused(
+    mlp: Any, hidden_states: Tensor, per_token_scale: Tensor | None = None, **_: object
+) -> tuple[Tensor, Tensor | None]:
+    projected, bias = mlp.linear_fc1(hidden_states)
+    inner = swiglu(projected if bias is None else projected + bias)
+    if per_token_scale is not None:
+        inner = (inner * per_token_scale[..., None]).to(inner.dtype)
+    output, bias = mlp.linear_fc2(inner)
+    if per_token_scale is None or bias is None:
+        return output, bias
+    # An expert's bias is weighted too, so it cannot be left to the layer.
+    return (output + bias * per_token_scale[..., None]).to(output.dtype), None
 
 
 def marking_rotary(forward: Function) -> Function:
     """Tells `fusing_rotary`, which sees no module, how the calling attention was built."""
 
     def call(attention: Any, *args: Any, **kwargs: Any) -> Any:
-        before = _fuses_rotary.set(getattr(attention, "fuses_rotary", False))
-        try:
-            return forward(attention, *args, **kwargs)
-        finally:
-            _fuses_rotary.reset(before)
+        return _marked(getattr(attention, "fuses_rotary", False), forward, attention, *args, **kwargs)
 
     return call
+
+
+def keeping_mark(checkpoint: Function) -> Function:
+    def call(keeper: Any, run_function: Function, *args: Any, **kwargs: Any) -> Any:
+        function = partial(_marked, True, run_function) if _fuses_rotary.get() else run_function
+        return checkpoint(keeper, function, *args, **kwargs)
+
+    return call
+
+
+def _marked(fuses: bool, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    before = _fuses_rotary.set(fuses)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _fuses_rotary.reset(before)
 
 
 def fusing_rotary(apply: Function) -> Function:
-    def call(x: Tensor, freqs: Tensor, config: Any, *args: Any, **kwargs: Any) -> Any:
-        # YaRN's factor takes the tables out of the range that the vendor's operator allows.
-        is_plain = not args and kwargs.get("cu_seqlens") is None and kwargs.get("mscale", 1.0) == 1.0
-        if not (_fuses_rotary.get() and is_plain) or freqs.requires_grad:
-            return apply(x, freqs, config, *args, **kwargs)
-        width = freqs.shape[-1]
-        tables = freqs.cos().to(x.dtype), freqs.sin().to(x.dtype)
-        if width == x.shape[-1]:
-            return _Rotation.apply(x, *tables, config.rotary_interleaved)  # type: ignore[no-untyped-call]
-        rotated = _Rotation.apply(x[..., :width], *tables, config.rotary_interleaved)  # type: ignore[no-untyped-call]
-        return torch.cat([rotated, x[..., width:]], dim=-1)
+    """For the function that all rotary positions end in: packed, split over ranks, scaled, or those of MLA."""
+
+    def call(t: Tensor, freqs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Learned angles need a gradient, which the kernel does not give.
+        fuses = _fuses_rotary.get() and not freqs.requires_grad
+        return (_rotate_fused if fuses else apply)(t, freqs, *args, **kwargs)
 
     return call
+
+
+def _rotate_fused(
+    t: Tensor,
+    freqs: Tensor,
+    rotary_interleaved: bool = False,
+    multi_latent_attention: bool | None = None,
+    mscale: float = 1.0,
+    mla_rotary_interleaved: bool = False,
+) -> Tensor:
+    """`freqs` holds each angle twice. The last argument is Megatron 0.19's name for the fourth."""
+    width = freqs.shape[-1]
+    if multi_latent_attention or mla_rotary_interleaved:
+        # MLA's pairs come as neighbours, and leave half a width apart.
+        t = torch.cat([t[..., 0:width:2], t[..., 1:width:2], t[..., width:]], dim=-1)
+    angles = freqs[..., ::2] if rotary_interleaved else freqs[..., : width // 2]
+    return rotate(t, angles.float(), interleaved=rotary_interleaved, scale=float(mscale))

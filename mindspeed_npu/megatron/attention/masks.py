@@ -1,11 +1,13 @@
-"""Megatron's attention masks, which are true where a query may not see a key."""
+"""Megatron's attention masks, which are true where a query may not see a key, and its packed sequences."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
+
+from mindspeed_npu.attention.checks import holds_integers
 
 
 @dataclass
@@ -37,8 +39,27 @@ def is_plainly_causal(mask: Tensor, length: int, asker: torch.nn.Module) -> bool
     return finding.is_causal
 
 
-def visible_in_window(queries: int, keys: int, window: Sequence[int], device: torch.device) -> Tensor:
-    """[1, 1, queries, keys], true from `window[0]` keys before a query to `window[1]` after it."""
-    positions = torch.arange(keys, dtype=torch.int32, device=device)
-    own = positions[keys - queries :, None]
-    return ((positions >= own - window[0]) & (positions <= own + window[1]))[None, None]
+def documents_in(attention_mask: Tensor | None) -> Tensor | None:
+    """The mask, if it is no mask but the number of each token's document: integers [batch, whole sequence]."""
+    is_numbers = attention_mask is not None and attention_mask.dim() == 2 and holds_integers(attention_mask)
+    return attention_mask if is_numbers else None
+
+
+def documents_of_packing(packing: Any, tokens: int) -> Tensor:
+    """Document numbers [1, tokens] for Megatron's `PackedSeqParams`. Reading its lengths waits for the device.
+
+    Padding counts as part of its sequence. It comes last, so no real token sees it.
+    """
+    if packing.qkv_format != "thd":
+        raise ValueError(f"packed_seq_params must have the format thd, not {packing.qkv_format}")
+    of_queries, of_keys = (_boundaries(packing, side) for side in ("q", "kv"))
+    starts = of_queries.cpu().long()
+    is_shared = of_keys is of_queries or torch.equal(of_keys.cpu().long(), starts)
+    if not is_shared or starts[0] != 0 or starts[-1] != tokens or (starts.diff() < 0).any():
+        raise ValueError(f"packed_seq_params needs equal cu_seqlens_q and cu_seqlens_kv that rise from 0 to {tokens}")
+    return torch.repeat_interleave(starts.diff())[None]
+
+
+def _boundaries(packing: Any, side: str) -> Tensor:
+    padded: Tensor | None = getattr(packing, f"cu_seqlens_{side}_padded")
+    return getattr(packing, f"cu_seqlens_{side}") if padded is None else padded

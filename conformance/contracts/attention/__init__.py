@@ -1,0 +1,1 @@
+"""Contracts of attention, rotary positions and the fused SwiGLU."""
