@@ -60,6 +60,9 @@ class PipelineFlags(FlagGroup):
     def configure(options: "Options", config: Any) -> None:
         if stages := options.stages():
             config.layers_by_stage = stages
+        # Megatron refuses virtual stages at PP 2 without this, and MindSpeed-LLM does not. It only orders the sends.
+        if getattr(config, "num_layers_per_virtual_pipeline_stage", None) and config.pipeline_model_parallel_size == 2:
+            config.overlap_p2p_comm = True
 
     @staticmethod
     def model_problems(options: "Options", config: Any) -> Iterator[str]:
@@ -74,8 +77,7 @@ class PipelineFlags(FlagGroup):
             if getattr(config, "overlap_moe_expert_parallel_comm", False):
                 yield f"{spell('noop_layers')} cannot be combined with {spell('overlap_moe_expert_parallel_comm')}"
         if stages := options.stages():
-            flag = spell("num_layer_list" if options.num_layer_list else "pipeline_num_transformer_layers")
-            yield from (f"{flag} {problem}" for problem in _stage_problems(stages, config))
+            yield from stage_problems(stages, config)
 
     @staticmethod
     def run_problems(options: "Options", args: Any) -> Iterator[str]:
@@ -83,7 +85,12 @@ class PipelineFlags(FlagGroup):
             yield f"{spell('use_legacy_models')} has neither no-op layers nor uneven stages"
 
 
-def _stage_problems(stages: Stages, config: Any) -> Iterator[str]:
+def stage_problems(stages: Stages, config: Any) -> Iterator[str]:
+    flag = spell("pipeline_num_transformer_layers" if len(stages[0]) > 1 else "num_layer_list")
+    return (f"{flag} {problem}" for problem in _misfits(stages, config))
+
+
+def _misfits(stages: Stages, config: Any) -> Iterator[str]:
     size = config.pipeline_model_parallel_size
     chunks = getattr(config, "virtual_pipeline_model_parallel_size", None) or 1
     if len(stages) != size:
@@ -92,8 +99,12 @@ def _stage_problems(stages: Stages, config: Any) -> Iterator[str]:
         yield f"gives a stage {others[0]} virtual chunks, but the pipeline has {chunks}"
     if (total := sum(map(sum, stages))) != config.num_layers:
         yield f"places {total} layers, but {spell('num_layers')} is {config.num_layers}"
-    if not stages[-1][-1]:
-        yield "leaves the last chunk, which has the final norm, without a layer"
+    if getattr(config, "mtp_num_layers", None) and not stages[-1][-1]:
+        yield f"leaves the last chunk without a layer, which {spell('mtp_num_layers')} needs there"
+    if getattr(config, "recompute_granularity", None) == "full" and config.recompute_method == "uniform":
+        together = config.recompute_num_layers or 1
+        if odd := [count for stage in stages for count in stage if count % together]:
+            yield f"has a chunk of {odd[0]} layers, which {spell('recompute_num_layers')}, {together}, does not divide"
     for name, flag in _OTHER_PLACEMENTS.items():
         if getattr(config, name, None):
             yield f"cannot be combined with {flag}"

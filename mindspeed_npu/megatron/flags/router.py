@@ -102,15 +102,16 @@ def unread(options: "Options", config: Any) -> list[str]:
     is_sigmoid = config.moe_router_score_function == "sigmoid"
     is_biased = kind == SOFTMAX_TOPK or (is_sigmoid and kind not in OWN_TYPES)
     is_unscaled = kind == PAI or ("norm_topk_prob" in read and kind != SOFTMAX_TOPK)
-    megatrons = {
+    others = {
         "moe_router_enable_expert_bias": config.moe_router_enable_expert_bias and not is_biased,
         "moe_router_score_function": is_sigmoid and kind in OWN_TYPES,
         "moe_router_group_topk": config.moe_router_group_topk and kind in (SOFTMAX_TOPK, PAI),
         "moe_router_topk_scaling_factor": config.moe_router_topk_scaling_factor not in (None, 1) and is_unscaled,
+        "shared_expert_gate": options.shared_expert_gate and not config.moe_shared_expert_intermediate_size,
         "moe_aux_loss_coeff": config.moe_aux_loss_coeff and kind == SOFTMAX_TOPK,
     }
     ours = [name for name in options.given() if name in _READ_UNDER and name not in read]
-    return [dashed(name) for name in (*ours, *filter(megatrons.get, megatrons))]
+    return [dashed(name) for name in (*ours, *filter(others.get, others))]
 
 
 def _shared_width(options: "Options", config: Any) -> int:
@@ -118,13 +119,19 @@ def _shared_width(options: "Options", config: Any) -> int:
     return (options.n_shared_experts or 0) * (width or 0)
 
 
+def has_experts(config: Any) -> list[int]:
+    """1 or 0 for each layer, no-op layers included."""
+    given = config.moe_layer_freq
+    return given if isinstance(given, list) else [int(layer % given == 0) for layer in range(config.num_layers)]
+
+
 def _expert_layers(first_k: int | None, config: Any) -> int | list[int]:
     """Megatron's `moe_layer_freq`. A list makes it store each layer apart, so there is one only for a mixed model."""
     given = getattr(config, "moe_layer_freq", None)
     if isinstance(given, list):
-        return [0 if layer < (first_k or 0) else has_experts for layer, has_experts in enumerate(given)]
-    # MindSpeed-LLM reads neither flag if either is 0. The sign of a frequency never mattered.
-    if given == 0 or first_k == 0:
+        return [0 if layer < (first_k or 0) else kind for layer, kind in enumerate(given)]
+    # After a first-k of 0, MindSpeed-LLM reads no frequency. The sign of one never mattered.
+    if first_k == 0:
         return 1
     every = abs(given or 1)
     if first_k is None or first_k < 0:
@@ -142,6 +149,9 @@ def _routing_problems(options: "Options", config: Any) -> Iterator[str]:
         for name in ("moe_expert_capacity_factor", "moe_router_fusion", "moe_enable_routing_replay"):
             if (getattr(config, name, None) or 0) > 0:
                 yield f"{spell(_TYPE)} {kind} cannot be combined with {spell(name)}"
+    scores = getattr(config, "moe_router_score_function", None) or "softmax"
+    if options.seq_aux and scores not in ("softmax", "sigmoid"):
+        yield f"{spell('seq_aux')} needs softmax or sigmoid scores, not {scores}"
     if kind == GREEDY and not (groups and kept):
         yield f"{spell(_TYPE)} {kind} needs {spell('moe_router_num_groups')} and {spell('moe_router_group_topk')}"
     if not (groups and kept) or kind in (SOFTMAX_TOPK, PAI):

@@ -1,0 +1,60 @@
+"""`--num-layer-list` and `--pipeline-num-transformer-layers`. A config carries their sizes, as `layers_by_stage`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindspeed_npu.megatron.flags import refuse
+from mindspeed_npu.megatron.flags.pipeline import PipelineFlags, stage_problems
+from mindspeed_npu.megatron.patches import active, instead
+from mindspeed_npu.megatron.versions import placement
+
+Function = Callable[..., Any]
+
+
+def counting_layers(get_count: Function) -> Function:
+    def count(config: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (stages := _stages_of(config)):
+            return get_count(config, *args, **kwargs)
+        rank, chunk = placement.rank_and_chunk(*args, **kwargs)
+        return stages[rank][chunk]
+
+    return count
+
+
+def finding_offset(get_offset: Function) -> Function:
+    def find(config: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (stages := _stages_of(config)):
+            return get_offset(config, *args, **kwargs)
+        rank, chunk = placement.rank_and_chunk(*args, **kwargs)
+        return sum(sum(stage[:chunk]) for stage in stages) + sum(stage[chunk] for stage in stages[:rank])
+
+    return find
+
+
+def building_block(init: Function) -> Function:
+    def build(block: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        options = active.options()
+        PipelineFlags.configure(options, config)  # The config may be older than `enable()`.
+        refuse(PipelineFlags.model_problems(options, config))
+        init(block, config, *args, **kwargs)
+
+    return build
+
+
+def validating(validate_args: Function) -> Function:
+    def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
+        stages = active.options().stages()
+        if not stages or args.num_layers_per_virtual_pipeline_stage:
+            return validate_args(args, *rest, **kwargs)
+        # Megatron drops its check where this flag of its own is given.
+        with instead(args, decoder_first_pipeline_num_layers=sum(stages[0])):
+            return validate_args(args, *rest, **kwargs)
+
+    return validate
+
+
+def _stages_of(config: Any) -> Any:
+    """A spec is cut to its chunk before any block is built, so every rank refuses bad sizes here already."""
+    if stages := getattr(config, "layers_by_stage", None):
+        refuse(stage_problems(stages, config))
+    return stages
