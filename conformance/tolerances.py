@@ -45,6 +45,12 @@ BIAS_REFERENCE_MULTIPLE = 2.0
 # Chance exceeds six standard errors twice in a billion comparisons.
 BIAS_STANDARD_ERRORS = 6.0
 
+# A router in fp32, in roundings of its largest result. Two normalizations and the gradient's sum each add up to 256
+# experts' terms, and the library functions come on top.
+ROUTER_ROUNDINGS = 1024
+# A token is judged only if moving its logits by this much changes no choice: far above any rounding in fp32.
+ROUTER_TIE_DISTANCE = 1e-3
+
 # Training, a step at a time from shared state
 
 # Each gradient's RMS error against stock Megatron in fp32, as a multiple of stock's own in bf16. Over 2,160

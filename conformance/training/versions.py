@@ -27,6 +27,9 @@ from mindspeed_npu.megatron.versions import installed, is_0_12
 HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = SAVES_BY_BUCKET = TIES_AT_ANY_SIZE = not is_0_12()
 # The loss function of 0.12's pretrain_gpt.py counts the tokens of all context-parallel ranks, and later ones its own.
 COUNTS_WHOLE_SEQUENCES = is_0_12()
+# Megatron's balance losses count the experts that were chosen, and later those that would be without bias and groups.
+COUNTS_REAL_CHOICES = is_0_12()
+HAS_PADDING_MASKS = not is_0_12()
 HAS_GROUPED_MLP = hasattr(experts, "GroupedMLP")
 # 0.19 reads without a collective, so only the ranks that meet a damaged file raise.
 SHARES_READ_ERRORS = "no_dist=True" not in inspect.getsource(TorchDistLoadShardedStrategy)
@@ -101,6 +104,13 @@ def forget_auxiliary_losses() -> None:
         moe_utils.get_moe_metrics_tracker().metrics.clear()
     else:
         moe_utils.get_moe_layer_wise_logging_tracker().clear()
+
+
+def report_auxiliary_losses(**keywords: Any) -> None:
+    if hasattr(moe_utils, "get_moe_metrics_tracker"):
+        moe_utils.get_moe_metrics_tracker().report(**keywords)
+    else:
+        moe_utils.track_moe_metrics(**keywords)
 
 
 def moe_spec(count: int, *, grouped: bool = False) -> Any:

@@ -1,0 +1,37 @@
+"""Brings the auxiliary losses into the logs of Megatron's training loop."""
+
+from collections.abc import Callable
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags.router import has_experts
+from mindspeed_npu.megatron.patches import active
+from mindspeed_npu.megatron.patches.patching import LOOP
+from mindspeed_npu.megatron.router import balance
+from mindspeed_npu.megatron.versions import router as by_release
+
+Function = Callable[..., Any]
+_NO_WRITER = SimpleNamespace(add_scalar=lambda *_: None)
+
+
+def reporting(report: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return report(*args, **prepare(kwargs, active.options(), import_module(LOOP).get_args()))
+
+    return call
+
+
+def prepare(keywords: dict[str, Any], options: Options, config: Any) -> dict[str, Any]:
+    """The keywords for Megatron's report, in place of the loop's."""
+    names = list(dict.fromkeys([*(keywords.get("track_names") or ()), *balance.coefficients(options, config)]))
+    # A stage without a router must reduce as the others do: it may be the one that prints.
+    for name in names:
+        if name in (balance.EXPERTS, balance.DEVICES, balance.MESSAGES, "seq_load_balancing_loss"):
+            by_release.open_log(name, config)
+    # 0.12 prints a loss only if it also writes it to TensorBoard.
+    changes = {"track_names": names, "writer": keywords.get("writer") or _NO_WRITER}
+    if noops := options.noops():
+        changes["moe_layer_freq"] = [0 if layer in noops else kind for layer, kind in enumerate(has_experts(config))]
+    return keywords | changes
