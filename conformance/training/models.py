@@ -35,6 +35,7 @@ def transformer_config(run: Run) -> Any:
         "sequence_parallel": layout.sequence_parallel and layout.tp > 1,
         "pipeline_model_parallel_size": layout.pp,
         "virtual_pipeline_model_parallel_size": layout.virtual_stages if layout.virtual_stages > 1 else None,
+        "context_parallel_size": layout.cp,
         "expert_tensor_parallel_size": layout.expert_tp,
         # Batched, the two directions between a pair of stages cannot be told apart.
         "batch_p2p_comm": layout.virtual_stages == 1,
@@ -61,7 +62,7 @@ def build_model(run: Run, config: Any, stage: int) -> Any:
         "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, **chunk),
         "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, **chunk),
         "share_embeddings_and_output_weights": model.tied_embeddings,
-        "position_embedding_type": "rope" if layout.cp == 1 else "learned_absolute",
+        "position_embedding_type": "rope",
         **chunk,
     }
     spec = get_gpt_decoder_block_spec(config, False, model.norm, **chunk)

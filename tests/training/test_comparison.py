@@ -19,6 +19,8 @@ MOE = Model(layers=1, experts=4)
 EXACT = Run(Layout(ep=2), MOE, {"split_param_sync": True}, microbatches=1)
 ROUNDED = replace(EXACT, options={"fused_norm_linear": True})
 BIASED = replace(ROUNDED, model=replace(MOE, bias=True, config={"qk_layernorm": True}))
+BALANCING = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+BALANCED = replace(ROUNDED, model=replace(MOE, config=BALANCING))
 QUANTIZED = replace(BIASED, options={"fp8_format": "hybrid", "fp8_recipe": "tensorwise"})
 
 
@@ -69,6 +71,10 @@ def shift_the_logits(job):
     router.gating = lambda tokens: gating(tokens) + 0.05 * dist.get_rank()
 
 
+def hurry_the_expert_bias(job):
+    job.config.moe_router_bias_update_rate *= 2
+
+
 def catch(subject, run, fault, message):
     job, stock = with_its_baseline(subject, run)
     fault(job)
@@ -99,6 +105,7 @@ def catch(subject, run, fault, message):
         (EXACT, skip_the_gather, "replicas differ"),
         (EXACT, keep_the_old_weights, "last weights of .*experts"),
         (ROUNDED, shift_the_logits, "router logits"),
+        (BALANCED, hurry_the_expert_bias, "update of .*expert_bias"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

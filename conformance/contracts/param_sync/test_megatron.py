@@ -89,7 +89,7 @@ def gather_each_bucket_once(subject, run):
 
 def gather_once_and_equal_stock(subject, run):
     gather_each_bucket_once(subject, run)
-    compare_with_stock(subject, run, steps=1 + run.overlap)
+    compare_with_stock(subject, run, steps=1 + run.overlap, baseline={})
 
 
 @contract("param-sync", ranks=(2, 4), cases=runs, examples=2)

@@ -15,6 +15,7 @@ LAYOUTS = {
         "pp": Layout(pp=2, virtual_stages=2),
         "ep": Layout(ep=2),
         "tp+ep": Layout(tp=2, ep=2, expert_tp=1),
+        "cp": Layout(cp=2),
     },
     4: {
         "dp": Layout(),
@@ -22,6 +23,7 @@ LAYOUTS = {
         "pp": Layout(pp=2),
         "ep": Layout(ep=2),
         "tp+ep": Layout(tp=2, ep=2),
+        "cp": Layout(cp=2),
     },
 }
 OFF_ON = (False, True)
@@ -61,6 +63,9 @@ CHOICES = {
 # Where the first choice has one of its values, the second needs one of its own.
 RULES = (
     ("layout", ("ep", "tp+ep"), "mlp", MOE),
+    # Both depend on which tokens a rank holds, so the same job on whole sequences is no oracle for them.
+    ("layout", ("cp",), "dropout", (0.0,)),
+    ("layout", ("cp",), "capacity", (None,)),
     ("moe_grouped_gemm", (True,), "mlp", MOE),
     ("moe_grouped_gemm", (True,), "bias", (False,)),
     ("shared_experts", (True,), "mlp", MOE),

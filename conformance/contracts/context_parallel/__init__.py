@@ -1,0 +1,1 @@
+"""Contracts of context parallelism. Its oracle is the same computation on whole sequences."""
