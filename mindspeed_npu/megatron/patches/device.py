@@ -46,6 +46,9 @@ def _translate(value: Any, device: str) -> Any:
 
 def translating_keyword(function: Function, device: str) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
+        if device == "cpu":
+            # Without an accelerator, torch cannot pin.
+            kwargs.pop("pin_memory", None)
         if "device" in kwargs:
             kwargs["device"] = _translate(kwargs["device"], device)
         return function(*args, **kwargs)

@@ -4,7 +4,7 @@ import argparse
 import inspect
 import sys
 from collections.abc import Callable
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from mindspeed_npu.megatron.data.nodes import on_each_node
 from mindspeed_npu.megatron.features import DEFAULTS, Options
 from mindspeed_npu.megatron.flags import refuse
 from mindspeed_npu.megatron.flags.command_line import add_arguments, flags_in, options_on_command_line
@@ -105,9 +106,9 @@ def compiling_dataset_helpers(compile_dependencies: Function) -> Function:
 
     def compile_helpers() -> None:
         utils = import_module("megatron.core.datasets.utils")
-        if dist.get_rank() == 0 and Path(inspect.getfile(utils)).with_name("Makefile").exists():
-            utils.compile_helpers()
-        dist.barrier()
+        if Path(inspect.getfile(utils)).with_name("Makefile").exists():
+            on_each_node(utils.compile_helpers, "compile the datasets' helpers, which needs make, g++ and pybind11")
+            invalidate_caches()
 
     return compile_helpers
 

@@ -1,0 +1,45 @@
+"""Files that one rank writes and all read."""
+
+import os
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mindspeed_npu.megatron.patches import instead
+
+
+def on_each_node(task: Callable[[], object], what: str) -> None:
+    """Runs `task` on rank 0 and then on the other nodes' first ranks, while all wait. If it fails, all raise.
+
+    `task` must leave alone what is there already. Then nodes that share storage never write the same file.
+    """
+    if not dist.is_initialized():
+        task()
+        return
+    rank = dist.get_rank()
+    for has_turn in (rank == 0, rank != 0 and os.environ.get("LOCAL_RANK") == "0"):
+        failed = rank if has_turn else -1
+        try:
+            if has_turn:
+                task()
+            failed = -1
+        finally:
+            last_failed = torch.tensor([failed], dtype=torch.int32, device=torch.cuda.current_device())
+            dist.all_reduce(last_failed, dist.ReduceOp.MAX)
+        if (failed := int(last_failed)) >= 0:
+            raise RuntimeError(f"rank {failed} could not {what}: its error says why")
+
+
+def build_indexes(builder: Any, build: Callable[[Any], object]) -> None:
+    """Fills each node's cache. Megatron's datasets write theirs only where they take themselves for rank 0."""
+
+    def build_alone() -> None:
+        alone = copy(builder)
+        alone.is_built_on_rank = lambda: True
+        with instead(dist, is_initialized=lambda: False, get_rank=lambda group=None: 0):
+            build(alone)
+
+    on_each_node(build_alone, "build the datasets' indexes")
