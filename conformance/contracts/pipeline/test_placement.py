@@ -1,8 +1,10 @@
 """However the layers are placed, the model trains to the bits of the plain one, and stores what that stores."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
+import torch.distributed as dist
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from conformance.compare import assert_identical
@@ -98,6 +100,19 @@ def test_megatrons_own_uneven_stages_train_with_the_features(ranks):
     options = {**SAVING, "recompute_norm_num_layers": 1, "first_k_dense_replace": 2, "noop_layers": "2"}
     run = run_of(PP2, 5, options, {"account_for_loss_in_pipeline_split": True}, experts=4)
     ranks.run(compare_with_stock, run, 1)
+
+
+def send_while_emptying(subject, run):
+    job = Job(subject, run)
+    with mock.patch.object(dist, "isend", wraps=dist.isend) as isend:
+        losses = job.forward_backward(0)
+    assert {call.kwargs["tensor"].dim() for call in isend.call_args_list} == {3}, "a send lost its memory"
+    assert_identical("losses", losses, Job(subject, run_of(PP2, 4, {})).forward_backward(0))
+
+
+@contract("models", ranks=2)
+def test_an_overlapped_send_keeps_its_memory(ranks):
+    ranks.run(send_while_emptying, run_of(VIRTUAL, 4, {}, {"overlap_p2p_comm": True}))
 
 
 def resume(subject, run, into, form, folder):

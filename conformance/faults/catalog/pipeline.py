@@ -27,6 +27,12 @@ FAULTS = (
         _NO_CHANGE,
     ),
     fault(
+        "an-output-is-freed-while-it-is-sent",
+        "with virtual stages, the next stage sometimes receives garbage",
+        {_STAGES: {"sent.detach()": "sent"}},
+        "test_placement.py::test_an_overlapped_send_keeps_its_memory",
+    ),
+    fault(
         "uneven-stages-keep-even-offsets",
         "layers get the numbers, the kinds and the checkpoint keys of others",
         {_STAGES: {"sum(stage[chunk] for stage in stages[:rank])": "rank * (config.num_layers // len(stages))"}},

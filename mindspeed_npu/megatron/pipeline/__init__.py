@@ -30,6 +30,12 @@ def patches() -> list[Patch]:
         ),
         wrap(_BLOCK, "_build_layers", noop.building_layers, "builds nothing in the places of --noop-layers"),
         wrap(_BLOCK, "__init__", stages.building_block, "a chunk of no-op layers alone builds no layer that checks"),
+        wrap(
+            "megatron.core.pipeline_parallel.p2p_communication",
+            "_p2p_ops",
+            stages.holding_sent_memory,
+            "the interleaved schedule empties an output while it is being sent, and gloo then reads freed memory",
+        ),
     ]
 
 

@@ -53,6 +53,16 @@ def validating(validate_args: Function) -> Function:
     return validate
 
 
+def holding_sent_memory(exchange: Function) -> Function:
+    """A send holds its tensor, whose storage the schedule may replace. An alias keeps the old one."""
+
+    def call(**kwargs: Any) -> Any:
+        sent = kwargs["tensor_send_next"]
+        return exchange(**kwargs | {"tensor_send_next": None if sent is None else sent.detach()})
+
+    return call
+
+
 def _stages_of(config: Any) -> Any:
     """A spec is cut to its chunk before any block is built, so every rank refuses bad sizes here already."""
     if stages := getattr(config, "layers_by_stage", None):

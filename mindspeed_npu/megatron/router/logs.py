@@ -32,6 +32,9 @@ def prepare(keywords: dict[str, Any], options: Options, config: Any) -> dict[str
             by_release.open_log(name, config)
     # 0.12 prints a loss only if it also writes it to TensorBoard.
     changes = {"track_names": names, "writer": keywords.get("writer") or _NO_WRITER}
-    if noops := options.noops():
-        changes["moe_layer_freq"] = [0 if layer in noops else kind for layer, kind in enumerate(has_experts(config))]
+    # The mean is over the sum of this list. Only later releases are told of multi-token prediction's layers.
+    noops, untold = options.noops(), 0 if "mtp_num_layers" in keywords else config.mtp_num_layers or 0
+    if noops or untold:
+        real = [kind for layer, kind in enumerate(has_experts(config)) if layer not in noops]
+        changes["moe_layer_freq"] = real + [1] * untold
     return keywords | changes
