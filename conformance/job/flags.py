@@ -10,7 +10,7 @@ from conformance.job import unmodelled
 from conformance.job.catalog import MODELLED
 from conformance.job.errors import JobError
 from conformance.job.report import Unmodelled
-from conformance.job.shell.unresolved import is_resolved, is_unknown, marks, shown, without_unset
+from conformance.job.shell.unresolved import is_only_marks, is_resolved, shown
 from conformance.job.values import UnmodelledValue
 from mindspeed_npu.megatron.flags.refused import explain_lacking, lacking
 
@@ -43,7 +43,7 @@ def sort_flags(words: Sequence[str], *, has_unread_files: bool = False) -> Flags
     for flag, arguments in _split(words):
         arguments, loose = _own_arguments(flag, arguments)
         for word in loose:
-            if is_unknown(word) or has_unread_files:
+            if not is_resolved(word) or has_unread_files:
                 flags.leave_out(shown(word), "it cannot be resolved, and may hold flags", changes=True)
             else:
                 flags.notes.append(f"{shown(word)} is not set, so it adds no flags")
@@ -67,8 +67,6 @@ def sort_flags(words: Sequence[str], *, has_unread_files: bool = False) -> Flags
 def _split(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     flag, arguments = "", list[str]()
     for word in words:
-        # A variable that is set only in some runs is often glued to the front of a flag.
-        word = without_unset(word) if _FLAG.match(without_unset(word)) and not _FLAG.match(word) else word
         if _FLAG.match(word):
             yield flag, arguments
             flag, equals, value = word.partition("=")
@@ -88,7 +86,7 @@ def _own_arguments(flag: str, arguments: list[str]) -> tuple[list[str], list[str
         effect = unmodelled.NOT_MODELLED.get(flag)
         is_switch = effect.is_switch if effect else not flag or flag in unmodelled.PASSED_SWITCHES
     first = 0 if is_switch else 1
-    loose = [word for word in arguments[first:] if word and "".join(marks(word)) == word]
+    loose = [word for word in arguments[first:] if is_only_marks(word)]
     own = arguments[:first] + [word for word in arguments[first:] if word not in loose]
     if own and not flag:
         raise JobError(f"{shown(own[0])!r} belongs to no flag")

@@ -34,7 +34,7 @@ class Plan:
 def read_job(arguments: Sequence[str], world_size: int | None, environment: Mapping[str, str]) -> tuple[Spec, Flags]:
     """Raises JobError if the job cannot be read, or could not run."""
     launch = read_launch(arguments, environment)
-    flags = sort_flags(launch.words, has_unread_files=bool(launch.unread_files))
+    flags = sort_flags(launch.words)
     flags.notes[:0] = launch.notes
     job = describe(flags, world_size or launch.world_size())
     refuse_impossible(job, flags)

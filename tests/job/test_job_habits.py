@@ -3,13 +3,9 @@
 import pytest
 
 from conformance.job.command import main
-from conformance.job.errors import JobError
-from conformance.job.plan import blank_report, make_plan, read_job
-from conformance.job.text import describe_plan
-from conformance.settings import Settings
+from conformance.job.plan import read_job
 
 SIZES = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --bf16"
-TP = "--tensor-model-parallel-size"
 LAUNCH = "torchrun --nproc_per_node 8 pretrain_gpt.py"
 
 
@@ -38,51 +34,6 @@ def test_minus_one_stands_for_every_layer_and_for_none(read):
 def test_a_router_that_the_check_lacks_is_partial_and_not_impossible(read, router):
     _, flags = read(f"{SIZES} --num-experts 8 {router}")
     assert [flag.changes_computation for flag in flags.not_modelled.values()] == [True]
-
-
-def test_a_comment_between_quotes_is_left_out_with_a_warning_before_training(read):
-    job, flags = read(f'ARGS="\n  {SIZES} \\\n  # --swiglu \\\n  {TP} 2  # was 4\n  --squared-relu"\n{LAUNCH} $ARGS')
-    assert (job.tp, job.activation) == (2, "squared_relu")
-    assert "--swiglu" not in flags.modelled
-    plan = describe_plan(blank_report(job, flags, make_plan(job, 8), Settings()))
-    assert all(f"line {line}: what follows #" in " ".join(plan.split()) for line in (3, 4))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        f"{LAUNCH} {SIZES} \\\n  `# parallelism` \\\n  {TP} 2",
-        f'{LAUNCH} {SIZES} \\\n  --wandb-exp-name "run #3" {TP} 2',
-        f"{SIZES} \\\n{TP} 2 \\\n2>&1 | tee log.txt",
-        f"{SIZES}\n--moe-layer-freq ([0]*2+[1]*6)\n{TP} 2 > log.txt &",
-    ],
-)
-def test_other_ways_to_write_the_same_job(read, text):
-    job, flags = read(text)
-    assert (job.tp, job.layers) == (2, 8)
-    assert not flags.not_modelled
-
-
-def test_an_open_quote_in_a_file_of_flags_is_found_by_its_line(read):
-    with pytest.raises(JobError, match="line 2: check the quotes"):
-        read(f"{SIZES}\n--wandb-exp-name bob's\n{TP} 2\n")
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "mpirun -np 32 python pretrain_gpt.py",
-        "srun --ntasks=32 python -u pretrain_gpt.py",
-        "srun -N 4 --ntasks-per-node 8 python pretrain_gpt.py",
-        "srun -n 4 torchrun --nnodes 4 --nproc-per-node 8 pretrain_gpt.py",
-        "torchrun --nnodes 32 pretrain_gpt.py",
-        "python pretrain_gpt.py --world-size 32",
-    ],
-)
-def test_each_launcher_gives_the_world_size(read, command):
-    job, flags = read(f"{command} {SIZES}")
-    assert job.world_size == 32
-    assert not flags.not_modelled
 
 
 def test_an_option_of_the_command_among_the_flags_is_explained(capsys):

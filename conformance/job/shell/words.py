@@ -1,195 +1,213 @@
-"""Turns a stretch of a script into words: quotes, variables, arithmetic and word splitting.
+"""Expands words as bash does: variables, arithmetic and commands' output, then splitting and file names."""
 
-The grammar finds statements and nested expansions. Its leaves drop line breaks inside quotes and cut some words in
-two, so the text between expansions is read here.
-"""
-
-import os.path
+import glob
 import re
+from collections.abc import Callable
 from fnmatch import fnmatchcase
-
-from tree_sitter import Node
+from functools import partial
 
 from conformance.job.shell.arithmetic import calculate
-from conformance.job.shell.syntax import Source
-from conformance.job.shell.unresolved import is_resolved, is_unknown, marks, unknown, unset, without_unset
-from conformance.job.shell.variables import Variables
+from conformance.job.shell.state import FOLDER, Leaving, State, status
+from conformance.job.shell.syntax import ASSIGNMENT, Node
+from conformance.job.shell.unresolved import assumed, derived, doubted, is_only_marks, is_resolved, mark, place
 
-_NAME = re.compile(rb"\$([A-Za-z_]\w*|[0-9@*#?$!-])")
-_PLAIN = re.compile(rb"""[^\s"'\\$`]+|.""", re.DOTALL)
-_COMMENT = re.compile(rb'(?<=\s)#[^\n"]*')
-_LINES_OF_FLAGS = re.compile(rb"\n[ \t#]*--\w")
-_PARAMETER = re.compile(
-    rb"\$\{(?P<length>#(?=\w))?(?P<name>\w+|[@*#])(?:\[(?P<index>[^]]*)\])?(?P<sign>:?[-=+?]|##?|%%?|//?|,,|\^\^|)"
-)
-
-
-class _Words:
-    """Words under construction. The last one is None until something, even an empty pair of quotes, starts it."""
-
-    def __init__(self) -> None:
-        self._words: list[str | None] = [None]
-
-    def add(self, text: str) -> None:
-        self._words[-1] = (self._words[-1] or "") + text
-
-    def add_split(self, text: str) -> None:
-        for piece in filter(None, re.split(r"(\s+)", text)):
-            self.end() if piece.isspace() else self.add(piece)
-
-    def end(self) -> None:
-        self._words.append(None)
-
-    @property
-    def between(self) -> bool:
-        return self._words[-1] is None
-
-    def finished(self) -> list[str]:
-        return [word for word in self._words if word is not None]
+# How a piece of a word takes part in splitting: not at all, as a pattern only, in full, or as a word's end.
+_QUOTED, _PLAIN, _SPLIT, _END = range(4)
+_Piece = tuple[str, int]
+_BLANKS = " \t\n"
+_ODD_TEXT = re.compile(r"\s#|\\\s|[^\0-\x7f]")
+_PATTERN = re.compile(r"[*?]|\[[^][]*\]")
+_ODD_PATTERN = re.compile(r"\\|\[\^|\[[:=.]|[?*+@!]\(")
+_LONGEST_EDIT = 1000
 
 
 class Expander:
-    def __init__(self, source: Source, variables: Variables) -> None:
-        self._source, self._variables = source, variables
+    def __init__(self, state: State, output_of: Callable[[Node], str]) -> None:
+        self._state, self._output_of = state, output_of
+        # Where text was written that may be an accident of editing.
+        self.oddities: dict[str, str] = {}
 
-    def words(self, start: int, end: int, *, split_values: bool = True) -> list[str]:
-        return self._scan(start, end, split_text=True, split_values=split_values)
+    def words(self, nodes: list[Node]) -> list[str]:
+        words: list[list[_Piece]] = []
+        for node in nodes:
+            words.append([])
+            plain = "".join(part.text if part.kind == "plain" else "_" for part in node.parts)
+            if re.search(r",|\.\.", plain.partition("{")[2].rpartition("}")[0]):
+                words[-1].append((mark(node.text, node.place), _QUOTED))
+                continue
+            for text, kind in self._word(node):
+                separators = "".join(self._state.get("IFS") or _BLANKS)
+                if kind == _SPLIT and separators != _BLANKS and {*text} & {*_BLANKS, *separators, "\0"}:
+                    self._state.give_up("splitting by another IFS")
+                for index, piece in enumerate(re.split("[ \t\n]+", text) if kind in (_SPLIT, _END) else [text]):
+                    words += [[]] if index else []
+                    words[-1] += [(piece, kind)] if piece or kind == _QUOTED else []
+        self._state.spend(20 * len(words))
+        return [self._file_name(pieces) for pieces in words if pieces]
 
-    def string(self, start: int, end: int) -> str:
-        return " ".join(self._scan(start, end, split_text=False, split_values=False))
+    def string(self, node: Node) -> str:
+        return _joined(self._word(node))
 
-    def here_document(self, statement: Node) -> str | None:
-        """The text that `<<` gives a statement."""
-        parts = {part.type: part for redirect in statement.children for part in redirect.children}
-        if (body := parts.get("heredoc_body")) is None:
+    def matches(self, value: str, pattern: Node) -> str:
+        """The status of a comparison in `case` or `[[ ]]`."""
+        return derived(pattern.text, pattern.place, _matches, value, _as_pattern(self._word(pattern)))
+
+    def number(self, node: Node) -> str:
+        return calculate(_joined(self._pieces(node.parts, _QUOTED)), self._state)
+
+    def _file_name(self, pieces: list[_Piece]) -> str:
+        """A pattern stays as it is if no file matches. Only for the working folder can that be told from here."""
+        word = _joined(pieces)
+        if not _PATTERN.search("".join("_" if kind == _QUOTED else text for text, kind in pieces)):
+            return word
+        pattern, folder = _as_pattern(pieces), assumed(self._state.text(FOLDER))
+        self._state.spend(2000)
+        if "/" in word or _ODD_PATTERN.search(pattern) or not folder or glob.glob(pattern, root_dir=folder):
+            return doubted(word, word, self._state.place)
+        return word
+
+    def _word(self, node: Node) -> list[_Piece]:
+        first, *rest = node.parts or [node._replace(text="")]
+        text = first.text if first.kind == "plain" else ""
+        if text.count("~") == 1 and (home := re.match(rf"({ASSIGNMENT.pattern})?~(?=/|\Z)", text)):
+            folder = self._state.text("HOME") or mark("~", node.place)
+            return [((home[1] or "") + folder, _QUOTED), (text[home.end() :], _PLAIN), *self._pieces(rest, _PLAIN)]
+        if re.search("[=:]~" if ASSIGNMENT.match(text) else "^~", text):
+            return [(mark("", node.place, ""), _QUOTED), *self._pieces(node.parts, _PLAIN)]
+        return self._pieces(node.parts, _PLAIN)
+
+    def _pieces(self, parts: list[Node], context: int) -> list[_Piece]:
+        expanded, whole = _QUOTED if context == _QUOTED else _SPLIT, []
+        for part in parts:
+            match part.kind:
+                case "plain" | "quoted" | "stray":
+                    pieces = [(part.text, context if part.kind == "plain" else _QUOTED)]
+                    if part.kind == "stray" or _ODD_TEXT.search(part.text if part is parts[0] else f" {part.text}"):
+                        self.oddities[part.text] = part.place
+                case "double" if any(re.match(r"\$(\{?@|\{!?\w+\[@\])", inner.text) for inner in part.parts):
+                    # An empty list gives no word, even between quotes.
+                    pieces = [piece for piece in self._pieces(part.parts, _QUOTED) if piece[0] or not part.parts[1:]]
+                case "double":
+                    pieces = [*self._pieces(part.parts, _QUOTED), ("", _QUOTED)]
+                case "parameter":
+                    pieces = self._parameter(part, expanded)
+                case "arithmetic":
+                    pieces = [(self.number(part), expanded)]
+                case "output":
+                    pieces = [(self._output_of(part), expanded)]
+                case _:
+                    pieces = [(mark(part.text, part.place), _QUOTED)]
+            if part.kind == "placeholder":
+                self._state.notes.append(f"{part.place}: {part.text} is a placeholder; fill it in before training")
+            self._state.spend(sum(len(text) + 10 for text, _ in pieces))
+            whole += pieces
+        return whole
+
+    def _parameter(self, node: Node, context: int) -> list[_Piece]:
+        head, *rest = node.parts
+        prefix, name = (head.text[0], head.text[1:]) if head.text[0] in "#!" and head.text[1:] else ("", head.text)
+        index = rest.pop(0) if rest and rest[0].kind == "arithmetic" else None
+        sign = rest[0].text if rest else ""
+        every = name if name in "@*" else index.text[0] if index and index.text in ("@]", "*]") else ""
+        values = self._values(node, prefix, name, index, every)
+        is_default = sign.lstrip(":") in ("-", "=", "+", "?")
+        # Between double quotes, bash has other rules for the quotes inside an expansion.
+        if (prefix and sign) or re.search(r"[-=+]~" + (r"|\\[^\n]|'" if context == _QUOTED else ""), node.text):
+            if "=" in node.text:
+                self._state.give_up(node.text[:40])
+            values = [mark(node.text, node.place)]
+        elif is_default and (pieces := self._default(node, name, values, context)) is not None:
+            return pieces
+        elif not is_default:
+            values = values or ([] if every else self._state.missing(name))
+            values = self._edit(node, values, every) if sign else values
+        if every == "*" and self._state.text("IFS")[:1] != " ":
+            self._state.give_up("joining by another IFS")
+        values = [" ".join(values)] if every == "*" else values
+        return [piece for value in values for piece in ((" ", _END), (value, context))][1:]
+
+    def _values(self, node: Node, prefix: str, name: str, index: Node | None, every: str) -> list[str]:
+        state, derive = self._state, partial(derived, node.text, node.place)
+        is_argument = name.isdigit() and name != "0"
+        values = state.get("@" if is_argument or name in "@*#" else name) or []
+        doubts = "".join(filter(is_only_marks, values))
+        if name == "#" or (every and prefix == "#"):
+            return [derive(lambda _: str(sum(is_resolved(value) or assumed(value) != "" for value in values)), doubts)]
+        if prefix == "!":
+            return list(map(str, range(len(values)))) if every and not doubts else [mark(node.text, node.place)]
+        if every:
+            return values
+        at = str(int(name[:9]) - 1) if is_argument else "0"
+        if index:
+            at = "-1" if "A" in state.attributes.get(name, "") else self.number(index)
+        if (position := int(assumed(at) or -1)) < 0:
+            return [mark(node.text, node.place)]
+        found = values[position : position + 1]
+        if not is_resolved(doubts := "".join(filter(is_only_marks, values[:position])) + at):
+            found = [doubted("".join(found), node.text, place(doubts))]
+        if prefix:
+            return [
+                derive(lambda text: str(len(text)) if text.isascii() else None, "".join(found or state.missing(name)))
+            ]
+        return found
+
+    def _default(self, node: Node, name: str, values: list[str], context: int) -> list[_Piece] | None:
+        """`${name:-word}` and its relatives. None if the variable's own value stands."""
+        state, value, (_, sign, operand, _) = self._state, " ".join(values), node.parts[-1]
+        is_open = is_only_marks("".join(value.split()))
+        is_set = assumed(value) != "" if sign[0] == ":" or is_open else bool(values)
+        if (is_open and re.search(r".\$[{(\[].*(=|\+\+|--)", node.text)) or (sign[-1] == "=" and node.parts[2:]):
+            state.give_up(node.text[:40])
+        if sign[-1] == "?" and not (is_set or is_open):
+            raise Leaving("exit", f"{node.place}: ${name} is not set, so {node.text[:80]} ends the script")
+        if sign[-1] == "?" or is_set != (sign[-1] == "+"):
             return None
-        if not self._source.text(parts["heredoc_start"]).isidentifier():
-            return self._source.text(body).strip()
-        return "".join(self._scan(*body.byte_range, split_text=False, split_values=False, document=True)).strip()
-
-    def _scan(self, at: int, end: int, *, split_text: bool, split_values: bool, document: bool = False) -> list[str]:
-        data, words, quoted = self._source.data, _Words(), document
-        # Between quotes a shell has no comments, but among lines of flags people mean them.
-        has_comments = _LINES_OF_FLAGS.search(data, at, end)
-        while at < end:
-            first = data[at : at + 1]
-            if expansion := self._expansion_at(at):
-                values, at = expansion
-                for index, value in enumerate(values):
-                    if index:
-                        words.end()
-                    words.add_split(value) if split_values and not quoted else words.add(value)
-            elif quoted and has_comments and (comment := _COMMENT.match(data, at, end)):
-                self._variables.commented.append(self._source.place_of_byte(at))
-                at = comment.end()
-            elif first == b'"' and not document:
-                if quoted and not data.endswith((b"[@]}", b"$@"), 0, at):
-                    words.add("")
-                quoted, at = not quoted, at + 1
-            elif not quoted and data.startswith((b"'", b"$'"), at):
-                opening = data.index(b"'", at) + 1
-                closing = end if (found := data.find(b"'", opening, end)) < 0 else found
-                words.add(data[opening:closing].decode())
-                at = closing + 1
-            elif first == b"\\" and (escaped := data[at + 1 : at + 2]).isascii():
-                if escaped != b"\n":
-                    words.add(("\\" if quoted and escaped not in b'"\\$`' else "") + escaped.decode())
-                at += 2
-            elif split_text and not quoted and first.isspace():
-                words.end()
-                at += 1
-            elif split_text and not quoted and first == b"#" and words.between:
-                at = end if (found := data.find(b"\n", at, end)) < 0 else found
-            else:
-                plain = _PLAIN.match(data, at, end)
-                assert plain is not None
-                words.add(plain[0].decode())
-                at = plain.end()
-        return words.finished()
-
-    def _expansion_at(self, at: int) -> tuple[list[str], int] | None:
-        """The values of the expansion that starts here, and where it ends."""
-        if node := self._source.expansions.get(at):
-            # Inside quotes, the grammar counts the spaces before an expansion as part of it.
-            text = self._source.text(node)
-            indent = text[: len(text) - len(text.lstrip())]
-            expanded = self._expand(node, at + len(indent))
-            return [indent + "".join(expanded[:1]), *expanded[1:]] if indent else expanded, node.end_byte
-        if match := _NAME.match(self._source.data, at):
-            name = match[1].decode()
-            values = self._variables.get(name) if name in "@*" else [self._variables.text(name)]
-            return values or [], match.end()
-        return None
-
-    def _expand(self, node: Node, start: int) -> list[str]:
-        data, end = self._source.data, node.end_byte
-        if data.startswith((b"$((", b"$["), start):
-            brackets = 1 if data.startswith(b"$[", start) else 2
-            return [calculate(self.string(start + 1 + brackets, end - brackets), self._variables)]
-        value = self._parameter(start, end) if node.type == "expansion" else self._substitute(node)
-        return [unknown(data[start:end].decode())] if value is None else value
-
-    def _parameter(self, start: int, end: int) -> list[str] | None:
-        if not (match := _PARAMETER.match(self._source.data, start, end)):
-            return None
-        name, sign, index = match["name"].decode(), match["sign"].decode(), match["index"]
-        values = self._variables.get(name)
-        many = index in (b"@", b"*") or name in "@*"
-        if not many:
-            position = calculate(self.string(*match.span("index")), self._variables) if index else "0"
-            if not position.isdecimal():
-                return None
-            values = (values or [])[int(position) :][:1] or [unset(name)]
-        values, text = values or [], " ".join(values or [])
-        if not sign and match.end() != end - 1:
-            rest = self.string(match.end(), end - 1)
-            return values[max(int(rest[1:]) - 1, 0) :] if name == "@" and re.fullmatch(r":\d+", rest) else None
-        if match["length"]:
-            return [str(len(values) if many else len(text))] if is_resolved(text) else None
-        if not sign or sign[-1] == "?":
-            return [text] if index == b"*" else values
-        if is_unknown(text):
-            return marks(text)[:1]
-        if sign[-1] not in "-=+":
-            edited = _edit(text, sign, self.string(match.end(), end - 1))
-            return None if edited is None else [edited]
-        missing = not without_unset(text) if sign[0] == ":" else not values or text == unset(name)
-        if missing == (sign[-1] == "+"):
-            return [""] if missing else values
-        fallback = [self.string(match.end(), end - 1)]
+        pieces = self._pieces(operand, context)
+        if is_open:
+            pieces = [(doubted(text, node.text, place(value)), kind) for text, kind in pieces or [("", context)]]
         if sign[-1] == "=":
-            self._variables.set(name, fallback)
-        return fallback
+            state.set(name, [_joined(pieces), *(state.get(name) or [])[1:]])
+            return [(_joined(pieces), context)]
+        return pieces
 
-    def _substitute(self, node: Node) -> list[str] | None:
-        """The output of the few commands that scripts use as functions of their arguments."""
-        if re.match(r"\$\(\s*cat\s*<<[^<|\n]*\n", self._source.text(node)):
-            text = self.here_document(node.named_children[0])
-            return None if text is None else [text]
-        if [child.type for child in node.named_children] != ["command"]:
-            return None
-        command = node.named_children[0]
-        name, *arguments = self.words(command.start_byte, command.end_byte) or [""]
-        if name == "expr":
-            return [calculate(" ".join(arguments), self._variables)]
-        if name == "echo" and not (arguments and arguments[0] in ("-n", "-e")):
-            return [" ".join(arguments)]
-        if name == "dirname" and len(arguments) == 1 and is_resolved(arguments[0]):
-            return [os.path.dirname(arguments[0]) or "."]
+    def _edit(self, node: Node, values: list[str], every: str) -> list[str]:
+        _, sign, operand, _ = node.parts[-1]
+        if every:
+            start = re.fullmatch(r"\$\{@:([1-9][0-9]?)\}", node.text) if not any(map(is_only_marks, values)) else None
+            return values[int(start[1]) - 1 :] if start else [mark(node.text, node.place)]
+        if sign == ":":
+            bounds = [calculate(bound, self._state) for bound in _joined(self._pieces(operand, _QUOTED)).split(":")]
+            return [derived(node.text, node.place, _substring, "".join(values), *bounds)]
+        self._state.spend(100 * min(len("".join(values)), _LONGEST_EDIT))
+        pattern = _as_pattern(self._pieces(operand, _SPLIT))
+        return [derived(node.text, node.place, _edited, "".join(values), sign, pattern)]
+
+
+def _joined(pieces: list[_Piece]) -> str:
+    return "".join(text for text, _ in pieces)
+
+
+def _as_pattern(pieces: list[_Piece]) -> str:
+    return "".join(glob.escape(text) if kind == _QUOTED else text for text, kind in pieces)
+
+
+def _matches(value: str, pattern: str) -> str | None:
+    return None if _ODD_PATTERN.search(pattern) or len(pattern) > _LONGEST_EDIT else status(fnmatchcase(value, pattern))
+
+
+def _substring(text: str, start: str, length: str | None = None, *others: str) -> str | None:
+    if others or "-" in f"{start}{length}" or not text.isascii():
         return None
+    return text[int(start) :][: int(length) if length else None]
 
 
-def _edit(text: str, sign: str, pattern: str) -> str | None:
+def _edited(text: str, sign: str, pattern: str) -> str | None:
     """`${name#pattern}` and its relatives."""
-    if not is_resolved(text + pattern):
-        return None
-    if sign in (",,", "^^"):
+    if sign in (",,", "^^") and text.isascii() and not pattern:
         return text.lower() if sign == ",," else text.upper()
-    if sign[0] == "/":
-        old, _, new = pattern.partition("/")
-        return None if re.search(r"^$|^[#%]|[*?[]", old) else text.replace(old, new, -1 if sign == "//" else 1)
-    lengths = range(len(text) + 1)[:: -1 if len(sign) == 2 else 1]
+    if sign[0] not in "#%" or len(text) > _LONGEST_EDIT or not _matches("", pattern):
+        return None
+    cuts = range(len(text) + 1)[:: 1 if sign in ("#", "%%") else -1]
     if sign[0] == "#":
-        return next((text[length:] for length in lengths if fnmatchcase(text[:length], pattern)), text)
-    cuts = (len(text) - length for length in lengths)
+        return next((text[cut:] for cut in cuts if fnmatchcase(text[:cut], pattern)), text)
     return next((text[:cut] for cut in cuts if fnmatchcase(text[cut:], pattern)), text)
