@@ -1,12 +1,13 @@
 """The flags that the check follows, and where each one's value goes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from conformance.job import values
 from conformance.job.values import count, count_or_zero, fraction, number, one_of
-from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.features import DEFAULTS, FEATURES, FLAGS, written
+from mindspeed_npu.megatron.flags import Effect
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,17 @@ class Flag:
     takes_list: bool = False
     # Only the estimates need it, so the check goes on if its value cannot be resolved.
     size_only: bool = False
+    # The adaptor's rules need it, but the check trains on tokens of its own.
+    is_data: bool = False
 
 
 def _off(target: str) -> Flag:
     return Flag(target, constant=False)
+
+
+def _with_ours(flag: str, *choices: str) -> Callable[[str], str]:
+    """Megatron's choices, and those that the features add."""
+    return one_of(*choices, *(choice for feature in FEATURES for choice in feature.flags.CHOICES.get(flag, ())))
 
 
 def _named_alike(group: str, parse: Callable[[str], Any] | None, names: str) -> dict[str, Flag]:
@@ -37,6 +45,10 @@ _LAYOUT = {
     "--context-parallel-size": Flag("cp", count),
     "--num-virtual-stages-per-pipeline-rank": Flag("virtual_stages", values.layer_count),
     "--num-layers-per-virtual-pipeline-stage": Flag("layers_per_virtual_stage", values.layer_count),
+    "--decoder-first-pipeline-num-layers": Flag("config.num_layers_in_first_pipeline_stage", values.layer_count),
+    "--decoder-last-pipeline-num-layers": Flag("config.num_layers_in_last_pipeline_stage", values.layer_count),
+    **_named_alike("config", None, "account-for-embedding-in-pipeline-split account-for-loss-in-pipeline-split"),
+    "--cp-comm-type": Flag("config.cp_comm_type", one_of("p2p", "a2a", "allgather", "all_gather")),
     "--sequence-parallel": Flag("sequence_parallel"),
     "--use-distributed-optimizer": Flag("distributed"),
     **_named_alike("ddp", None, "overlap-grad-reduce overlap-param-gather"),
@@ -56,19 +68,36 @@ _MODEL = {
     "--seq-length": Flag("sequence", count, size_only=True),
     "--micro-batch-size": Flag("microbatch_size", count, size_only=True),
     "--global-batch-size": Flag("batch_size", count, size_only=True),
+    "--max-position-embeddings": Flag("positions", count, size_only=True),
     "--vocab-size": Flag("vocabulary", count, size_only=True),
-    "--padded-vocab-size": Flag("vocabulary", count, size_only=True),
     "--bf16": Flag("bf16"),
     "--fp16": Flag("fp16"),
     "--normalization": Flag("norm", one_of("LayerNorm", "RMSNorm")),
     "--swiglu": Flag("activation", constant="swiglu"),
-    "--geglu": Flag("activation", constant="geglu"),
     "--squared-relu": Flag("activation", constant="squared_relu"),
     "--disable-bias-linear": _off("bias"),
     "--untie-embeddings-and-output-weights": _off("tied_embeddings"),
     "--position-embedding-type": Flag("gpt.position_embedding_type", one_of("learned_absolute", "rope", "none")),
     "--use-rotary-position-embeddings": Flag("gpt.position_embedding_type", constant="rope"),
     **_named_alike("gpt", number, "rotary-base rotary-percent"),
+    "--use-rope-scaling": Flag("gpt.rope_scaling"),
+    "--rotary-seq-len-interpolation-factor": Flag("gpt.seq_len_interpolation_factor", count),
+    "--reset-attention-mask": Flag("packed"),
+    "--window-size": Flag("config.window_size", values.window),
+    "--window-attn-skip-freq": Flag("config.window_attn_skip_freq", values.every_so_many),
+    "--multi-latent-attention": Flag("is_latent"),
+    **_named_alike("latent", count, "q-lora-rank kv-lora-rank qk-head-dim qk-pos-emb-head-dim v-head-dim"),
+    **_named_alike("latent", number, "rotary-scaling-factor mscale mscale-all-dim"),
+    "--rope-type": Flag("latent.rope_type", one_of("rope", "yarn")),
+    "--mtp-num-layers": Flag("config.mtp_num_layers", values.count_or_none_at_zero),
+    "--mtp-loss-scaling-factor": Flag("config.mtp_loss_scaling_factor", number),
+    "--calculate-per-token-loss": Flag("config.calculate_per_token_loss"),
+    "--no-bias-swiglu-fusion": _off("fuses_swiglu"),
+    "--no-bias-gelu-fusion": _off("fuses_gelu"),
+    "--no-bias-dropout-fusion": _off("config.bias_dropout_fusion"),
+    "--no-fp8-wgrad": _off("config.fp8_wgrad"),
+    "--first-last-layers-bf16": Flag("config.first_last_layers_bf16"),
+    **_named_alike("config", count_or_zero, "num-layers-at-start-in-bf16 num-layers-at-end-in-bf16"),
     "--norm-epsilon": Flag("config.layernorm_epsilon", number),
     "--apply-layernorm-1p": Flag("config.layernorm_zero_centered_gamma"),
     "--no-gradient-accumulation-fusion": _off("config.gradient_accumulation_fusion"),
@@ -91,9 +120,12 @@ _EXPERTS = {
     "--moe-shared-expert-intermediate-size": Flag("shared_ffn", count),
     "--moe-router-topk": Flag("top_k", count),
     "--moe-layer-freq": Flag("moe_frequency", values.layer_pattern),
-    "--moe-token-dispatcher-type": Flag("dispatcher", one_of("allgather", "alltoall", "alltoall_seq")),
+    "--moe-token-dispatcher-type": Flag(
+        "dispatcher", _with_ours("--moe-token-dispatcher-type", "allgather", "alltoall")
+    ),
     "--moe-router-load-balancing-type": Flag(
-        "config.moe_router_load_balancing_type", one_of("aux_loss", "seq_aux_loss", "none")
+        "config.moe_router_load_balancing_type",
+        _with_ours("--moe-router-load-balancing-type", "aux_loss", "seq_aux_loss", "none"),
     ),
     "--moe-router-score-function": Flag("config.moe_router_score_function", one_of("softmax", "sigmoid")),
     "--moe-router-dtype": Flag("config.moe_router_dtype", one_of("fp32")),
@@ -111,32 +143,31 @@ _EXPERTS = {
         "moe-router-pre-softmax moe-router-enable-expert-bias moe-pad-expert-input-to-capacity "
         "moe-shared-expert-overlap moe-shared-expert-gate moe-apply-probs-on-input",
     ),
-    # MindSpeed-LLM's own names.
-    "--moe-intermediate-size": Flag("expert_ffn", count),
-    "--first-k-dense-replace": Flag("leading_dense_layers", values.count_or_none),
-    "--n-shared-experts": Flag("shared_experts", count_or_zero),
-    "--routed-scaling-factor": Flag("config.moe_router_topk_scaling_factor", number),
-    "--router-gating-in-fp32": Flag("config.moe_router_dtype", constant="fp32"),
 }
 
 _OPTIMIZER = {
     "--optimizer": Flag("optimizer", one_of("adam", "sgd")),
     **_named_alike("update", number, "weight-decay clip-grad adam-eps"),
     **_named_alike("update", fraction, "adam-beta1 adam-beta2 sgd-momentum"),
+    "--loss-scale": Flag("update.loss_scale", number),
+    # With --no-save-optim, every restart is such a start.
+    **dict.fromkeys(("--finetune", "--no-load-optim", "--no-save-optim"), Flag("starts_from_weights")),
+    "--pretrained-checkpoint": Flag("starts_from_weights", bool),
     "--ckpt-format": Flag("checkpoint_format", one_of("torch", "torch_dist")),
     "--dist-ckpt-optim-fully-reshardable": Flag("fully_reshardable"),
 }
 
 
 def _feature_flags() -> dict[str, Flag]:
-    """All of `Options`, which checks the values. Stock has no 8-bit path to compare with, nor a foreign checkpoint."""
-    flags = {}
-    for option in fields(Options):
-        if "fp8" not in option.name and option.name != "import_mindspeed_checkpoint":
-            parse = {bool: None, int: values.integer, float: number, str: str}[option.metadata["flag"].type]
-            name = f"--{'no-' if option.default is True else ''}{option.name.replace('_', '-')}"
-            flags[name] = Flag(f"options.{option.name}", parse, constant=not option.default)
-    return flags
+    """`Options` checks their values. The check cannot make a checkpoint of MindSpeed's."""
+    parsers: dict[type, Any] = {bool: None, int: values.integer, float: values.signed_number, str: str}
+    return {
+        written(name): Flag(
+            f"options.{name}", parsers[flag.type], not DEFAULTS[name], is_data=flag.effect is Effect.DATA
+        )
+        for name, flag in FLAGS.items()
+        if name != "import_mindspeed_checkpoint"
+    }
 
 
 MODELLED = {**_LAYOUT, **_MODEL, **_EXPERTS, **_OPTIMIZER, **_feature_flags()}

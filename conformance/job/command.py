@@ -13,8 +13,11 @@ from unittest import mock
 
 from conformance.devices import DeviceError, environment_for, find_device
 from conformance.emulator import CHIPS, EmulatorError
-from conformance.job.errors import JobError
-from conformance.job.report import PARTIAL, JobReport
+from conformance.job.errors import ImpossibleJob, JobError
+from conformance.job.launch import read_launch
+from conformance.job.plan import blank_report, job_of, make_plan, read_job
+from conformance.job.report import PARTIAL, WHOLE, JobReport, PlanReport
+from conformance.job.shell.unresolved import shown
 from conformance.job.text import describe_outcome, describe_plan
 from conformance.report.files import write_text
 from conformance.report.model import CONFORMS, FAILS
@@ -22,30 +25,33 @@ from conformance.report.page import write_page
 from conformance.settings import MOST_RANKS, Settings, positive_integer, report_path
 
 _BAD_USAGE = 2
-_STATUS = {CONFORMS: 0, PARTIAL: 0, FAILS: 1}
+_STATUS = {CONFORMS: 0, WHOLE: 0, FAILS: 1, PARTIAL: 3}
 # Those that no training script has a flag of the same name for.
-_OWN_OPTIONS = ("--json", "--html", "--max-ranks", "--chip", "--require-hardware")
+_OWN_OPTIONS = ("--json", "--html", "--max-ranks", "--chip", "--require-hardware", "--plan")
 
 
 def main(arguments: Sequence[str]) -> int:
     """`arguments` are those after `job`."""
     options, words = _parse(list(arguments))
     try:
-        report = _check(options, words)
+        report = _plan(options, words) if options.plan else _check(options, words)
     except (JobError, DeviceError, EmulatorError) as error:
-        for line in str(error).splitlines():
-            print(f"mindspeed-verify job: {line}", file=sys.stderr)
+        _complain(str(error))
         return _BAD_USAGE
-    print(f"\n{describe_outcome(report)}")
     try:
         if options.json:
             write_text(options.json, json.dumps(report.as_document(), indent=2, allow_nan=False) + "\n")
         if options.html:
             write_page(report.as_document(), options.html)
     except OSError as error:
-        print(f"mindspeed-verify job: cannot write the report: {error}", file=sys.stderr)
+        _complain(f"cannot write the report: {error}")
         return _BAD_USAGE
-    return _STATUS.get(report.verdict, _BAD_USAGE)
+    return _BAD_USAGE if report.refusals and report.verdict != FAILS else _STATUS.get(report.verdict, _BAD_USAGE)
+
+
+def _complain(message: str) -> None:
+    for line in message.splitlines():
+        print(f"mindspeed-verify job: {line}", file=sys.stderr)
 
 
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -54,10 +60,12 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         usage="%(prog)s [options] -- MEGATRON_FLAGS",
         description="Shrinks a Megatron job to this machine and trains it against stock, through a save and resume. "
         "Among the flags, @FILE stands for those of a launch script or a file of flags. Nothing in it is executed.",
-        epilog="Exit status: 0 conforms, in full or in part; 1 does not; 2 the job is impossible, or nothing ran.",
+        epilog="Exit status: 0 conforms; 1 does not; 2 the job would not start, cannot be read, or nothing ran; "
+        "3 only a part was checked.",
         allow_abbrev=False,
     )
     add = parser.add_argument
+    add("--plan", action="store_true", help="only read and judge the flags; train nothing")
     add("--world-size", type=positive_integer, metavar="N", help="of the real job (default: as its launcher says)")
     add("--device", choices=("auto", "cpu", "npu", "cuda"), default="auto", help="npu is emulated where CANN is absent")
     add("--chip", choices=CHIPS, help="the chip to emulate (default: a2)")
@@ -74,22 +82,44 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         parser.error(f"{late[0]} is an option of this command, and goes before --")
     if options.json and options.json == options.html:
         parser.error("--json and --html need different files")
+    if options.plan and options.html:
+        parser.error("--plan writes no --html; use --json")
     if not 0 <= options.seed < 2**31:
         parser.error("--seed must be from 0 to 2147483647")
     return options, [*others, *arguments[end + 1 :]]
 
 
+def _plan(options: argparse.Namespace, words: list[str]) -> PlanReport:
+    """A job that cannot be read or cannot run gets a report too, so that many can be counted."""
+    found, most_ranks = PlanReport(), min(options.max_ranks, MOST_RANKS)
+    try:
+        launch = read_launch(words, os.environ)
+        found.words = list(map(shown, launch.words))
+        job, flags = job_of(launch, words, options.world_size)
+    except JobError as error:
+        _complain(str(error))
+        found.refusals = str(error).splitlines()
+        if isinstance(error, ImpossibleJob):
+            found.starts, found.partial = False, error.partial
+        return found
+    report = blank_report(job, flags, make_plan(job, most_ranks), Settings(max_ranks=most_ranks))
+    found = PlanReport(
+        not report.refusals, report.partial, report.refusals, found.words, job.world_size, report.features, report.notes
+    )
+    print(f"{describe_plan(report, trains=False)}\n\n{found.headline}")
+    return found
+
+
 def _check(options: argparse.Namespace, words: list[str]) -> JobReport:
     start = time.monotonic()
+    job, flags = read_job(words, options.world_size, os.environ)
     # These load torch, which must not look for a device here: this process only drives the ranks.
     with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
-        from conformance.job.plan import blank_report, make_plan, read_job
         from conformance.job.runner import Runner
         from conformance.ranks import RankPool
         from conformance.ranks.hosts import ThisHost
         from conformance.subject import Subject
 
-    job, flags = read_job(words, options.world_size, os.environ)
     if not find_spec("megatron"):
         raise JobError('the check trains on megatron-core, which `pip install ".[megatron]"` brings')
     device = find_device(options.device, options.chip, options.require_hardware)
@@ -105,4 +135,5 @@ def _check(options: argparse.Namespace, words: list[str]) -> JobReport:
         runner.train(plan, report)
         runner.measure(job, plan, report)
     report.seconds = time.monotonic() - start
+    print(f"\n{describe_outcome(report)}")
     return report

@@ -15,7 +15,7 @@ GATHERS = "parameter all-gathers of one step"
 
 
 @dataclass(frozen=True)
-class Lever:
+class Saver:
     feature: str
     quantity: str
     # Any of these turns it on. An option whose name starts with one, or with a companion, goes with it.
@@ -30,14 +30,26 @@ class Lever:
 
     def alone(self, options: Options) -> Options:
         names = (*self.switches, *self.companions)
-        return Options(**{name: value for name, value in options.given().items() if name.startswith(names)})
+        own = {name: value for name, value in options.given().items() if name.startswith(names)}
+        return Options(**{**options.baseline().given(), **own})
+
+
+def _attention_parameters(job: Spec) -> int:
+    if not job.is_latent:
+        return 2 * job.hidden * job.head_size * (job.heads + job.query_groups)
+    names = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
+    q_rank, kv_rank, plain, rotated, value = (int(job.latent[name] or 0) for name in names)
+    down = job.hidden * (q_rank + kv_rank + rotated)
+    return down + job.heads * (
+        (q_rank or job.hidden) * (plain + rotated) + kv_rank * (plain + value) + value * job.hidden
+    )
 
 
 def _parameters(job: Spec) -> tuple[float, float]:
     """The dense and the expert parameters of a rank."""
     mlp = job.hidden * (3 if job.activation.endswith("glu") else 2)
     moe_layers = sum(job.moe_layers)
-    dense = job.layers * 2 * job.hidden * job.head_size * (job.heads + job.query_groups)
+    dense = job.layers * _attention_parameters(job)
     dense += mlp * ((job.layers - moe_layers) * job.ffn + moe_layers * job.shared_ffn)
     dense += job.vocabulary * job.hidden * (1 if job.tied_embeddings and job.pp == 1 else 2)
     experts = mlp * moe_layers * job.experts * job.expert_ffn
@@ -126,29 +138,39 @@ def _expert_activations(job: Spec) -> float:
 
 
 _PER_RANK = ("enable_recompute_layers_per_pp_rank",)
-LEVERS = (
-    Lever("compression", ACTIVATIONS, ("compress_activation",), _compressible),
-    Lever("compression", STATE, ("compress_optimizer",), _optimized_parameters),
-    Lever("master-weights", STATE, ("reuse_fp32_param", "fused_adamw"), _optimized_parameters),
-    Lever("experts", ACTIVATIONS, ("moe_grouped_gemm",), _expert_activations, ("moe_", "gemm_")),
-    Lever("norm-linear", ACTIVATIONS, ("fused_norm_linear", "use_fused_rmsnorm", "use_ascend_mc2"), _fused_norms),
-    Lever("activation recompute", ACTIVATIONS, ("recompute_activation_function",), _activation_outputs, _PER_RANK),
-    Lever("norm recompute", ACTIVATIONS, ("recompute_norm",), _norm_outputs, _PER_RANK),
-    Lever("flash attention", ACTIVATIONS, ("use_flash_attn",), _scores),
-    Lever("param-sync", GATHERS, ("split_param_sync",), _gathered_parameters),
+SAVERS = (
+    Saver("compression", ACTIVATIONS, ("compress_activation",), _compressible),
+    Saver("compression", STATE, ("compress_optimizer",), _optimized_parameters),
+    Saver("master-weights", STATE, ("reuse_fp32_param", "fused_adamw"), _optimized_parameters),
+    Saver("experts", ACTIVATIONS, ("moe_grouped_gemm",), _expert_activations, ("moe_", "gemm_")),
+    Saver("norm-linear", ACTIVATIONS, ("fused_norm_linear", "use_fused_rmsnorm", "use_ascend_mc2"), _fused_norms),
+    Saver("activation recompute", ACTIVATIONS, ("recompute_activation_function",), _activation_outputs, _PER_RANK),
+    Saver("norm recompute", ACTIVATIONS, ("recompute_norm",), _norm_outputs, _PER_RANK),
+    Saver("flash attention", ACTIVATIONS, ("use_flash_attn",), _scores),
+    Saver("optimizer swap", STATE, ("swap_optimizer",), _optimized_parameters),
+    Saver("param-sync", GATHERS, ("split_param_sync",), _gathered_parameters),
 )
 
 
 def features_of(job: Spec) -> list[str]:
-    return list(dict.fromkeys(lever.feature for lever in LEVERS if lever.is_on(job)))
+    """All in which the job is computed otherwise than by stock."""
+    options = job.options
+    others = {
+        "fused SwiGLU": options.use_fused_swiglu and job.activation == "swiglu",
+        "fused rotary": options.use_fused_rotary_pos_emb and job.gpt["position_embedding_type"] == "rope",
+        "FP8": options.fp8_format,
+        "context parallelism": job.cp > 1,
+        "checkpoints without gloo": options.disable_gloo_group and job.distributed,
+    }
+    return list(dict.fromkeys([*(saver.feature for saver in SAVERS if saver.is_on(job)), *filter(others.get, others)]))
 
 
-def estimate(lever: Lever, saved: float, small: Spec, job: Spec) -> int | None:
+def estimate(saver: Saver, saved: float, small: Spec, job: Spec) -> int | None:
     """None where the flags do not give the sizes, nothing is saved, or too few ranks fit to show the saving."""
-    if saved < 0 or job.sizes_assumed or (lever.quantity == ACTIVATIONS and not job.sequence):
+    if saved < 0 or job.sizes_assumed or (saver.quantity == ACTIVATIONS and not job.sequence):
         return None
-    if lever.quantity == GATHERS and job.ep > 1 and small.ep == 1:
+    if saver.quantity == GATHERS and job.ep > 1 and small.ep == 1:
         return None
     # Each saving is measured alone, so beside stock's attention.
-    measured = lever.scale(replace(small, keeps_scores=True))
-    return round(saved * lever.scale(job) / measured) if measured else 0
+    measured = saver.scale(replace(small, keeps_scores=True))
+    return round(saved * saver.scale(job) / measured) if measured else 0

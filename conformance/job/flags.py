@@ -8,20 +8,28 @@ from typing import Any
 
 from conformance.job import unmodelled
 from conformance.job.catalog import MODELLED
-from conformance.job.errors import JobError
+from conformance.job.errors import ImpossibleJob, JobError
 from conformance.job.report import Unmodelled
-from conformance.job.shell.unresolved import is_only_marks, is_resolved, shown
+from conformance.job.shell.unresolved import assumed, is_resolved, place, shown
 from conformance.job.values import UnmodelledValue
-from mindspeed_npu.megatron.flags.refused import explain_lacking, lacking
+from mindspeed_npu.megatron.flags.idle import IDLE, describe_idle, idle_among
+from mindspeed_npu.megatron.flags.models import implied_by_script
+from mindspeed_npu.megatron.flags.refused import REFUSED, explain_lacking, lacking
 
-_PASSED = (*unmodelled.PASSED_SWITCHES, *unmodelled.PASSED_WITH_VALUES)
-_KNOWN = (*MODELLED, *unmodelled.NOT_MODELLED, *_PASSED)
-_FLAG = re.compile(r"--.|-[A-Za-z]")
+_KNOWN = (*MODELLED, *unmodelled.NOT_MODELLED, *unmodelled.PASSED, *IDLE, *REFUSED)
+# As argparse sees it, a word with a space is a value, unless that space follows an equals sign.
+_FLAG = re.compile(r"(--[^\s=]+|-[A-Za-z][^\s=]*)(?:=(.*))?", re.DOTALL)
+# Published scripts leave these to be filled in, and the check reads no file and opens no address.
+_NAMES_A_PLACE = re.compile(
+    r"--(save|load|pretrained-checkpoint|tokenizer-model|output-prefix|wandb-.*|.*[-_](path|dir|file|addr|address))"
+)
 _NEAR, _VERY_NEAR = 0.8, 0.92
 
 
 @dataclass
 class Flags:
+    # Every flag, with its last values.
+    given: dict[str, list[str]] = field(default_factory=dict)
     # By the `target` of a flag in the catalog.
     values: dict[str, Any] = field(default_factory=dict)
     modelled: list[str] = field(default_factory=list)
@@ -29,104 +37,140 @@ class Flags:
     replay_words: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     not_modelled: dict[str, Unmodelled] = field(default_factory=dict)
+    # What may change the flags and could not be read, each with its line.
+    unresolved: list[str] = field(default_factory=list)
+    # Why the real job would stop at start-up.
+    refusals: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     world_size_assumed: bool = False
+
+    @property
+    def partial(self) -> list[str]:
+        left_out = [flag.flag for flag in self.not_modelled.values() if flag.changes_computation]
+        return [*left_out, *dict.fromkeys(self.unresolved)]
 
     def leave_out(self, flag: str, reason: str, *, changes: bool, suggestion: str | None = None) -> None:
         self.not_modelled[flag] = Unmodelled(flag, changes, reason, suggestion)
 
 
-def sort_flags(words: Sequence[str], *, has_unread_files: bool = False) -> Flags:
-    """`has_unread_files`: a variable that seems unset may have been set where nobody could look."""
-    flags = Flags()
-    latest: dict[str, list[str]] = {}
-    for flag, arguments in _split(words):
-        arguments, loose = _own_arguments(flag, arguments)
-        for word in loose:
-            if not is_resolved(word) or has_unread_files:
-                flags.leave_out(shown(word), "it cannot be resolved, and may hold flags", changes=True)
-            else:
-                flags.notes.append(f"{shown(word)} is not set, so it adds no flags")
+def sort_flags(words: Sequence[str]) -> Flags:
+    flags, problems = Flags(), list[str]()
+    for flag, arguments in _split(words, flags):
         if flag:
-            latest.pop(flag, None)
-            latest[flag] = arguments
-    if not latest:
+            flags.given.pop(flag, None)
+            flags.given[flag] = arguments
+        elif arguments:
+            problems.append(f"{shown(arguments[0])!r} belongs to no flag")
+    if not flags.given:
         raise JobError("there are no flags to check; give Megatron's after --, or @FILE for a launch script")
-    problems = []
-    for flag, arguments in latest.items():
+    gaps = lacking(flags.given)
+    for name, gap in gaps.items():
+        flags.leave_out(name, f"mindspeed_npu lacks {gap.what}", changes=True)
+    flags.refusals += explain_lacking(gaps)
+    if "mindspeed_llm_spec" in implied_by_script(flags.given):
+        flags.modelled.append("--spec")
+        flags.replay_words += ["--spec", *flags.given["--spec"]]
+    settled = {*flags.modelled, *(name.partition(" ")[0] for name in gaps)}
+    for flag, arguments in flags.given.items():
         try:
-            _follow(flag, arguments, flags) if flag in MODELLED else _set_aside(flag, arguments, flags)
-        except JobError as error:
+            if flag not in settled:
+                _sort(flag, _without_placeholder(flag, arguments, flags), flags)
+        except ImpossibleJob as error:
             problems.append(str(error))
     if problems:
-        raise JobError("\n".join(problems))
-    flags.notes += [f"the real job will not start with {line}" for line in explain_lacking(lacking(latest))]
+        raise ImpossibleJob("\n".join([*problems, *flags.refusals, *flags.unresolved]), flags.partial)
+    if idle := idle_among(flags.given):
+        flags.notes.append(describe_idle(idle))
     return flags
 
 
-def _split(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+def _split(words: Sequence[str], flags: Flags) -> Iterator[tuple[str, list[str]]]:
+    """Each flag with its values. A word in doubt counts as what it would be had nothing unread changed it."""
     flag, arguments = "", list[str]()
     for word in words:
-        if _FLAG.match(word):
+        text = word if is_resolved(word) or (likely := assumed(word)) is None else likely
+        is_awaited = not arguments and not _is_switch(flag)
+        if found := _FLAG.fullmatch(text):
             yield flag, arguments
-            flag, equals, value = word.partition("=")
-            flag, *arguments = [flag, value] if equals and " " not in flag else word.split()
-        elif word or (flag in MODELLED and MODELLED[flag].parse is str and not arguments):
-            arguments.append(word)
+            flag, arguments = found[1], [] if found[2] is None else [found[2]]
+            is_value = bool(arguments)
+        elif is_value := is_resolved(word) or is_awaited or text not in ("", word):
+            arguments.append(text or word)
+        if not is_resolved(word) and not (is_value and _NAMES_A_PLACE.fullmatch(flag)):
+            flags.unresolved.append(f"{place(word)}: {shown(word)} cannot be resolved, and may change the flags")
     yield flag, arguments
 
 
-def _own_arguments(flag: str, arguments: list[str]) -> tuple[list[str], list[str]]:
-    """A flag's values, and the unresolved words after them, which stand for further flags or for nothing."""
-    if flag.endswith("data-path"):
-        return arguments, []
+def _is_switch(flag: str) -> bool | None:
+    """None if the flag is unknown."""
     if flag in MODELLED:
-        is_switch = MODELLED[flag].parse is None
-    else:
-        effect = unmodelled.NOT_MODELLED.get(flag)
-        is_switch = effect.is_switch if effect else not flag or flag in unmodelled.PASSED_SWITCHES
-    first = 0 if is_switch else 1
-    loose = [word for word in arguments[first:] if is_only_marks(word)]
-    own = arguments[:first] + [word for word in arguments[first:] if word not in loose]
-    if own and not flag:
-        raise JobError(f"{shown(own[0])!r} belongs to no flag")
-    return own, loose
+        return MODELLED[flag].parse is None
+    if row := IDLE.get(flag) or REFUSED.get(flag):
+        return row.is_switch(flag)
+    if effect := unmodelled.NOT_MODELLED.get(flag):
+        return effect.is_switch
+    return flag in unmodelled.PASSED_SWITCHES if flag in unmodelled.PASSED else None if flag else True
+
+
+def _without_placeholder(flag: str, arguments: list[str], flags: Flags) -> list[str]:
+    written = shown(" ".join(arguments))
+    if stray := next((word for word in arguments if word.startswith("#") or word.isspace() or word == "\\"), None):
+        raise ImpossibleJob(
+            f"{flag} is followed by the word {stray!r}, which Megatron refuses. A shell passes on a # inside "
+            "quotes, and a space after a backslash"
+        )
+    if not _NAMES_A_PLACE.fullmatch(flag) or _is_switch(flag):
+        return arguments
+    is_list = flag.endswith("data-path") and not written.lower().startswith("your ")
+    if not all(map(is_resolved, arguments)):
+        flags.notes.append(f"{flag} is {written}, which cannot be resolved; the check does not need it")
+    elif not written or re.search("<.*>", written) or (" " in written and not is_list):
+        flags.notes.append(f"{flag} is {written!r}: fill it in before you launch")
+    return [written or "?"]
+
+
+def _sort(flag: str, arguments: list[str], flags: Flags) -> None:
+    written, is_switch = shown(" ".join(arguments)), _is_switch(flag)
+    takes_list = flag in unmodelled.LISTS or (flag in MODELLED and MODELLED[flag].takes_list)
+    if is_switch and arguments:
+        raise ImpossibleJob(f"{flag} takes no value, but is followed by {written!r}")
+    if is_switch is False and len(arguments) != 1 and not (takes_list and arguments):
+        raise ImpossibleJob(f"{flag} needs one value, but has {repr(written) if arguments else 'none'}")
+    _follow(flag, arguments, flags) if flag in MODELLED else _set_aside(flag, arguments, flags)
 
 
 def _follow(name: str, arguments: list[str], flags: Flags) -> None:
     flag, written = MODELLED[name], shown(" ".join(arguments))
-    if flag.parse is None and arguments:
-        raise JobError(f"{name} takes no value, but is followed by {written!r}")
-    if flag.parse and (not arguments or (len(arguments) > 1 and not flag.takes_list)):
-        raise JobError(f"{name} needs one value, but has {repr(written) if arguments else 'none'}")
-    if not all(map(is_resolved, arguments)):
-        if not flag.size_only:
-            raise JobError(f"{name} cannot be resolved: it is {written}. Give `{name} VALUE` after the file")
-        flags.leave_out(name, f"its value cannot be resolved: it is {written}", changes=False)
-        return
+    if unresolved := next((word for word in arguments if not is_resolved(word)), None):
+        if flag.size_only or flag.is_data:
+            return
+        raise JobError(
+            f"{place(unresolved)}: {name} cannot be resolved: it is {written}. Give `{name} VALUE` after the file"
+        )
     try:
         parsed = [flag.parse(argument) for argument in arguments] if flag.parse else [flag.constant]
     except UnmodelledValue as value:
         suggestion = value.suggestion and f"{name} {value.suggestion}"
         flags.leave_out(name, f"the check lacks {written}, and runs without it", changes=True, suggestion=suggestion)
     except ValueError as error:
-        raise JobError(f"{name} must be {error}, not {written!r}") from None
+        raise ImpossibleJob(f"{name} must be {error}, not {written!r}") from None
     else:
         flags.values[flag.target] = parsed if flag.takes_list else parsed[0]
-        flags.modelled.append(name)
-        flags.replay_words += [name, *arguments]
+        (flags.passed_over if flag.is_data else flags.modelled).append(name)
+        if not _NAMES_A_PLACE.fullmatch(name):
+            flags.replay_words += [name, *arguments]
 
 
 def _set_aside(flag: str, arguments: list[str], flags: Flags) -> None:
     if flag in unmodelled.RELAXING:
         flags.replay_words += [flag, *filter(is_resolved, arguments)]
-    if flag in _PASSED or arguments == [unmodelled.NEUTRAL_VALUES.get(flag)]:
+    if flag in unmodelled.PASSED or flag in IDLE or arguments == [unmodelled.NEUTRAL_VALUES.get(flag)]:
         flags.passed_over.append(flag)
     elif effect := unmodelled.NOT_MODELLED.get(flag):
         flags.leave_out(flag, effect.reason, changes=effect.changes_computation)
     elif not is_resolved(flag):
         flags.leave_out(shown(flag), "its name cannot be resolved", changes=True)
-    elif (nearest := _nearest(flag, _VERY_NEAR)) in _PASSED:
+    elif (nearest := _nearest(flag, _VERY_NEAR)) in unmodelled.PASSED:
         flags.leave_out(flag, "it is unknown", changes=False, suggestion=nearest)
     elif flag.startswith(unmodelled.PASSED_FAMILIES) and not nearest:
         flags.passed_over.append(flag)

@@ -11,7 +11,7 @@ Axes = tuple[str, ...]
 
 def axes_of(job: Spec) -> dict[str, int]:
     """The axes in use. Expert TP is an axis of its own only where it differs from TP."""
-    sizes = {"TP": job.tp, "PP": job.pp, "DP": job.dp, "EP": job.ep, "expert DP": job.expert_dp}
+    sizes = {"TP": job.tp, "PP": job.pp, "CP": job.cp, "DP": job.dp // job.cp, "EP": job.ep, "expert DP": job.expert_dp}
     if job.expert_tp != job.tp:
         sizes["expert TP"] = job.expert_tp
     return {axis: size for axis, size in sizes.items() if size > 1}
@@ -24,7 +24,7 @@ def name_of(job: Spec) -> str:
 def choose_layouts(job: Spec, most_ranks: int) -> tuple[list[Spec], list[Axes]]:
     """Copies of `job` with other parallel sizes, and the axes and pairs of them that `most_ranks` cannot hold."""
     if job.world_size <= most_ranks:
-        return [replace(job, cp=1)], []
+        return [job], []
     missing, candidates, chosen = _groupings(job), list(_candidates(job, most_ranks)), list[Spec]()
 
     def merit(layout: Spec) -> tuple[int, int, int]:
@@ -48,7 +48,9 @@ def _candidates(job: Spec, most_ranks: int) -> Iterator[Spec]:
         return (1, *small) if full > 1 else (1,)
 
     worlds = [world for world in (1, 2, 4, 8) if world <= most_ranks]
-    for world, tp, pp, ep in product(worlds, sizes(job.tp, 2, 4), sizes(job.pp, 2), sizes(job.ep, 2, 4)):
+    # A ring of groups that trade tokens for heads needs two of each.
+    cps = sizes(job.cp, 4 if job.is_hybrid_cp else 2)
+    for world, tp, pp, cp, ep in product(worlds, sizes(job.tp, 2, 4), sizes(job.pp, 2), cps, sizes(job.ep, 2, 4)):
         for expert_tp in (tp,) if job.expert_tp == job.tp else sizes(job.expert_tp, 2, 4):
-            if world % (tp * pp) == 0 and world % (expert_tp * ep * pp) == 0:
-                yield replace(job, world_size=world, tp=tp, pp=pp, cp=1, ep=ep, expert_tp=expert_tp)
+            if world % (tp * pp * cp) == 0 and world % (expert_tp * ep * pp) == 0:
+                yield replace(job, world_size=world, tp=tp, pp=pp, cp=cp, ep=ep, expert_tp=expert_tp)

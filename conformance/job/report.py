@@ -8,7 +8,7 @@ from conformance.report.files import versions
 from conformance.report.model import CONFORMS, FAILS, NOT_RUN
 
 FORMAT_VERSION = 1
-PARTIAL = "partial"
+WHOLE, PARTIAL = "whole", "partial"
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ class JobReport:
     layouts: list[LayoutResult]
     # What the job computes and the check does not.
     partial: list[str]
+    # Why the real job would stop at start-up.
+    refusals: list[str]
     notes: list[str]
     replay: str
     savings: list[Saving] = field(default_factory=list)
@@ -111,7 +113,8 @@ class JobReport:
         if self.verdict == NOT_RUN:
             return f"No verdict {where}: stock Megatron itself cannot train the small job."
         if self.verdict == PARTIAL:
-            return f"The verdict is partial {where}: what was checked conforms, without {', '.join(self.partial)}."
+            start = "The job would not start, and the" if self.refusals else "The"
+            return f"{start} verdict is partial {where}: what was checked conforms, without {'; '.join(self.partial)}."
         return f"The job conforms {where}: shrunk, it trains as stock Megatron does, through a save and resume."
 
     def as_document(self) -> dict[str, Any]:
@@ -120,9 +123,37 @@ class JobReport:
             "kind": "job",
             "verdict": self.verdict,
             "headline": self.headline,
+            "starts": not self.refusals,
             **asdict(self),
             "device": self.device.label,
             "chip": self.device.chip,
             "seconds": round(self.seconds, 3),
             "versions": versions(),
         }
+
+
+@dataclass
+class PlanReport:
+    """What `--plan` finds from the flags alone."""
+
+    # None if the job cannot be read.
+    starts: bool | None = None
+    partial: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    words: list[str] = field(default_factory=list)
+    world_size: int | None = None
+    features: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        return WHOLE if self.starts and not self.partial else PARTIAL
+
+    @property
+    def headline(self) -> str:
+        start = "The job would start" if self.starts else "The job would not start"
+        left_out = f"the check would be partial, without {'; '.join(self.partial)}"
+        return f"{start}, and {left_out if self.partial else 'the check would judge it whole'}. Nothing was trained."
+
+    def as_document(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "kind": "job plan", "verdict": self.verdict, **asdict(self)}

@@ -1,21 +1,21 @@
-"""What Megatron or `mindspeed_npu` would refuse at full size. Shrinking could hide it, so it is checked first."""
+"""What would be refused at full size, where shrinking could hide it: by Megatron, and by the table of features."""
 
 import math
 from collections.abc import Iterator
 
-from conformance.job.errors import JobError
 from conformance.job.flags import Flags
-from conformance.job.spec import Spec
-from conformance.job.unmodelled import UNEVEN_PIPELINE
+from conformance.job.settings import megatron_settings
+from conformance.job.spec import COUNTED_AS_LAYERS, STAGE_ENDS, Spec
 
 Size = tuple[str, int]
 
 
-def refuse_impossible(job: Spec, flags: Flags) -> None:
-    """Raises one error with all the problems, each naming its flags."""
-    problems = list(filter(None, (*_layout(job, flags), *_model(job, flags), *_experts(job), *_combinations(job))))
-    if problems:
-        raise JobError("\n".join(dict.fromkeys(problems)))
+def problems_of(job: Spec, flags: Flags) -> list[str]:
+    """Each names its flags."""
+    settings = megatron_settings(job)
+    megatrons = (*_layout(job, flags), *_model(job, flags), *_experts(job), *_combinations(job))
+    ours = (*job.options.problems_with_model(settings), *job.options.problems_with_run(settings))
+    return list(dict.fromkeys(filter(None, (*megatrons, *ours))))
 
 
 def _multiple(whole: Size, *factors: Size) -> str | None:
@@ -51,12 +51,27 @@ def _layout(job: Spec, flags: Flags) -> Iterator[str | None]:
     chunks = (per_stage, flags.values["layers_per_virtual_stage"]) if per_stage in flags.modelled else None
     chunks = chunks or (stages, job.virtual_stages)
     yield _needs(chunks[0], job.virtual_stages > 1, f"{pp[0]} above 1", job.pp > 1)
-    if UNEVEN_PIPELINE.keys().isdisjoint(flags.not_modelled):
-        yield _multiple(("--num-layers", job.layers), pp, chunks)
+    if not job.options.stages() and "--pipeline-model-parallel-layout" not in flags.not_modelled:
+        yield from _stages(job, pp, chunks)
     if not misfit and "batch_size" in flags.values and not flags.world_size_assumed:
         factors = [("--micro-batch-size", job.microbatch_size), ("the data-parallel size", job.dp // job.cp)]
         if "--decrease-batch-size-if-needed" not in flags.passed_over:
             yield _multiple(("--global-batch-size", flags.values["batch_size"]), *factors)
+
+
+def _stages(job: Spec, pp: Size, chunks: Size) -> Iterator[str | None]:
+    ends = [job.config[name] for name in STAGE_ENDS if name in job.config]
+    extra = sum(name in job.config for name in COUNTED_AS_LAYERS)
+    if not ends:
+        yield _multiple(
+            ("--num-layers" + " with the embedding or the loss" * bool(extra), job.layers + extra), pp, chunks
+        )
+        return
+    flags, left, stages = "--decoder-first/last-pipeline-num-layers", job.layers - sum(ends), job.pp - len(ends)
+    if extra:
+        yield f"{flags} cannot be combined with --account-for-embedding/loss-in-pipeline-split"
+    if stages < 0 or (left <= 0 or left % stages if stages else left):
+        yield f"{flags} leave {left} of --num-layers {job.layers} for {stages} other stages"
 
 
 def _model(job: Spec, flags: Flags) -> Iterator[str | None]:
@@ -73,18 +88,20 @@ def _model(job: Spec, flags: Flags) -> Iterator[str | None]:
         yield _multiple(("--ffn-hidden-size", job.ffn), _tp(job))
     if job.sequence_parallel:
         yield _multiple(("--seq-length", job.sequence), _tp(job))
+    if 0 < job.positions < job.sequence:
+        yield f"--seq-length {job.sequence} is above --max-position-embeddings {job.positions}"
+    is_learned = job.gpt["position_embedding_type"] == "learned_absolute"
+    yield _needs("--mtp-num-layers", job.config.get("mtp_num_layers"), "--position-embedding-type rope", not is_learned)
 
 
 def _experts(job: Spec) -> Iterator[str | None]:
     yield _needs(f"--expert-model-parallel-size {job.ep}", job.ep > 1, "--num-experts", job.experts)
     if not job.experts:
         return
-    options, config, experts = job.options, job.config, ("--num-experts", job.experts)
-    yield (misfit := _multiple(experts, _ep(job)))
-    if not options.moe_tp_extend_ep:
+    config, experts = job.config, ("--num-experts", job.experts)
+    yield _multiple(experts, _ep(job))
+    if not job.options.moe_grouped_gemm:
         yield _multiple(("--moe-ffn-hidden-size", job.expert_ffn), _expert_tp(job))
-    elif not misfit and (wider := _multiple(experts, _ep(job), _expert_tp(job))):
-        yield f"{wider}, as --moe-tp-extend-ep needs"
     if job.top_k > job.experts:
         yield f"--moe-router-topk {job.top_k} is above --num-experts {job.experts}"
     if job.top_k == 1 and config.get("moe_router_score_function") != "sigmoid":
@@ -99,42 +116,22 @@ def _experts(job: Spec) -> Iterator[str | None]:
         "--num-experts with --tensor-model-parallel-size", job.tp > 1, "--sequence-parallel", job.sequence_parallel
     )
     yield _needs(f"--num-experts with {_expert_tp(job)[0]}", job.expert_tp > 1, no_bias, not job.bias)
-    yield _needs("--moe-grouped-gemm", options.moe_grouped_gemm, no_bias, not job.bias)
-    for flag, is_on, dispatcher in (
-        ("--moe-alltoall-overlap-comm", options.moe_alltoall_overlap_comm, "alltoall"),
-        ("--moe-allgather-overlap-comm", options.moe_allgather_overlap_comm, "allgather"),
-        ("--moe-bmm-mc2", options.moe_bmm_mc2, "alltoall"),
-        ("--moe-shared-expert-overlap", job.shared_ffn and config.get("moe_shared_expert_overlap"), "alltoall"),
-    ):
-        yield _needs(flag, is_on, f"--moe-token-dispatcher-type {dispatcher}", job.dispatcher == dispatcher)
-    overlaps = options.moe_alltoall_overlap_comm
-    yield _needs("--moe-alltoall-overlap-comm", overlaps, "--expert-model-parallel-size above 1", job.expert_ranks > 1)
-    yield _needs("--moe-bmm-mc2", options.moe_bmm_mc2, "--moe-pad-expert-input-to-capacity", pads)
+    overlaps = job.shared_ffn and config.get("moe_shared_expert_overlap")
+    yield _needs(
+        "--moe-shared-expert-overlap", overlaps, "--moe-token-dispatcher-type alltoall", job.dispatcher == "alltoall"
+    )
     capacity = config.get("moe_expert_capacity_factor")
     yield _needs("--moe-pad-expert-input-to-capacity", pads, "--moe-expert-capacity-factor", capacity)
-    has_bias, scores = config.get("moe_router_enable_expert_bias"), config.get("moe_router_score_function")
-    yield _needs(
-        "--moe-router-enable-expert-bias", has_bias, "--moe-router-score-function sigmoid", scores == "sigmoid"
-    )
     yield _needs(
         "--moe-apply-probs-on-input", config.get("moe_apply_probs_on_input"), "--moe-router-topk 1", job.top_k == 1
     )
 
 
 def _combinations(job: Spec) -> Iterator[str | None]:
-    options, gathers = job.options, job.ddp.get("overlap_param_gather")
+    gathers = job.ddp.get("overlap_param_gather")
     yield _needs("--overlap-param-gather", gathers, "--use-distributed-optimizer", job.distributed)
     yield _needs("--overlap-param-gather", gathers, "--overlap-grad-reduce", job.ddp.get("overlap_grad_reduce"))
-    for flag, is_on in (
-        ("--use-distributed-optimizer", job.distributed),
-        ("--fused-adamw", options.fused_adamw),
-        ("--compress-optimizer", options.compress_optimizer),
-    ):
-        yield _needs(flag, is_on, "--optimizer adam", job.optimizer == "adam")
-    reuse = "--fused-adamw" if options.fused_adamw else "--reuse-fp32-param"
-    yield _needs(reuse, options.reuse_fp32_param, "--bf16", job.dtype == "bfloat16")
-    parallel = "--sequence-parallel and --tensor-model-parallel-size above 1"
-    yield _needs("--use-ascend-mc2", options.use_ascend_mc2, parallel, job.sequence_parallel)
+    yield _needs("--use-distributed-optimizer", job.distributed, "--optimizer adam", job.optimizer == "adam")
 
     granularity, layers = job.config.get("recompute_granularity"), job.config.get("recompute_num_layers")
     is_full, method = granularity == "full", job.config.get("recompute_method")

@@ -13,7 +13,7 @@ from unittest import SkipTest
 
 from conformance import evidence
 from conformance.job.errors import JobError
-from conformance.job.features import LEVERS, estimate
+from conformance.job.features import SAVERS, estimate
 from conformance.job.layouts import name_of
 from conformance.job.plan import Plan
 from conformance.job.report import Difference, JobReport, LayoutResult, Saving
@@ -80,7 +80,7 @@ class Runner:
         """A crash is held against the features only if the job runs without them."""
         with _checkpoint_folder() as folder:
             try:
-                self._run(replace(small, options=Options()), "trial.train_alone", folder)
+                self._run(replace(small, options=small.options.baseline(), cp=1), "trial.train_alone", folder)
             except (RankFailure, SkipTest) as failure:
                 return _cause(failure)
         return None
@@ -90,13 +90,15 @@ class Runner:
             by_rank = self._run(replace(small, options=options), "measure.measure")
             return {quantity: fmean(found[quantity] for found in by_rank) for quantity in by_rank[0]}
 
-        stock, savings = measure(Options()), []
-        for lever in LEVERS:
-            if lever.is_on(small) and (before := stock[lever.quantity]):
-                after = measure(lever.alone(small.options))[lever.quantity]
-                at_full_size = estimate(lever, before - after, small, job)
+        stock, savings = measure(small.options.baseline()), []
+        for saver in SAVERS:
+            # On the CPU, the host's memory is the device's.
+            is_moot = saver.feature == "optimizer swap" and self._subject.settings.device.kind == "cpu"
+            if saver.is_on(small) and not is_moot and (before := stock[saver.quantity]):
+                after = measure(saver.alone(small.options))[saver.quantity]
+                at_full_size = estimate(saver, before - after, small, job)
                 savings.append(
-                    Saving(lever.feature, lever.quantity, name_of(small), round(before), round(after), at_full_size)
+                    Saving(saver.feature, saver.quantity, name_of(small), round(before), round(after), at_full_size)
                 )
         return savings
 
@@ -110,7 +112,8 @@ def _call(subject: Subject, function: str, *arguments: Any) -> Any:
 @contextmanager
 def _checkpoint_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="mindspeed-job-") as name:
-        Path(name, "checkpoint").mkdir()
+        for checkpoint in ("checkpoint", "weights"):
+            Path(name, checkpoint).mkdir()
         yield Path(name)
 
 

@@ -1,17 +1,21 @@
 """Makes a model small enough for a laptop, keeping each relation between its sizes that code could get wrong."""
 
 import math
-from collections import Counter
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
+from conformance.job.layers import layer_list, shrink_layers
 from conformance.job.report import Shrunk
-from conformance.job.spec import Spec
+from conformance.job.spec import STAGE_ENDS, Spec
+from mindspeed_npu.megatron.features import written
+from mindspeed_npu.megatron.flags import dashed
 
 _HEAD_SIZE, _FFN, _EXPERT_FFN, _SHARED_FFN = 16, 96, 48, 32
 _SEQUENCE, _VOCABULARY, _MICROBATCH_SIZE = 32, 64, 2
-_COUNTED_RECOMPUTE = ("recompute_activation_function_num_layers", "recompute_norm_num_layers")
+# As in real models, a value is narrower than a query, unless the job's is not.
+_LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_head_dim": 16, "qk_pos_emb_head_dim": 8, "v_head_dim": 16}
+# Shorter than some of the packed documents.
+_WINDOW = 6
 
 
 def shrink(job: Spec, layout: Spec) -> Spec:
@@ -22,12 +26,13 @@ def shrink(job: Spec, layout: Spec) -> Spec:
         virtual_stages=min(job.virtual_stages, 2) if layout.pp > 1 else 1,
         sequence_parallel=job.sequence_parallel and tp > 1,
         ffn=_round_up(_FFN, tp),
-        sequence=_round_up(_SEQUENCE, tp),
+        # Also halved, it gives each context-parallel rank two chunks that TP can slice.
+        sequence=_round_up(_SEQUENCE, 4 * tp * layout.cp if layout.cp > 1 or job.options.variable_seq_lengths else tp),
         vocabulary=_round_up(_VOCABULARY, tp),
         microbatch_size=_MICROBATCH_SIZE,
-        keeps_scores="use_flash_attn" not in job.options.given(),
+        keeps_scores=not job.options.use_flash_attn and layout.cp == 1,
     )
-    for part in (_attention, _experts, _layers, _options):
+    for part in (_context, _attention, _latent, _experts, shrink_layers, _windows, _options):
         small = part(job, small)
     return small
 
@@ -37,25 +42,58 @@ def differences(job: Spec, small: Spec) -> list[Shrunk]:
     return [Shrunk(what, full, after.get(what, "off")) for what, full in before.items() if full != after.get(what)]
 
 
-def layer_list(selected: tuple[bool, ...]) -> str:
-    """As `--compress-activation` takes it, such as 1-3,5."""
-    runs = [[n for n, _ in run] for is_on, run in groupby(enumerate(selected, 1), lambda pair: pair[1]) if is_on]
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+def _context(job: Spec, small: Spec) -> Spec:
+    if not job.options.ulysses_degree_in_cp or small.cp == job.cp:
+        return small
+    degree = 1 if small.cp == 1 or job.ulysses_degree == 1 else 2
+    return replace(small, options=replace(small.options, ulysses_degree_in_cp=degree))
 
 
 def _attention(job: Spec, small: Spec) -> Spec:
+    spread = small.tp * small.ulysses_degree
     if job.query_groups == job.heads:
-        groups = heads = _round_up(4, small.tp)
+        groups = heads = _round_up(4, spread)
     else:
         # Fewer groups than TP ranks is a path of its own in Megatron, and so is a single group.
         is_shared = job.query_groups < job.tp or job.query_groups == 1
-        groups = math.gcd(job.query_groups, small.tp) if is_shared else _round_up(2, small.tp)
+        groups = math.gcd(job.query_groups, small.tp) if is_shared else _round_up(2, spread)
         groups = 1 if is_shared and groups == small.tp else groups
-        heads = _round_up(max(4, 2 * groups), math.lcm(groups, small.tp))
+        if not is_shared and job.query_groups < job.tp * job.ulysses_degree and small.ulysses_degree > 1:
+            # Ulysses then has to repeat them.
+            groups = small.tp
+        heads = _round_up(max(4, 2 * groups), math.lcm(groups, spread))
     head_size = _HEAD_SIZE if heads < 8 else _HEAD_SIZE // 2
     # Attention may be wider or narrower than the model.
     hidden = heads * head_size if job.heads * job.head_size == job.hidden else heads * head_size * 3 // 4
     return replace(small, heads=heads, query_groups=groups, head_size=head_size, hidden=hidden)
+
+
+def _latent(job: Spec, small: Spec) -> Spec:
+    if not job.is_latent:
+        return small
+    sizes = {
+        name: size if name in ("qk_head_dim", "v_head_dim") else _round_up(size, math.lcm(2, small.tp))
+        for name, size in _LATENT.items()
+    }
+    if job.latent["v_head_dim"] >= job.latent["qk_head_dim"] + job.latent["qk_pos_emb_head_dim"]:
+        sizes["v_head_dim"] = sizes["qk_head_dim"] + sizes["qk_pos_emb_head_dim"]
+    return replace(small, latent={**job.latent, **{name: size for name, size in sizes.items() if job.latent[name]}})
+
+
+def _windows(job: Spec, small: Spec) -> Spec:
+    """A window that is shorter than the sequence stays so."""
+
+    def shrunk(keys: int) -> int:
+        return keys if 0 < job.sequence <= keys else min(keys, _WINDOW)
+
+    names = ("sliding_window", "interleave_sliding_window")
+    options: dict[str, Any] = {name: shrunk(keys) for name in names if (keys := getattr(job.options, name))}
+    config = dict(small.config)
+    if window := config.get("window_size"):
+        config["window_size"] = tuple(map(shrunk, window))
+    if every := config.get("window_attn_skip_freq"):
+        config["window_attn_skip_freq"] = min(every, 2)
+    return replace(small, options=replace(small.options, **options), config=config)
 
 
 def _experts(job: Spec, small: Spec) -> Spec:
@@ -65,7 +103,10 @@ def _experts(job: Spec, small: Spec) -> Spec:
     least = small.expert_ranks * min(job.experts // job.expert_ranks, 2)
     # With no more experts than a token chooses, nothing is routed.
     experts = _round_up(max(least, min(job.experts, 4)), small.expert_ranks)
-    if config.get("moe_router_group_topk") and config["moe_router_num_groups"] > 1:
+    kept = config.get("moe_router_group_topk")
+    if kept and kept == config["moe_router_num_groups"]:
+        config.update(moe_router_num_groups=1, moe_router_group_topk=1)
+    elif kept:
         config.update(moe_router_num_groups=2, moe_router_group_topk=1)
         experts = _round_up(max(experts, 6), math.lcm(2, small.expert_ranks))
     return replace(
@@ -78,51 +119,26 @@ def _experts(job: Spec, small: Spec) -> Spec:
     )
 
 
-def _layers(job: Spec, small: Spec) -> Spec:
-    """Keeps a layer of each kind, dense or MoE and compressed or not, and one for each stretch of recompute."""
-    together = job.options.enable_recompute_layers_per_pp_rank
-    span = job.chunk_layers * (job.virtual_stages if together else 1)
-    whole = min(job.config.get("recompute_num_layers") or 0, span)
-    counts = {name: count for name in _COUNTED_RECOMPUTE if (count := getattr(job.options, name)) is not None}
-    ends = sorted({0, whole, span, *(min(whole + count, span) for count in counts.values())})
-    kinds = Counter(zip(job.moe_layers, job.compressed_layers, strict=True))
-
-    chunks, counted_chunks = small.pp * small.virtual_stages, small.virtual_stages if together else 1
-    chunk_layers = max(math.ceil((len(ends) - 1) / counted_chunks), math.ceil(max(len(kinds), 2) / chunks))
-    layers = chunks * chunk_layers
-
-    def mapped(end: int) -> int:
-        return chunk_layers * counted_chunks if end >= span else ends.index(end)
-
-    shares = dict.fromkeys(kinds, 1)
-    for _ in range(layers - len(kinds)):
-        shares[max(kinds, key=lambda kind: kinds[kind] / shares[kind])] += 1
-    moe_layers, compressed = zip(*(kind for kind, share in shares.items() for _ in range(share)), strict=True)
-
-    options: dict[str, Any] = {name: mapped(whole + count) - mapped(whole) for name, count in counts.items()}
-    options["compress_activation"] = "0" if all(compressed) else layer_list(compressed)
-    config = {**small.config, "recompute_num_layers": mapped(whole)} if whole else small.config
-    if whole and job.config.get("recompute_method") == "uniform":
-        config = {**config, "recompute_num_layers": min(mapped(whole), chunk_layers)}
-    return replace(
-        small, layers=layers, moe_layers=moe_layers, config=config, options=replace(small.options, **options)
-    )
-
-
 def _options(job: Spec, small: Spec) -> Spec:
     """Switches off what needs an axis that this layout lacks. Another layout has it."""
     options = replace(
         small.options,
         use_ascend_mc2=job.options.use_ascend_mc2 and small.sequence_parallel,
         moe_alltoall_overlap_comm=job.options.moe_alltoall_overlap_comm and small.expert_ranks > 1,
+        shared_expert_gate_output_dimension=min(job.options.shared_expert_gate_output_dimension, small.hidden),
     )
     # A fused attention draws other dropout masks than stock's.
     config = small.config if small.keeps_scores else {**small.config, "attention_dropout": 0.0}
+    if small.cp > 1:
+        # So do ranks that share a sequence.
+        config = {**config, "hidden_dropout": 0.0}
+    if config.get("mtp_num_layers"):
+        config = {**config, "mtp_num_layers": min(config["mtp_num_layers"], 2)}
     return replace(small, options=options, config=config)
 
 
 def _outline(job: Spec) -> dict[str, str]:
-    options = {f"--{name.replace('_', '-')}": "on" if v is True else v for name, v in job.options.given().items()}
+    options = {written(name): "on" if isinstance(v, bool) else v for name, v in job.options.given().items()}
     facts = {
         "ranks": job.world_size,
         "TP": job.tp,
@@ -141,6 +157,9 @@ def _outline(job: Spec) -> dict[str, str]:
         "vocabulary": job.vocabulary,
         "dtype": job.dtype,
         "attention dropout": job.config["attention_dropout"],
+        "hidden dropout": job.config["hidden_dropout"],
+        **{name.replace("_", " "): job.config.get(name) for name in (*STAGE_ENDS, "window_size", "mtp_num_layers")},
+        **{dashed(name): job.is_latent and job.latent[name] for name in _LATENT},
         "--recompute-num-layers": job.config.get("recompute_num_layers"),
         **options,
     }

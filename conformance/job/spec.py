@@ -2,29 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
-from conformance.job.errors import JobError
-from conformance.job.flags import Flags
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.flags.compression import parse_layer_ranges
+from mindspeed_npu.megatron.flags.context_parallel import ulysses_degree
 
-# Megatron's command line has other defaults than its config classes.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "config": {
-        "hidden_dropout": 0.1,
-        "attention_dropout": 0.1,
-        "attention_softmax_in_fp32": False,
-        "gradient_accumulation_fusion": True,
-        "moe_aux_loss_coeff": 0.0,
-    },
-    "gpt": {"position_embedding_type": "learned_absolute"},
-    "ddp": {},
-    "update": {"clip_grad": 1.0},
-    "options": {},
-}
-_SIZE_FLAGS = {"layers": "--num-layers", "hidden": "--hidden-size", "heads": "--num-attention-heads"}
+# Megatron's config fields for uneven stages.
+STAGE_ENDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
+COUNTED_AS_LAYERS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +34,7 @@ class Spec:
     sizes_assumed: bool
     # 0: not given.
     sequence: int = 0
+    positions: int = 0
     vocabulary: int = 0
     microbatch_size: int = 1
     dtype: str
@@ -56,26 +44,34 @@ class Spec:
     tied_embeddings: bool = True
     # Whether attention keeps its scores for backward, which grow with the square of the sequence.
     keeps_scores: bool
+    is_latent: bool = False
+    # Whether a sequence holds several documents, which do not see each other.
+    packed: bool = False
 
     experts: int = 0
     top_k: int = 2
     expert_ffn: int
-    shared_ffn: int
-    # For each layer, whether it has experts.
-    moe_layers: tuple[bool, ...]
+    shared_ffn: int = 0
+    # Megatron's `moe_layer_freq`.
+    moe_frequency: int | list[int] = 1
     dispatcher: str = "allgather"
 
     optimizer: str = "adam"
     distributed: bool = False
     checkpoint_format: str = "torch_dist"
     fully_reshardable: bool = False
+    starts_from_weights: bool = False
 
     # Further keywords of TransformerConfig, GPTModel, DistributedDataParallelConfig and OptimizerConfig.
     config: Mapping[str, Any]
     gpt: Mapping[str, Any]
     ddp: Mapping[str, Any]
     update: Mapping[str, Any]
+    # Those of MLATransformerConfig, which count only if `is_latent`.
+    latent: Mapping[str, Any]
     options: Options
+    # The flags that only rules read.
+    other_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def dp(self) -> int:
@@ -92,102 +88,26 @@ class Spec:
         return self.ep * (self.expert_tp if self.options.moe_tp_extend_ep else 1)
 
     @property
+    def ulysses_degree(self) -> int:
+        """How many of the context-parallel ranks trade tokens for heads."""
+        config = SimpleNamespace(**self.config, context_parallel_size=self.cp)
+        return ulysses_degree(self.options, config)[0] or 1
+
+    @property
+    def is_hybrid_cp(self) -> bool:
+        return 1 < self.ulysses_degree < self.cp
+
+    @property
     def chunk_layers(self) -> int:
         return math.ceil(self.layers / (self.pp * self.virtual_stages))
 
     @property
+    def moe_layers(self) -> tuple[bool, ...]:
+        """For each layer, whether it has experts."""
+        every = self.moe_frequency
+        pattern = every if isinstance(every, list) else [index % max(every, 1) == 0 for index in range(self.layers)]
+        return tuple(bool(self.experts and has_experts) for has_experts in pattern)
+
+    @property
     def compressed_layers(self) -> tuple[bool, ...]:
         return tuple(self.options.compresses_layer(index + 1) for index in range(self.layers))
-
-
-def describe(flags: Flags, world_size: int | None) -> Spec:
-    """The job that Megatron would make of these flags. What it would need and is not given is assumed and noted."""
-    groups = {name: dict(defaults) for name, defaults in _DEFAULTS.items()}
-    given: dict[str, Any] = {}
-    for target, value in flags.values.items():
-        group, _, key = target.rpartition(".")
-        (groups[group] if group else given)[key] = value
-    try:
-        options = Options.from_names(groups.pop("options"))
-    except ValueError as error:
-        raise JobError(str(error)) from None
-    if given.get("bf16") and given.get("fp16"):
-        raise JobError("--bf16 cannot be combined with --fp16")
-    groups["ddp"].setdefault("grad_reduce_in_fp32", not given.get("fp16"))
-    if not given.get("experts"):
-        groups["config"] = {key: value for key, value in groups["config"].items() if not key.startswith("moe_")}
-        if idle := [flag for flag in flags.modelled if flag.startswith("--moe-")]:
-            flags.notes.append(f"without --num-experts, these have no effect: {' '.join(idle)}")
-    else:
-        _stand_in_for_router(flags, groups["config"], given.get("top_k"))
-    if "query_groups" in given and not given.get("group_query_attention"):
-        flags.notes.append("--num-query-groups has no effect without --group-query-attention")
-        del given["query_groups"]
-
-    tp, pp = given.get("tp", 1), given.get("pp", 1)
-    if missing := [flag for name, flag in _SIZE_FLAGS.items() if name not in given]:
-        flags.notes.append(f"without {', '.join(missing)}, the check assumes sizes that fit")
-        _assume_sizes(given, options)
-    layers, hidden, heads = (given[name] for name in _SIZE_FLAGS)
-    gated = given.get("activation") == "swiglu"
-    ffn = given.get("ffn", max(4 * hidden * 2 // 3 // 64, 1) * 64 if gated else 4 * hidden)
-    expert_ffn = given.get("expert_ffn", ffn)
-    derived = {
-        "world_size": 0,
-        "expert_tp": given.get("expert_tp", tp) if given.get("experts") else tp,
-        "virtual_stages": given.get(
-            "virtual_stages", max(layers // pp // given.get("layers_per_virtual_stage", layers), 1)
-        ),
-        "sequence_parallel": given.get("sequence_parallel", False) and tp > 1,
-        "query_groups": given.get("query_groups", 1) if given.get("group_query_attention") else heads,
-        "head_size": given.get("head_size", hidden // heads),
-        "keeps_scores": "--use-flash-attn" not in (*flags.modelled, *flags.not_modelled),
-        "ffn": ffn,
-        "sizes_assumed": bool(missing),
-        "expert_ffn": expert_ffn,
-        "shared_ffn": given.get("shared_ffn", given.get("shared_experts", 0) * expert_ffn),
-        "moe_layers": _moe_layers(given),
-        "dispatcher": given.get("dispatcher", "allgather").removesuffix("_seq"),
-        "dtype": "bfloat16" if given.get("bf16") else "float16" if given.get("fp16") else "float32",
-    }
-    direct = {field.name: given[field.name] for field in fields(Spec) if field.name in given}
-    spec = Spec(**{**direct, **derived, **groups, "options": options})
-    if world_size is None:
-        world_size = pp * math.lcm(tp * spec.cp, spec.expert_tp * spec.ep)
-        flags.world_size_assumed = True
-        flags.notes.append(f"without --world-size, the check assumes the smallest that fits, {world_size}")
-    return replace(spec, world_size=world_size)
-
-
-def _stand_in_for_router(flags: Flags, config: dict[str, Any], top_k: int | None) -> None:
-    """A router that the check lacks is not bound by the rules of Megatron's, so take one of those that fits."""
-    if not {"--moe-router-score-function", "--moe-router-load-balancing-type"}.isdisjoint(flags.not_modelled):
-        if config.get("moe_router_enable_expert_bias"):
-            config["moe_router_score_function"] = "sigmoid"
-        elif top_k == 1:
-            config["moe_router_pre_softmax"] = True
-
-
-def _assume_sizes(given: dict[str, Any], options: Options) -> None:
-    tp, pattern = given.get("tp", 1), given.get("moe_frequency")
-    stage = given.get("virtual_stages", 2 if "layers_per_virtual_stage" in given else 1)
-    unit = given.get("pp", 1) * stage * given.get("layers_per_virtual_stage", 1)
-    named = [layers[-1] for layers in parse_layer_ranges(options.compress_activation) or ()]
-    named += [options.recompute_activation_function_num_layers or 0, options.recompute_norm_num_layers or 0, 4]
-    given.setdefault(
-        "layers", len(pattern) if isinstance(pattern, list) else math.ceil(min(max(named), 4096) / unit) * unit
-    )
-    given.setdefault("heads", 2 * math.lcm(tp, given.get("query_groups", 1)))
-    given.setdefault("hidden", 192 * given["heads"])
-
-
-def _moe_layers(given: Mapping[str, Any]) -> tuple[bool, ...]:
-    layers: int = given["layers"]
-    pattern = given.get("moe_frequency", 1)
-    if not given.get("experts"):
-        return (False,) * layers
-    if isinstance(pattern, int):
-        pattern = [index % pattern == 0 for index in range(layers)]
-    if len(pattern) != layers:
-        raise JobError(f"--moe-layer-freq lists {len(pattern)} layers, but --num-layers is {layers}")
-    return tuple(bool(has) and index >= given.get("leading_dense_layers", 0) for index, has in enumerate(pattern))

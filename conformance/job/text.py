@@ -9,12 +9,13 @@ from conformance.report.model import CONFORMS
 _WIDTH = 120
 
 
-def describe_plan(report: JobReport) -> str:
+def describe_plan(report: JobReport, *, trains: bool = True) -> str:
     device, flags = report.device, report.flags
     caveat = " No hardware: this shows nothing of CANN's numerics or speed." if device.emulated else ""
     title = f"Checking a job of world size {report.world_size} on {device.label}, seed {report.seed}.{caveat}"
+    title = title if trains else f"A job of world size {report.world_size}."
     lists = [
-        _wrapped("Features", ", ".join(report.features) or "none, so only stock Megatron's save and resume is checked"),
+        _wrapped("Features", ", ".join(report.features) or "none"),
         _wrapped("Modelled", " ".join(flags.modelled)),
         _wrapped("Passed over", " ".join(flags.passed_over)),
     ]
@@ -33,7 +34,8 @@ def describe_outcome(report: JobReport) -> str:
 
 
 def _notes(report: JobReport) -> str:
-    return _lines(*(_wrapped("Note", note) for note in report.notes))
+    refusals = (_wrapped("Would not start", refusal) for refusal in report.refusals)
+    return _lines(*(_wrapped("Note", note) for note in report.notes), *refusals)
 
 
 def _not_modelled(report: JobReport) -> str:

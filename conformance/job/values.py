@@ -35,9 +35,22 @@ def count_or_zero(text: str) -> int:
     return int(text)
 
 
-def count_or_none(text: str) -> int:
-    """MindSpeed-LLM writes -1 for none."""
-    return 0 if integer(text) == -1 else count_or_zero(text)
+def count_or_none_at_zero(text: str) -> int | None:
+    return count_or_zero(text) or None
+
+
+def every_so_many(text: str) -> int:
+    """Megatron also takes a list with an entry for each layer."""
+    if not text.isdecimal():
+        raise UnmodelledValue(None)
+    return count(text)
+
+
+def window(text: str) -> tuple[int, ...]:
+    sides = tuple(map(integer, text.strip("()").split(",")))
+    if len(sides) != 2:
+        raise ValueError("two counts of keys, such as 127,0")
+    return sides
 
 
 def layer_count(text: str) -> int:
@@ -56,6 +69,10 @@ def number(text: str) -> float:
     return value
 
 
+def signed_number(text: str) -> float:
+    return -number(text[1:]) if text.startswith("-") else number(text)
+
+
 def fraction(text: str) -> float:
     if number(text) >= 1:
         raise ValueError("a number from 0 to below 1")
@@ -64,8 +81,7 @@ def fraction(text: str) -> float:
 
 def capacity_factor(text: str) -> float | None:
     """Megatron takes a negative factor for none."""
-    factor = number(text.removeprefix("-"))
-    return None if text.startswith("-") else factor
+    return factor if (factor := signed_number(text)) >= 0 else None
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -84,8 +100,7 @@ def layer_pattern(text: str) -> int | list[int]:
         pattern = _pattern_of(ast.parse(text.strip().strip("\"'"), mode="eval").body)
     except (SyntaxError, TypeError, RecursionError, ValueError):
         raise ValueError("a whole number, or a list of zeros and ones such as [0]*3+[1]*58") from None
-    # MindSpeed-LLM writes -1 for all layers.
-    return max(pattern, 1) if isinstance(pattern, int) else pattern
+    return pattern
 
 
 def _pattern_of(node: ast.expr) -> int | list[int]:

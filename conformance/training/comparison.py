@@ -90,7 +90,7 @@ class Comparison:
         else:
             expected_losses = self.baseline.forward_backward(batch)
             self._assert_identical(f"{when} gradient", gradients, self.baseline.gradients())
-            with _on_every_rank():
+            with on_every_rank():
                 assert_identical(f"{when} losses", losses, expected_losses)
         for name, values in (("ours", losses), ("stock", expected_losses)):
             self.losses[name] += [values.mean().item()] if len(values) else []
@@ -126,7 +126,7 @@ class Comparison:
 
         # Top-k is Megatron's own, so a token can flip only by as much as these logits err.
         logits = [seen.in_layout_of(oracle).logits() for seen in (routing, stock_routing, exact_routing)]
-        with _on_every_rank():
+        with on_every_rank():
             for layer in logits[0]:
                 judge(f"router logits of layer {layer}", *(by_layer[layer] for by_layer in logits))
         if logits[0]:
@@ -150,7 +150,7 @@ class Comparison:
 
         with mock.patch.object(self.baseline.optimizer, "get_grad_norm", shared_norm):
             self.baseline.step()
-        with _on_every_rank():
+        with on_every_rank():
             if not (taken and stock_norms) or norm is None:
                 raise Mismatch(f"{when} an optimizer skipped a step with finite gradients")
             bound = self.baseline.atlas.size * tolerances.WORKING_ROUNDOFF * norm if self._oracle else 0.0
@@ -180,7 +180,7 @@ class Comparison:
 
 
 @contextmanager
-def _on_every_rank() -> Iterator[None]:
+def on_every_rank() -> Iterator[None]:
     """For checks of what only this rank sees: if it alone stopped, the others would wait in the next collective."""
     message = None
     try:

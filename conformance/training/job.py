@@ -1,6 +1,7 @@
 """One rank's part of a GPT, with its data-parallel wrapper and optimizer, built as a plain Megatron script would."""
 
 import logging
+import re
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -261,6 +262,13 @@ class Job:
         return get_megatron_optimizer(
             versions.optimizer_config(**{**keywords, **self.run.optimizer_config}), self.chunks
         )
+
+
+def global_name(model: Any, local_name: str) -> str:
+    """Counts layers over the whole model from 0, as a checkpoint does, and not within a pipeline stage."""
+    return re.sub(
+        r"(?<=^decoder\.layers\.)\d+", lambda n: str(model.decoder.layers[int(n[0])].layer_number - 1), local_name
+    )
 
 
 def _drop_graphs(models: list[Any]) -> None:

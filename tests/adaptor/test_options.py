@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import mindspeed_npu
 from mindspeed_npu.megatron import switch
-from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.features import FLAGS, Options, written
 from mindspeed_npu.megatron.flags.command_line import options_on_command_line
 from mindspeed_npu.megatron.flags.compression import CompressionFlags
 from mindspeed_npu.megatron.patches import active
@@ -91,6 +91,5 @@ def test_our_flags_are_picked_out_of_a_whole_command_line():
 
 
 def test_the_manual_lists_every_flag():
-    manual = (Path(__file__).parents[2] / "docs/megatron.md").read_text()
-    flags = mindspeed_npu.add_arguments(argparse.ArgumentParser(add_help=False))._option_string_actions
-    assert set(flags) <= set(re.findall(r"`(--[a-z0-9-]+)", manual))
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    assert set(map(written, FLAGS)) - set(re.findall(r"--[a-z0-9-]+", manual)) == set()

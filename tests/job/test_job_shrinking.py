@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conformance.job.errors import JobError
-from conformance.job.features import LEVERS, estimate
+from conformance.job.features import SAVERS, estimate
 from conformance.job.flags import Flags
 from conformance.job.layouts import axes_of
 from conformance.job.plan import make_plan, read_job
-from conformance.job.rules import refuse_impossible
+from conformance.job.rules import problems_of
 
 TP, PP, EP = (f"--{axis}-model-parallel-size" for axis in ("tensor", "pipeline", "expert"))
 BASE = "--num-layers 24 --hidden-size 1536 --num-attention-heads 24 --bf16 --disable-bias-linear --sequence-parallel"
@@ -72,7 +72,12 @@ def jobs(draw):
         + pick("", "--enable-recompute-layers-per-pp-rank ")
         + pick("", "--recompute-granularity full --recompute-method block --recompute-num-layers 1 ")
         + "--use-ascend-mc2 " * (tp > 1)
+        + f"--attention-dropout 0 --context-parallel-algo {pick('megatron_cp_algo', 'ulysses_cp_algo')} "
+        + pick("", "--noop-layers 0 ", f"--noop-layers 0,{layers - 1} ", "--noop-layers 1 ") * (layers > 2)
     )
+    if pp > 1 and stages == 1 and chunk > 1:
+        sizes = ",".join(map(str, [chunk - 1, *[chunk] * (pp - 2), chunk + 1]))
+        text += pick("", f"--num-layer-list {sizes} ", f"--decoder-first-pipeline-num-layers {chunk + pp - 1} ")
     if ep:
         text += (
             f"{EP} {ep} --expert-tensor-parallel-size {expert_tp} --num-experts {ep * expert_tp * pick(2, 8)} "
@@ -84,7 +89,8 @@ def jobs(draw):
 
 
 def kinds(job):
-    return set(zip(job.moe_layers, job.compressed_layers, strict=True))
+    by_layer = enumerate(zip(job.moe_layers, job.compressed_layers, strict=True))
+    return {kind for layer, kind in by_layer if layer not in job.options.noops()}
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -92,19 +98,24 @@ def kinds(job):
 def test_small_jobs_are_possible_and_keep_what_matters(job):
     plan = make_plan(job, 8)
     for small in (*plan.small_jobs, plan.measured, plan.single_rank):
-        refuse_impossible(small, Flags())
+        assert not problems_of(small, Flags())
         assert small.world_size <= 8
         assert small.layers <= 32
         assert kinds(small) == kinds(job)
         assert (small.query_groups < small.heads) == (job.query_groups < job.heads)
         assert (small.virtual_stages > 1) == (job.virtual_stages > 1 and small.pp > 1)
         assert (small.top_k < small.experts) >= (job.top_k < job.experts)
+        assert (0 in small.options.noops(), bool(small.options.noops())) == (
+            0 in job.options.noops(),
+            bool(job.options.noops()),
+        )
+        assert bool(small.options.num_layer_list) == bool(job.options.num_layer_list and small.pp > 1)
         counts = [each.options.recompute_norm_num_layers for each in (job, small)]
         assert (counts[1] > 0) <= (counts[0] > 0)
     for pair in combinations(axes_of(job), 2):
         assert any(set(pair) <= axes_of(small).keys() for small in plan.small_jobs)
     assert not plan.left_out
-    assert len(plan.small_jobs) <= 4
+    assert len(plan.small_jobs) <= 5
     assert set(job.options.given()) == {name for small in plan.small_jobs for name in small.options.given()}
 
 
@@ -122,12 +133,12 @@ def test_stretches_of_recompute_stay_apart():
 
 
 def test_pairs_that_do_not_fit_are_named():
-    (left_out,) = make_plan(read(f"{TP} 2 {PP} 2", 4), 2).left_out
+    (left_out,) = make_plan(read(f"{TP} 2 {PP} 2 --recompute-norm", 4), 2).left_out
     assert "PP x TP" in left_out
 
 
 def test_an_estimate_for_masters_follows_the_parameters_of_a_rank():
-    (masters,) = (lever for lever in LEVERS if lever.feature == "master-weights")
+    (masters,) = (saver for saver in SAVERS if saver.feature == "master-weights")
     job = read(f"{TP} 4 {PP} 2 --use-distributed-optimizer --reuse-fp32-param --vocab-size 32000")
     small = make_plan(job, 8).measured
     parameters = 24 * 12 * 1536**2 + 2 * 32000 * 1536

@@ -1,6 +1,7 @@
 """Sound jobs conform, and a planted fault fails one at the step, rank, module and tensor where it was planted."""
 
 import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -52,16 +53,31 @@ def test_a_job_with_every_feature_conforms_and_saves(ranks, tmp_path):
     assert document["headline"] in (tmp_path / "job.html").read_text()
 
 
-def test_context_parallelism_makes_a_conforming_job_partial(ranks):
-    report = check(ranks, "--context-parallel-size 2 --recompute-activation-function")
-    assert report.verdict == "partial"
-    assert "partial" in report.headline
-    assert "--context-parallel-size" in report.headline
-    assert report.layouts[0].worst_share_of_bound is None
+LATENT = f"@{Path(__file__).parent / 'scripts' / 'latent_moe_512.sh'}"
+NO_AXES = "--tensor-model-parallel-size 1 --expert-model-parallel-size 1 --pipeline-model-parallel-size 1"
+SPLIT = "--context-parallel-size 2 --attention-dropout 0 --position-embedding-type rope --reset-attention-mask"
+FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{LATENT} {NO_AXES} {PP}",
+        f"{SPLIT} --stage sft --is-instruction-dataset --no-pad-to-seq-lengths --finetune --ckpt-format torch_dist",
+        f"{EP} {MOE} {FULL} --fp8-format hybrid --fp8-amax-history-len 4 --no-fp8-wgrad",
+    ],
+    ids=["latent", "context-parallel", "fp8"],
+)
+def test_the_fields_models_conform(ranks, text):
+    report = check(ranks, text)
+    assert report.verdict == "conforms", describe_outcome(report)
 
 
 def plant(subject, fault):
     """On rank 1 alone."""
+    from megatron.core.optimizer.optimizer import MixedPrecisionOptimizer
+
+    from mindspeed_npu.fp8.delayed import AmaxHistory
     from mindspeed_npu.megatron.experts.grouped import GroupedExperts
     from mindspeed_npu.megatron.layernorm_linear.column import LayerNormColumnParallelLinear
     from mindspeed_npu.megatron.optimizer.adapted import AdaptedChain
@@ -92,6 +108,12 @@ def plant(subject, fault):
         for state in chain.optimizer.state.values():
             state["exp_avg_sq"].zero_()
 
+    def stale(reload, *args):
+        pass
+
+    def other_scale(scale_for, *args):
+        return scale_for(*args) * 1.01
+
     def crash(forward, *args):
         raise RuntimeError("planted crash")
 
@@ -103,6 +125,8 @@ def plant(subject, fault):
                 "input gradient": (GroupedExperts, "forward", scaled_input_gradient),
                 "norm gradient": (LayerNormColumnParallelLinear, "__init__", scaled_norm_gradient),
                 "forgetful": (AdaptedChain, "load_parameter_state", forgetful),
+                "stale masters": (MixedPrecisionOptimizer, "reload_model_params", stale),
+                "other scale": (AmaxHistory, "scale_for", other_scale),
                 "crash": (GroupedExperts, "forward", crash),
             }[fault]
         )
@@ -139,6 +163,23 @@ def test_a_planted_fault_is_located(ranks, fault, text, place):
     json.dumps(report.as_document(), allow_nan=False)
 
 
+@pytest.mark.parametrize(
+    ("fault", "text", "message"),
+    [
+        ("stale masters", "--use-distributed-optimizer --recompute-norm --no-load-optim", "first masters"),
+        ("other scale", "--fp8-format hybrid", "linear_qkv.start_matmuls, call 1: forward"),
+    ],
+)
+def test_a_start_from_weights_and_each_8_bit_matmul_are_judged(ranks, fault, text, message):
+    ranks.run(plant, fault)
+    try:
+        report = check(ranks, text)
+    finally:
+        ranks.run(uproot)
+    assert report.verdict == "fails"
+    assert message in report.layouts[0].mismatch.message
+
+
 def test_a_job_that_stock_cannot_train_gets_no_verdict(ranks):
     report = check(
         ranks,
@@ -158,7 +199,7 @@ def pretend(subject, name):
 def test_what_the_installed_megatron_lacks_is_worked_around_or_named(ranks):
     try:
         ranks.run(pretend, "SAVES_SHARDED")
-        report = check(ranks, "--use-distributed-optimizer --ckpt-format torch_dist")
+        report = check(ranks, "--use-distributed-optimizer --reuse-fp32-param --ckpt-format torch_dist")
         assert (report.verdict, report.layouts[0].checkpoint_format) == ("conforms", "torch")
         assert "cannot save --ckpt-format torch_dist" in report.notes[-1]
         ranks.run(pretend, "HAS_MOE_BIASES")

@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from conformance import evidence
 from conformance.compare import Mismatch, allowed_training_error, assert_identical
-from conformance.contracts.fp8.stock_in_8_bits import with_its_baseline
 from conformance.job.ranks.locate import inaccurate
 from conformance.training import Job, Layout, Model, Run
 from conformance.training.comparison import Comparison
+from conformance.training.formulas.fp8 import with_its_baseline
 from conformance.training.routing import Routing
 
 MOE = Model(layers=1, experts=4)

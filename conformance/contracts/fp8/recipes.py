@@ -1,10 +1,7 @@
 """The recipes that the contracts draw, and what they belong to."""
 
-from dataclasses import asdict
-
 from hypothesis import strategies as st
 
-import mindspeed_ref.fp8 as reference
 from mindspeed_npu.fp8 import Recipe
 
 BOTH_LAYERS = ("norm-linear", "experts")
@@ -36,7 +33,3 @@ def recipes():
     scalings = st.sampled_from(["tensorwise", "blockwise", "mxfp8", "mxfp8-32x32"])
     current = st.builds(Recipe, st.sampled_from(["e4m3", "hybrid"]), scalings)
     return st.one_of(st.sampled_from(CURRENT), current, delayed_recipes())
-
-
-def twin(recipe):
-    return reference.Recipe(**asdict(recipe))

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_ref.fp8 as reference
+from conformance.bounds.fp8_matmuls import record
 from conformance.compare import assert_identical
 from conformance.contract import contract
 from conformance.contracts.fp8.recipes import BOTH_LAYERS, delayed_recipes
-from conformance.contracts.fp8.witness import witness
 from conformance.meters import Collectives
 from conformance.ranks import subgroup
 from conformance.strategies import Fill
@@ -53,7 +53,7 @@ def play(subject, case, group_size=1):
     """Plays the steps on one starter, and returns what it did and the state that it ends with."""
     rank, group = (dist.get_rank(), subgroup(group_size)) if group_size > 1 else (0, None)
     starter = (GroupedStarter if case.grouped else DenseStarter)(case.recipe, group)
-    testimony, waiting = witness(starter), []
+    recording, waiting = record(starter), []
     for step, (action, loudness) in enumerate(case.steps):
         if action == "reload":
             _reload(starter)
@@ -74,7 +74,7 @@ def play(subject, case, group_size=1):
             call, x, weight, grad = waiting.pop(0)
             call.dgrad(grad, weight)
             call.wgrad(x, grad)
-    return testimony, starter.scaling_state()
+    return recording, starter.scaling_state()
 
 
 def _reload(starter):
@@ -94,16 +94,16 @@ def test_the_reference_forgets_a_spike_when_the_history_has_passed():
 
 @contract(BOTH_LAYERS, cases=CASES, always=ALWAYS, examples=40)
 def test_each_call_uses_the_scales_of_its_history(subject, case):
-    testimony, _ = play(subject, case)
-    testimony.judge("delayed")
+    recording, _ = play(subject, case)
+    recording.judge("delayed")
 
 
 @contract(BOTH_LAYERS, ranks=(2, 4), cases=CASES, always=ALWAYS, examples=6)
 def test_amax_is_shared_within_its_group_and_no_further(ranks, case):
     results = ranks.run(play, case, 2)
-    for rank, (testimony, state) in enumerate(results):
+    for rank, (recording, state) in enumerate(results):
         pair = results[rank - rank % 2 :][:2]
-        testimony.judge(f"rank {rank}", [peer.amaxes for peer, _ in pair])
+        recording.judge(f"rank {rank}", [peer.amaxes for peer, _ in pair])
         assert state == pair[0][1], "ranks of one group would save different states"
 
 

@@ -7,12 +7,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
+from conformance.bounds.fp8_matmuls import record
 from conformance.bounds.grouped_mlp import grouped_mlp_bounds
 from conformance.bounds.norm_linear import norm_linear_bounds
 from conformance.compare import assert_identical, assert_within
 from conformance.contract import contract
 from conformance.contracts.fp8.recipes import EACH_KIND, recipes
-from conformance.contracts.fp8.witness import witness
 from conformance.differentiate import differentiate
 from conformance.strategies import Fill, seeds, sizes
 from mindspeed_npu.experts.linear import Projection
@@ -65,23 +65,23 @@ def run_norm_linear(subject, case, ranks):
     whole, upstream = case.make(ranks)
     own = {name: whole[name].chunk(ranks)[rank] for name in ("weight", "bias", *["x"] * case.sequence_parallel)}
     starter = DenseStarter(case.recipe, group)
-    testimony = witness(starter)
+    recording = record(starter)
     plan = LinearPlan.over(group, case.sequence_parallel, fuse_collectives=case.fuse_collectives, start_matmuls=starter)
     kind = NormKind(case.norm == "layer", EPS, False)
 
     def layer(x, norm_weight, norm_bias, weight, bias):
         return norm_then_linear(x, norm_weight, norm_bias, weight, bias, kind, plan, case.recompute)
 
-    return differentiate(layer, whole | own, upstream.chunk(ranks, 1)[rank], subject.device), testimony
+    return differentiate(layer, whole | own, upstream.chunk(ranks, 1)[rank], subject.device), recording
 
 
 def judge_norm_linear(case, by_rank):
     ranks = len(by_rank)
     whole, upstream = case.make(ranks)
     calls = []
-    for rank, (results, testimony) in enumerate(by_rank):
-        testimony.judge(f"rank {rank}")
-        (call,) = testimony.calls
+    for rank, (results, recording) in enumerate(by_rank):
+        recording.judge(f"rank {rank}")
+        (call,) = recording.calls
         forward = assert_wired(call, whole["weight"].chunk(ranks)[rank], results["weight.grad"])
         assert_identical("the bias of the matmul", forward.bias, whole["bias"].chunk(ranks)[rank])
         assert_identical(
@@ -159,7 +159,7 @@ def test_experts_are_right_at_each_stage(subject, case):
     inputs = {name: Fill(case.seed, 0.5).make(shape, DTYPE, salt=i) for i, (name, shape) in enumerate(shapes.items())}
     upstream, counts = inputs.pop("upstream"), torch.tensor(case.counts)
     starters = GroupedStarter(case.recipe), GroupedStarter(case.recipe)
-    first, second = map(witness, starters)
+    first, second = map(record, starters)
 
     def layer(tokens, w1, w2, probs):
         fc1, fc2 = (Projection(weight, start(counts)) for weight, start in zip((w1, w2), starters, strict=True))

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import mindspeed_ref.fp8 as reference
 from conformance import tolerances
+from conformance.bounds.fp8_matmuls import record, twin
 from conformance.compare import assert_identical, assert_statistics
 from conformance.contract import contract
-from conformance.contracts.fp8.recipes import BOTH_LAYERS, CURRENT, EACH_KIND, recipes, twin
-from conformance.contracts.fp8.witness import witness
+from conformance.contracts.fp8.recipes import BOTH_LAYERS, CURRENT, EACH_KIND, recipes
 from conformance.differentiate import poisoned_memory, unchanged
 from conformance.strategies import FINITE_SPECIALS, Fill, fills, float_dtypes, sizes
 from mindspeed_npu.backends import kernel_usage
@@ -63,7 +63,7 @@ GROUPED = [Case(recipe, rows, 131, 67) for recipe in EACH_KIND for rows in ((0, 
 def run_matmuls(subject, case):
     """Runs all four methods of one call, and judges them. Returns the results and the kernels that served them."""
     starter = (GroupedStarter if case.grouped else DenseStarter)(case.recipe)
-    testimony = witness(starter)
+    recording = record(starter)
     x, weight, grad = map(subject.place, case.operands())
     bias = [] if case.grouped else [subject.place(case.fill.make([case.outputs], case.dtype, salt=3))]
     main_grad = subject.place(Fill(case.fill.seed).make(weight.shape, case.main_grad_dtype, salt=4))
@@ -72,11 +72,11 @@ def run_matmuls(subject, case):
     with unchanged({"x": x, "weight": weight, "grad": grad}), poisoned_memory():
         call = starter(*counts)
         results = call.forward(x, weight, *bias), call.dgrad(grad, weight), call.wgrad(x, grad)
-        testimony.judge("matmuls")
+        recording.judge("matmuls")
         assert results[1].is_contiguous(), "dgrad goes to a collective, and must be contiguous"
-        testimony.calls[0].matmuls.clear()
+        recording.calls[0].matmuls.clear()
         call.accumulate_wgrad(x, grad, main_grad)
-        testimony.judge("accumulated")
+        recording.judge("accumulated")
         assert_identical("a repeated forward", call.forward(x, weight, *bias), results[0], any_nan=True)
     return kernel_usage() - before
 

@@ -3,19 +3,15 @@
 from dataclasses import replace
 
 import pytest
-import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 
 from conformance.compare import assert_identical
 from conformance.contract import contract
 from conformance.contracts.fp8.recipes import BOTH_LAYERS
-from conformance.contracts.fp8.stock_in_8_bits import round_operands
-from conformance.contracts.fp8.witness import witness
 from conformance.training import Job, Layout, Model, Run, versions
 from conformance.training.comparison import Comparison
-from conformance.training.groups import host_group
+from conformance.training.formulas.fp8 import Matmuls, starters_of, with_its_baseline
 from mindspeed_npu.backends import kernel_usage
-from mindspeed_npu.fp8 import DenseStarter, GroupedStarter
 
 DENSE = Model(norm="LayerNorm", bias=True)
 MOE = Model(experts=4)
@@ -31,40 +27,24 @@ def current(format, recipe, **options):
     return {"fp8_format": format, "fp8_recipe": recipe, **options}
 
 
-def starters_of(job):
-    """By a name that is the same on all ranks that run the layer."""
-    return {
-        f"layer {layer.layer_number}, {name}": module
-        for model in job.models
-        for layer in model.decoder.layers
-        for name, module in layer.named_modules()
-        if isinstance(module, DenseStarter | GroupedStarter)
-    }
-
-
 def scaling_states(job):
     return {name: starter.scaling_state() for name, starter in starters_of(job).items()}
 
 
 def train_beside_stock(subject, run):
-    candidate, stock = Job(subject, run), Job(subject, replace(run, options={}))
-    testimonies = {name: witness(starter) for name, starter in starters_of(candidate).items()}
+    candidate, stock = with_its_baseline(subject, run)
+    matmuls = Matmuls()
+    matmuls.follow(candidate)
     layers = run.model.layers // run.layout.pp
     groups = 1 if "moe_grouped_gemm" in run.options else (run.model.experts or 0) // run.layout.ep
-    assert len(testimonies) == layers * (1 + 2 * groups if run.model.experts else 2), "a layer is not in 8 bits"
-    round_operands(stock, next(iter(testimonies.values())).recipe)
+    assert len(matmuls.recordings) == layers * (1 + 2 * groups if run.model.experts else 2), "a layer is not in 8 bits"
     comparison = Comparison(candidate, stock, subject)
     for batch in range(2):
         comparison.step(batch)
     comparison.finish()
-
-    everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, {name: seen.amaxes for name, seen in testimonies.items()}, group=host_group())
-    if run.model.config.get("tp_only_amax_red"):
-        everyones = everyones[dist.get_rank() - dist.get_rank() % run.layout.tp :][: run.layout.tp]
-    for name, testimony in testimonies.items():
-        assert [len(call.matmuls) for call in testimony.calls] == 2 * run.microbatches * [3], name
-        testimony.judge(name, [amaxes[name] for amaxes in everyones if name in amaxes])
+    for name, recording in matmuls.recordings.items():
+        assert [len(call.matmuls) for call in recording.calls] == 2 * run.microbatches * [3], name
+    matmuls.judge()
 
 
 BIASED = replace(MOE, layers=1, bias=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, parallel_state
 
 from conformance.job.spec import Spec
 from conformance.training import Job, versions
@@ -41,6 +41,28 @@ def load(job: Job, spec: Spec, folder: Path) -> None:
     job.optimizer.load_state_dict(state["optimizer"])
     if format_of(spec) == "torch" and spec.distributed:
         job.optimizer.load_parameter_state(str(_own_file(folder, "optimizer")))
+
+
+def start_from_weights(job: Job, source: Job, spec: Spec, folder: Path) -> None:
+    """As under --finetune or --no-load-optim: the weights are loaded, and the optimizer takes its masters from them."""
+    source.activate()
+    if format_of(spec) == "torch_dist":
+        with versions.saving_in_process():
+            dist_checkpointing.save(_sharded_weights(source), str(folder))
+        job.activate()
+        saved = dist_checkpointing.load(_sharded_weights(job), str(folder))
+        states = [saved[f"model{index}"] for index in range(len(job.models))]
+    else:
+        states = [model.state_dict() for model in source.models]
+    job.activate()
+    for model, state in zip(job.models, states, strict=True):
+        model.load_state_dict(state)
+    job.optimizer.reload_model_params()
+
+
+def _sharded_weights(job: Job) -> dict[str, Any]:
+    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    return {f"model{index}": model.sharded_state_dict(metadata=metadata) for index, model in enumerate(job.models)}
 
 
 def _own_file(folder: Path, name: str) -> Path:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from conformance import tolerances
 from conformance.compare import bits, rms, usual_training_error
-from conformance.job.ranks.traces import INPUT_GRADIENT, OUTPUT, Trace, global_name
+from conformance.job.ranks.traces import INPUT_GRADIENT, OUTPUT, Trace
 from conformance.training import Job
 from conformance.training.atlas import Part
 from conformance.training.groups import host_group
+from conformance.training.job import global_name
 
 # How far a tensor is from what it is compared with: above 1, it differs.
 Distance = Callable[..., float]

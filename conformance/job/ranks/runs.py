@@ -16,7 +16,17 @@ def run_of(job: Spec, seed: int) -> Run:
             "moe_router_topk": job.top_k,
             "moe_ffn_hidden_size": job.expert_ffn,
             "moe_shared_expert_intermediate_size": job.shared_ffn or None,
-            "moe_layer_freq": [int(has_experts) for has_experts in job.moe_layers],
+            "moe_layer_freq": job.moe_frequency,
+        }
+    gpt = dict(job.gpt)
+    if job.positions and gpt["position_embedding_type"] == "rope":
+        # YaRN stretches by this.
+        gpt["max_sequence_length"] = job.positions
+    if job.is_latent:
+        config |= {
+            "multi_latent_attention": True,
+            "max_position_embeddings": job.positions or job.sequence,
+            **job.latent,
         }
     model = Model(
         layers=job.layers,
@@ -33,10 +43,13 @@ def run_of(job: Spec, seed: int) -> Run:
         sequence=job.sequence,
         dtype=getattr(torch, job.dtype),
         config=config,
-        gpt=job.gpt,
+        gpt=gpt,
+        packed=job.packed,
     )
     return Run(
-        Layout(job.tp, job.pp, job.virtual_stages, job.ep, job.expert_tp, sequence_parallel=job.sequence_parallel),
+        Layout(
+            job.tp, job.pp, job.virtual_stages, job.ep, job.expert_tp, job.cp, sequence_parallel=job.sequence_parallel
+        ),
         model,
         options=job.options.given(),
         optimizer=job.optimizer,

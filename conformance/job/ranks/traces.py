@@ -12,6 +12,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
 from conformance.training import Job
+from conformance.training.job import global_name
 
 OUTPUT, INPUT_GRADIENT = "output", "gradient of the input"
 
@@ -72,10 +73,3 @@ class Trace:
         # It stays on the device: a copy to the host would wait for its streams, and so hide a race.
         if tensor is not None:
             self.tensors.setdefault(point, []).append(tensor.detach().clone())
-
-
-def global_name(model: Any, local_name: str) -> str:
-    """Counts layers over the whole model from 0, as a checkpoint does, and not within a pipeline stage."""
-    return re.sub(
-        r"(?<=^decoder\.layers\.)\d+", lambda n: str(model.decoder.layers[int(n[0])].layer_number - 1), local_name
-    )

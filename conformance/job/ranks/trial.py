@@ -20,8 +20,9 @@ from conformance.job.ranks.traces import Trace
 from conformance.job.report import Difference
 from conformance.job.spec import Spec
 from conformance.subject import Subject
-from conformance.training import Job
-from conformance.training.comparison import Comparison
+from conformance.training import Job, Run
+from conformance.training.comparison import Comparison, on_every_rank, without_features
+from conformance.training.formulas import fp8, rotary, router
 from conformance.training.groups import host_group
 from conformance.training.routing import Routing
 
@@ -35,13 +36,20 @@ _LABELS = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", 
 def train(subject: Subject, job: Spec, folder: Path) -> dict[str, Any]:
     """Returns fields of a `LayoutResult`, the same on every rank. `folder` is empty, and all ranks see it."""
     run = run_of(job, subject.seed)
-    baseline = Job(subject, replace(run, options={}))
+    baseline = Job(subject, without_features(run))
     try:
-        candidate = Job(subject, run)
+        candidate = _with_other_weights(subject, run) if job.starts_from_weights else Job(subject, run)
     except ValueError as refusal:
         raise JobError(str(refusal)) from None
-    trial = _Trial(candidate, baseline, subject)
-    found: dict[str, Any] = {"losses": trial.curves, "checkpoint_format": checkpoints.format_of(job)}
+    fp8.round_operands(baseline, candidate)
+    found: dict[str, Any] = {"checkpoint_format": checkpoints.format_of(job)}
+    try:
+        if job.starts_from_weights:
+            checkpoints.start_from_weights(candidate, baseline, job, folder / "weights")
+        trial = _Trial(candidate, baseline, subject)
+    except Mismatch as mismatch:
+        return {**found, "mismatch": Difference(str(mismatch), step=0)}
+    found["losses"] = trial.curves
     for step in range(1, STEPS + 1):
         # A crash or a hang returns nothing, so the step that it was in is read from here.
         (folder / f"step-{dist.get_rank()}").write_text(str(step))
@@ -66,6 +74,13 @@ def train_alone(subject: Subject, job: Spec, folder: Path | None) -> None:
         checkpoints.load(alone, job, folder / "checkpoint")
 
 
+def _with_other_weights(subject: Subject, run: Run) -> Job:
+    """For a load: whatever the checkpoint lacks will show."""
+    job = Job(subject, replace(run, seed=run.seed + 1))
+    job.run = run
+    return job
+
+
 class _Trial(Comparison):
     def __init__(self, candidate: Job, baseline: Job, subject: Subject) -> None:
         super().__init__(candidate, baseline, subject)
@@ -73,12 +88,21 @@ class _Trial(Comparison):
         self._traces: list[Trace] = []
         self._batch, self._routing = 0, Routing()
         self._masters_before = self._masters
-        # What was under test when a mismatch came: "gradients", "update", "checkpoint" or "weights".
+        # What was under test when a mismatch came: "gradients", "matmuls", "update", "checkpoint" or "weights".
         self._phase = "gradients"
         self._saved: dict[str, Tensor] = {}
+        self._run, self._matmuls = candidate.run, fp8.Matmuls()
+        self._matmuls.follow(candidate)
+        # Stock shares these parts with the job, so only the reference can judge them.
+        with on_every_rank():
+            rotary.check(candidate)
+        router.check(candidate)
 
     def traced_step(self, batch: int) -> None:
         jobs = [self.candidate, self.baseline, *([self._oracle] if self._oracle else [])]
+        if self._run.options.get("variable_seq_lengths"):
+            for job in jobs:
+                job.run = replace(job.run, model=replace(job.run.model, sequence=self._run.model.sequence >> batch))
         self._traces = [Trace() for _ in jobs]
         self._masters_before, self._phase = self._masters, "gradients"
         self._batch, self._routing = batch, Routing()
@@ -90,6 +114,9 @@ class _Trial(Comparison):
         self._note_losses()
 
     def _compare_updates(self, *args: Any) -> None:
+        self._phase = "matmuls"
+        with on_every_rank():
+            self._matmuls.judge()
         self._phase = "update"
         super()._compare_updates(*args)
 
@@ -99,13 +126,12 @@ class _Trial(Comparison):
 
     def resume(self, subject: Subject, spec: Spec, folder: Path) -> None:
         self.finish()
-        self._phase, run = "checkpoint", self.candidate.run
+        self._phase = "checkpoint"
         self._saved = {name: self.candidate.optimizer_state(name) for name in self._state_names()}
         checkpoints.save(self.candidate, spec, folder)
-        # Its own first weights differ, so whatever the checkpoint lacks will show.
-        self.candidate = Job(subject, replace(run, seed=run.seed + 1))
-        self.candidate.run = run
+        self.candidate = _with_other_weights(subject, self._run)
         checkpoints.load(self.candidate, spec, folder)
+        self._matmuls.follow(self.candidate)
         for name, saved in self._saved.items():
             self._assert_identical(f"after resuming: {_LABELS[name]}", self.candidate.optimizer_state(name), saved)
         self._checked_weights("after resuming: weights")
@@ -113,7 +139,7 @@ class _Trial(Comparison):
     def locate(self, step: int, mismatch: Mismatch) -> Difference:
         suspects = {"gradients": self._in_gradients, "update": self._in_update, "checkpoint": self._in_checkpoint}
         first = locate.first_of_all_ranks(suspects.get(self._phase, self._in_weights)())
-        if self._phase in ("gradients", "update"):
+        if self._phase in ("gradients", "matmuls", "update"):
             self._note_losses()
         message = re.sub(r"^step \d+: ", "", str(mismatch))
         return Difference(message, step, *(first[1:] if first else ()))

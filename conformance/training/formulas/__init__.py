@@ -1,1 +1,1 @@
-"""Holds to the reference what a job shares with its baseline, where comparing the two shows nothing."""
+"""Holds a built job to `mindspeed_ref` where stock Megatron cannot judge it: stock lacks the part, or shares it."""

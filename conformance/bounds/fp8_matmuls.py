@@ -6,7 +6,9 @@ quantizes what the layer really multiplied instead, which must give the same cod
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +16,11 @@ import mindspeed_ref.fp8 as reference
 from conformance.bounds import Bounded
 from conformance.bounds.fp8 import quantized_product
 from conformance.compare import assert_within
-from conformance.contracts.fp8.recipes import twin
+from mindspeed_npu.fp8 import Recipe
+from mindspeed_npu.fp8.starters import Starter
+from mindspeed_npu.matmuls import remembered
+
+Amaxes = Mapping[str, list[float]]
 
 _ROLES = {"forward": ("input", "weight"), "dgrad": ("grad", "weight"), "wgrad": ("input", "grad")}
 
@@ -38,14 +44,15 @@ class Call:
 
 
 @dataclass
-class Testimony:
+class Recording:
     """All that one starter did. It can be sent between ranks."""
 
     recipe: reference.Recipe
+    quantizes_wgrad: bool
     calls: list[Call] = field(default_factory=list)
     amaxes: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
-    def judge(self, name, peers=()):
+    def judge(self, name: str, peers: Sequence[Amaxes] = ()) -> None:
         """`peers` are the amaxes of all ranks that must share their delayed scales with this one."""
         for number, call in enumerate(self.calls, 1):
             scales = {
@@ -57,58 +64,72 @@ class Testimony:
                 _judge(f"{name}, call {number}: {kind}", kind, matmul, self.recipe, call.counts, scales)
 
 
-def witness(starter):
-    """Returns a `Testimony` that grows with each call of `starter`."""
-    testimony = Testimony(twin(starter.recipe))
+def twin(recipe: Recipe) -> reference.Recipe:
+    return reference.Recipe(**asdict(recipe))
 
-    def watch(starter, arguments, matmuls):
-        testimony.calls.append(Call(_copy(arguments[0]) if arguments else None))
-        return _Watched(matmuls, testimony, starter.training)
+
+def record(starter: Starter, earlier: Recording | None = None) -> Recording:
+    """Returns a `Recording` that grows with each call of `starter`. It goes on from that of an `earlier` starter."""
+    recording = earlier or Recording(twin(starter.recipe), quantizes_wgrad=starter._start_wgrad is None)
+
+    def watch(module: Any, arguments: tuple[Tensor, ...], matmuls: Any) -> _Watched:
+        # A rerun has the scales of its first run, and adds nothing to the history.
+        recording.calls.append(Call(_copy(arguments[0]) if arguments else None, met=remembered(dict)))
+        return _Watched(matmuls, recording, module.training)
 
     starter.register_forward_hook(watch)
-    return testimony
+    return recording
 
 
 class _Watched:
-    def __init__(self, matmuls, testimony, training):
+    def __init__(self, matmuls: Any, recording: Recording, training: bool) -> None:
         self.quantized = matmuls.quantized
-        self._matmuls, self._testimony, self._call, self._training = matmuls, testimony, testimony.calls[-1], training
+        self._matmuls, self._recording, self._call, self._training = matmuls, recording, recording.calls[-1], training
 
-    def forward(self, x, weight, *bias):
-        return self._note("forward", (x, weight), self._matmuls.forward(x, weight, *bias), *bias)
+    def forward(self, x: Tensor, weight: Tensor, *bias: Tensor | None) -> Tensor:
+        return self._note("forward", x, weight, self._matmuls.forward(x, weight, *bias), *bias)
 
-    def dgrad(self, grad, weight):
-        return self._note("dgrad", (grad, weight), self._matmuls.dgrad(grad, weight))
+    def dgrad(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return self._note("dgrad", grad, weight, self._matmuls.dgrad(grad, weight))
 
-    def wgrad(self, x, grad):
-        return self._note("wgrad", (x, grad), self._matmuls.wgrad(x, grad))
+    def wgrad(self, x: Tensor, grad: Tensor) -> Tensor:
+        return self._note("wgrad", x, grad, self._matmuls.wgrad(x, grad))
 
-    def accumulate_wgrad(self, x, grad, main_grad):
+    def accumulate_wgrad(self, x: Tensor, grad: Tensor, main_grad: Tensor) -> None:
         earlier = _copy(main_grad)
         self._matmuls.accumulate_wgrad(x, grad, main_grad)
-        self._note("wgrad", (x, grad), main_grad, earlier=earlier)
+        self._note("wgrad", x, grad, main_grad, None, earlier)
 
-    def _note(self, kind, operands, result, bias=None, earlier=None):
-        matmul = self._call.matmuls[kind] = Matmul(tuple(map(_copy, operands)), _copy(result), _copy(bias), earlier)
+    def _note(
+        self, kind: str, a: Tensor, b: Tensor, result: Tensor, bias: Tensor | None = None, earlier: Tensor | None = None
+    ) -> Tensor:
+        if kind == "wgrad" and not self._recording.quantizes_wgrad:
+            return result
+        matmul = Matmul((_copy(a), _copy(b)), _copy(result), None if bias is None else _copy(bias), earlier)
+        self._call.matmuls[kind] = matmul
         for role, operand in zip(_ROLES[kind], matmul.operands, strict=True):
             if role not in self._call.met:
-                amaxes, own = self._testimony.amaxes[role], operand.abs().max().item() if operand.numel() else 0.0
+                amaxes, own = self._recording.amaxes[role], operand.abs().max().item() if operand.numel() else 0.0
                 self._call.met[role] = len(amaxes), own
                 amaxes += [own] if self._training else []
         return result
 
 
-def _copy(tensor):
-    return None if tensor is None else tensor.detach().to("cpu", copy=True)
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
-def _shared(role, peers):
+def _shared(role: str, peers: Sequence[Amaxes]) -> list[float]:
     by_call = zip(*(amaxes[role] for amaxes in peers), strict=True)
     return [max(filter(math.isfinite, (0.0, *by_rank))) for by_rank in by_call]
 
 
-def _judge(name, kind, matmul, recipe, counts, scales):
+def _judge(
+    name: str, kind: str, matmul: Matmul, recipe: reference.Recipe, counts: Tensor | None, scales: Mapping[str, Tensor]
+) -> None:
     a, b = matmul.operands
+    formula: object
+    rows: int | Tensor
     if counts is None:
         formula, rows = reference.QuantizedDense(recipe, scales), len(a)
     else:
