@@ -48,7 +48,7 @@ PASSED = (*PASSED_SWITCHES, *PASSED_WITH_VALUES)
 # Of all flags that the check does not follow, these take several values.
 LISTS = _flags("""
     spec rampup-batch-size profile-ranks iterations-to-skip tiktoken-special-tokens special-tokens tokenizer-kwargs
-    hierarchical-context-parallel-sizes virtual-optimizer json-keys
+    hierarchical-context-parallel-sizes virtual-optimizer datasets reward-tokens merge-group-keys
 """)
 PASSED_FAMILIES = tuple(
     _flags("""

@@ -21,7 +21,7 @@ def main() -> None:
         print(f"  {row.what}{' (would save memory)' * row.saves_memory}: {' '.join(row.flags)}")
     print("Flags that are refused")
     for gap in GAPS:
-        values = [f"{flag}={'|'.join(values)}" for flag, values in gap.values.items()]
+        values = [f"(some values of {flag})" for flag in gap.values]
         print(f"  {gap.what}: {' '.join([*gap.flags, *values])}")
     device = choose_device("auto")
     print(f"Patches for megatron-core {versions.installed()} on {device}")

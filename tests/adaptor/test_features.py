@@ -19,7 +19,6 @@ from mindspeed_npu.megatron.flags.compression import CompressionFlags
 from mindspeed_npu.megatron.flags.recompute import RecomputeFlags
 from mindspeed_npu.megatron.flags.refused import GAPS
 
-SPLIT = {"--context-parallel-size": ["2"]}
 ULYSSES = "--context-parallel-algo ulysses_cp_algo"
 
 
@@ -28,7 +27,7 @@ def test_every_option_belongs_to_one_feature():
 
 
 def test_no_flag_has_two_fates():
-    acts_sometimes = [flag for row in idle.ROWS for flag in row.flags if row.when({}) != row.when(SPLIT)]
+    acts_sometimes = ("--context-parallel-algo", "--ulysses-degree-in-cp")
     rows = [flag for row in (*idle.ROWS, *GAPS) for flag in row.flags if flag not in acts_sometimes]
     counts = Counter([*rows, *MODELLED, *unmodelled.PASSED, *unmodelled.NOT_MODELLED])
     assert [flag for flag, count in counts.items() if count > 1] == []

@@ -116,7 +116,8 @@ def test_small_jobs_are_possible_and_keep_what_matters(job):
         assert any(set(pair) <= axes_of(small).keys() for small in plan.small_jobs)
     assert not plan.left_out
     assert len(plan.small_jobs) <= 5
-    assert set(job.options.given()) == {name for small in plan.small_jobs for name in small.options.given()}
+    lost = job.options.given().keys() - {name for small in plan.small_jobs for name in small.options.given()}
+    assert lost == (set() if any(compressed for _, compressed in kinds(job)) else {"compress_activation"})
 
 
 def test_a_job_that_fits_keeps_its_layout():

@@ -34,7 +34,8 @@ def check(ranks, text, world_size=2, measure=False):
 
 def test_a_job_with_every_feature_conforms_and_saves(ranks, tmp_path):
     features = "--compress-activation 1-3,5 --compress-optimizer --reuse-fp32-param --fused-norm-linear"
-    features += " --normalization RMSNorm"
+    # Megatron's own fused SwiGLU keeps as little as our experts do.
+    features += " --normalization RMSNorm --no-bias-swiglu-fusion"
     report = check(ranks, f"{EP} {MOE} {features} --use-distributed-optimizer --ckpt-format torch_dist", measure=True)
     document = json.loads(json.dumps(report.as_document(), allow_nan=False))
     (layout,) = document["layouts"]
