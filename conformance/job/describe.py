@@ -57,7 +57,7 @@ def describe(flags: Flags, world_size: int | None) -> Spec:
     try:
         options = Options.from_names({**implied_by_script(flags.given), **groups.pop("options")})
     except ValueError as error:
-        raise ImpossibleJob(str(error)) from None
+        raise ImpossibleJob("\n".join([*flags.refusals, str(error)]), flags.partial) from None
     if given.get("bf16") and given.get("fp16"):
         raise ImpossibleJob("--bf16 cannot be combined with --fp16")
     groups["ddp"].setdefault("grad_reduce_in_fp32", not given.get("fp16"))

@@ -78,7 +78,7 @@ def sort_flags(words: Sequence[str]) -> Flags:
         except ImpossibleJob as error:
             problems.append(str(error))
     if problems:
-        raise ImpossibleJob("\n".join([*problems, *flags.refusals, *flags.unresolved]), flags.partial)
+        raise ImpossibleJob("\n".join([*flags.refusals, *problems, *flags.unresolved]), flags.partial)
     if idle := idle_among(flags.given):
         flags.notes.append(describe_idle(idle))
     return flags

@@ -52,7 +52,7 @@ def job_of(launch: Launch, arguments: Sequence[str], world_size: int | None) -> 
     flags.unresolved[:0] = [*launch.unresolved, *unchecked_options(launch.program, folders, flags.given)]
     job = describe(flags, world_size or launch.world_size())
     if problems := problems_of(job, flags):
-        raise ImpossibleJob("\n".join([*problems, *flags.refusals, *flags.unresolved]), flags.partial)
+        raise ImpossibleJob("\n".join([*flags.refusals, *problems, *flags.unresolved]), flags.partial)
     if job.optimizer == "sgd" and job.checkpoint_format == "torch_dist":
         flags.notes.append("Megatron cannot load SGD's state from --ckpt-format torch_dist, so the check uses torch")
         job = replace(job, checkpoint_format="torch")

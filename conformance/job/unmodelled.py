@@ -41,8 +41,8 @@ PASSED_WITH_VALUES = _flags("""
     empty-unused-memory-level rerun-mode check-weight-hash-across-dp-replicas-interval distributed-backend
     distributed-timeout-minutes local-rank nccl-communicator-config-path per-split-data-args-path
     object-storage-cache-path mid-level-dataset-surplus chat-template special-tokens override-ckpt-iteration
-    dist-ckpt-workers async-strategy s3-cache-path config-logger-dir local_rank step-batch-size-schedule
-    iterations-to-skip train-sync-interval start-eval-at-iter max-tokens-to-oom
+    dist-ckpt-workers async-strategy short-seq-prob mask-prob s3-cache-path config-logger-dir local_rank
+    step-batch-size-schedule iterations-to-skip train-sync-interval start-eval-at-iter max-tokens-to-oom
 """)
 PASSED = (*PASSED_SWITCHES, *PASSED_WITH_VALUES)
 # Of all flags that the check does not follow, these take several values.

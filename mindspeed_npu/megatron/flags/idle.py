@@ -37,7 +37,8 @@ class Idle(Row):
 
 
 ROWS = (
-    Idle("MindSpeed's own modes", "jit-compile enable-share-memory", "te-gmm-mode"),
+    Idle("MindSpeed's own modes", "jit-compile enable-share-memory", "te-gmm-mode optimization-level ai-framework"),
+    Idle("other kernels of AdamW", with_values="optimizer-selection"),
     Idle(
         "the NPU's profiler and counters",
         """profile-with-cpu profile-with-stack profile-with-memory profile-record-shapes profile-data-simplification

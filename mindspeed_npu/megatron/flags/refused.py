@@ -84,8 +84,9 @@ GAPS = (
     Gap(
         "other optimizers, and quantized training",
         "enable-zero3 layerzero optimizer-ema o2-optimizer o2-gradient quant-grads",
-        "optimizer-selection ema-decay layerzero-config quant-states qat-scheme qat-quant-block-size",
+        "ema-decay layerzero-config quant-states qat-scheme qat-quant-block-size",
         "--fused-adamw, --compress-optimizer and --swap-optimizer are the choices here",
+        values={"--optimizer-selection": ("fused_ema_adamw",)},
     ),
     Gap(
         "other tokenizers, templates and fields of data",
@@ -101,8 +102,8 @@ GAPS = (
     ),
     Gap(
         "MindSpeed's own modes",
-        with_values="optimization-level ai-framework",
         instead="leave out: every feature here is off until its flag is given",
+        values={"--optimization-level": ("0", "1"), "--ai-framework": ("mindspore",)},
     ),
 )
 REFUSED = {flag: gap for gap in GAPS for flag in gap.flags}
