@@ -123,6 +123,13 @@ class ModelFlags(FlagGroup):
             )
         if is_latent and not hasattr(config, "kv_lora_rank"):
             yield f"{spell('multi_latent_attention')} needs an MLATransformerConfig"
+        elif is_latent:
+            latent = (config.kv_lora_rank or 0) + (config.qk_pos_emb_head_dim or 0)
+            if (config.q_lora_rank or 0) % (ranks := config.tensor_model_parallel_size) or latent % ranks:
+                yield (
+                    f"{spell('q_lora_rank')}, and the sum of {spell('kv_lora_rank')} and "
+                    f"{spell('qk_pos_emb_head_dim')}, must be multiples of the {ranks} tensor-parallel ranks"
+                )
 
     @staticmethod
     def run_problems(options: "Options", args: Any) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.models import biases, latent_attention, mtp, rotary
+from mindspeed_npu.megatron.models import biases, checkpoints, latent_attention, mtp, rotary
 from mindspeed_npu.megatron.models.latent_attention import adapt_submodules
 from mindspeed_npu.megatron.patches import Patch, active, wrap
 from mindspeed_npu.megatron.versions import models as by_release
@@ -29,8 +29,10 @@ def loop_patches() -> Iterator[Patch]:
 
 def adapt_layer(layer: Any, options: Options) -> None:
     if latent_attention.is_latent(layer.self_attention):
-        latent_attention.adapt(layer.self_attention, options)
+        latent_attention.adapt(layer.self_attention)
         rotary.adapt_latent(layer.self_attention, options)
+        if options.mindspeed_llm_spec:
+            checkpoints.adapt_latent(layer.self_attention)
     if options.add_dense_bias and hasattr(layer.self_attention, "linear_proj"):
         biases.add_to_row(layer.self_attention.linear_proj)
 
@@ -50,5 +52,7 @@ def building_model(init: Callable[..., None]) -> Callable[..., None]:
             biases.add_to_column(model.output_layer)
         if model.mtp_process:
             mtp.adapt(model, options)
+            if options.predicts_as_mindspeed_llm():
+                checkpoints.adapt_mtp(model)
 
     return build

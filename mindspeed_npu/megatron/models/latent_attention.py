@@ -51,7 +51,7 @@ def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
     return replace(submodules, sharded_state_dict_keys_map={**keys, **submodules.sharded_state_dict_keys_map})
 
 
-def adapt(attention: Any, options: Options) -> None:
+def adapt(attention: Any) -> None:
     config = attention.config
     if (ranks := config.tensor_model_parallel_size) == 1:
         return
