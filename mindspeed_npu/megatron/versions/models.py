@@ -26,7 +26,10 @@ def patches(rolling: Callable[[Function], Function]) -> Iterator[Patch]:
             {"all_gather_last_dim_from_tensor_parallel_region": gather},
             "its backward sums a gradient that every TP rank has whole: MTP's gradients are TP times too large",
         )
-    if hasattr(import_module(_MLA).MLASelfAttention, "_resolve_qk_norm_config"):
+    latent = import_module(_MLA)
+    if getattr(latent, "HAVE_TE", False) and not isinstance(latent.TELinear, type):
+        yield assign(_MLA, {"HAVE_TE": False}, "0.16 takes its own mocks for TransformerEngine")
+    if hasattr(latent.MLASelfAttention, "_resolve_qk_norm_config"):
         reason = "it asks TransformerEngine for the layers of a local spec"
         yield wrap(f"{_MLA}:MLASelfAttention", "_resolve_qk_norm_config", _following_local_spec, reason)
 
