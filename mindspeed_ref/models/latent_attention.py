@@ -14,18 +14,14 @@ def project(
     """Takes [S, B, hidden] and returns three [S, B, N, width]. `to_query` and `kv_up` include their norms.
 
     The last `rotary_width` channels of a query and a key carry the position. All heads share that part of the key,
-    which skips the latent. `rotate` pairs channel i with i + width / 2, and the weights pair neighbours.
+    which skips the latent. `rotate` must pair neighbouring channels.
     """
-
-    def positioned(part: Tensor) -> Tensor:
-        return rotate(torch.cat([part[..., 0::2], part[..., 1::2]], dim=-1))
-
     query, down = to_query(x).unflatten(-1, (heads, -1)), kv_down(x)
     content = query.shape[-1] - rotary_width
     key_and_value = kv_up(down[..., :-rotary_width]).unflatten(-1, (heads, -1))
-    shared = positioned(down[..., None, -rotary_width:]).expand(-1, -1, heads, -1)
+    shared = rotate(down[..., None, -rotary_width:]).expand(-1, -1, heads, -1)
     return (
-        torch.cat([query[..., :content], positioned(query[..., content:])], dim=-1),
+        torch.cat([query[..., :content], rotate(query[..., content:])], dim=-1),
         torch.cat([key_and_value[..., :content], shared], dim=-1),
         key_and_value[..., content:],
     )

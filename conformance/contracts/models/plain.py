@@ -89,7 +89,10 @@ class Plain:
         angles = torch.outer(torch.arange(len(x)).double(), self.positions.frequencies)[:, None, None].to(x.dtype)
         cos, sin = self.positions.magnitude * angles.cos(), self.positions.magnitude * angles.sin()
         half = angles.shape[-1]
-        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        turned, rest = x[..., : 2 * half], x[..., 2 * half :]
+        first, second = (
+            turned.unflatten(-1, (-1, 2)).unbind(-1) if self.config.multi_latent_attention else turned.chunk(2, -1)
+        )
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def layer(self, own, documents, x):

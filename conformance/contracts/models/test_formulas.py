@@ -70,9 +70,9 @@ def test_rotary_scaling(ranks, case):
     megatrons=run(SLICED, MTP, packed=True),
     mindspeed_llms=run(SLICED, {**LATENT, **MTP, **RECOMPUTE}, DEEPSEEK, packed=True, layers=2),
     dense_masks=run(WHOLE, MTP, AS_MINDSPEED_LLM, packed=True, dense_masks=True),
-    pipeline=run(Layout(pp=2), MTP, layers=2, tied_embeddings=False),
+    pipeline=run(Layout(pp=2), MTP, layers=2),
     context_parallel=run(Layout(cp=2), MTP, AS_MINDSPEED_LLM, packed=True),
-    virtual_stages=(run(Layout(pp=2, virtual_stages=2), MTP, AS_MINDSPEED_LLM, layers=4), DEEP),
+    virtual_stages=(run(Layout(pp=2, virtual_stages=2), MTP, AS_MINDSPEED_LLM, layers=4, tied_embeddings=False), DEEP),
     tensor_parallel=(run(SLICED_ONLY, MTP), DEEP),
     after_no_op_layers=(run(Layout(pp=2), MTP, {**AS_MINDSPEED_LLM, "noop_layers": "2,3"}, layers=4), DEEP),
 )

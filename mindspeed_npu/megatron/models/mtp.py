@@ -32,6 +32,10 @@ def check_model(config: Any, options: Options) -> None:
 def adapt(model: Any, options: Options) -> None:
     # This stage's copy must get the first stage's learning rate, or the two drift apart.
     model.embedding.word_embeddings.weight.is_embedding_or_output_parameter = True
+    if model.share_embeddings_and_output_weights and model.post_process and model.output_layer.weight is not None:
+        # Beyond the first stage Megatron allocates it and never uses it. Its distributed checkpoints then fail.
+        model.output_layer.weight = None
+        model.output_layer.register_load_state_dict_pre_hook(_drop_weight)
     for layer in model.mtp.layers:
         if layer.config.recompute_method == "uniform" and layer.config.recompute_num_layers != 1:
             # Megatron recomputes these one by one, and would refuse the decoder's count.
@@ -39,6 +43,10 @@ def adapt(model: Any, options: Options) -> None:
             layer.config.recompute_num_layers = 1
     if options.predicts_as_mindspeed_llm():
         _Unnormed(model.decoder.final_layernorm, model.mtp.layers)
+
+
+def _drop_weight(linear: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    state.pop(f"{prefix}weight", None)
 
 
 class _Unnormed:
