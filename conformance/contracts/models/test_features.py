@@ -18,9 +18,10 @@ from mindspeed_npu.fp8 import DenseStarter
 from mindspeed_npu.megatron.layernorm_linear import LayerNormColumnParallelLinear
 
 DEFAULT, DEEP = pytest.mark.depth("default"), pytest.mark.depth("deep")
+MTP = {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.3}
 CONFIG = {
     **LATENT,
-    "mtp_num_layers": 1,
+    **MTP,
     "moe_router_load_balancing_type": "none",
     "moe_router_score_function": "sigmoid",
     "moe_router_enable_expert_bias": True,
@@ -32,7 +33,7 @@ CONFIG = {
 KERNELS = dict.fromkeys(("use_flash_attn", "use_fused_rotary_pos_emb", "use_fused_swiglu", "use_fused_rmsnorm"), True)
 OPTIONS = {**DEEPSEEK, "first_k_dense_replace": 1, "n_shared_experts": 1, "seq_aux": True, **ALL, **KERNELS}
 V3 = Run(Layout(tp=2, ep=2, expert_tp=1), Model(experts=4, tied_embeddings=False, packed=True, config=CONFIG), OPTIONS)
-DENSE = Run(Layout(tp=2), Model(layers=1, config={**LATENT, "mtp_num_layers": 1}), DEEPSEEK, microbatches=1)
+DENSE = Run(Layout(tp=2), Model(layers=1, config={**LATENT, **MTP}), DEEPSEEK, microbatches=1)
 NO_RECOMPUTE = dict.fromkeys(("recompute_granularity", "recompute_method", "recompute_num_layers"))
 
 
