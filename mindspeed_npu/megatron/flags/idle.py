@@ -141,7 +141,7 @@ ROWS = (
         """moe-adaptive-recompute-activation moe-unperm2-mem-optim mla-zero-memory recompute-mla-up-proj
         recompute-mtp-norm recompute-mtp-layer recompute-in-bubble""",
         """adaptive-recompute-device-size adaptive-recompute-profiling-step moe-adaptive-recompute-activation-scale
-        moe-zero-memory moe-zero-memory-num-layers compress-dense""",
+        moe-zero-memory moe-zero-memory-num-layers compress-dense recompute-module-list""",
         saves_memory=True,
     ),
     Idle("losses in less memory", "mtp-mem-efficient-logits", "loss-compute-mode loss-chunk-size", saves_memory=True),

@@ -79,6 +79,7 @@ GAPS = (
         values={
             "--moe-router-load-balancing-type": ("sparsemixer_topk",),
             "--moe-router-score-function": ("sqrtsoftplus",),
+            "--moe-router-dtype": ("fp8",),
         },
     ),
     Gap(
