@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_npu.attention import attend
+from mindspeed_npu.attention.checks import check_terms
 from mindspeed_npu.context_parallel import ring, ulysses
 from mindspeed_npu.context_parallel.shares import share_of
 
@@ -24,21 +25,24 @@ def attend_across(
     documents: Tensor | None = None,
     window: tuple[int, int] | None = None,
     scale: float | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """`query` [T, B, N, D], `key` [T, B, G, D] and `value` [T, B, G, V] give [T, B, N, V]: each this rank's `share_of`.
 
     Teams of `ulysses_degree` neighbouring ranks trade their tokens for heads, and keys and values then go round a ring
     of the teams. So 1 is ring attention, and the size of `group` is Ulysses. Only that takes a `window`.
     `documents` [B, S] is whole and on the host, as for `attend`. Collective, and so is its backward.
+    Dropout draws from the device's generator, so seed that differently on each rank.
     """
     _check(query, key, value, group.size(), ulysses_degree, documents, window)
+    check_terms(scale, dropout)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if ulysses_degree > 1:
         query, key, value = ulysses.tokens_for_heads(query, key, value, group, ulysses_degree)
     if ulysses_degree == group.size():
-        context = attend(query, key, value, documents=documents, window=window, scale=scale)
+        context = attend(query, key, value, documents=documents, window=window, scale=scale, dropout=dropout)
     else:
-        context = ring.attend(query, key, value, ring.Ring(group, ulysses_degree), documents, scale)
+        context = ring.attend(query, key, value, ring.Ring(group, ulysses_degree), documents, scale, dropout)
     return ulysses.heads_for_tokens(context, group, ulysses_degree) if ulysses_degree > 1 else context
 
 

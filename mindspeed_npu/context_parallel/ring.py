@@ -30,11 +30,13 @@ class Ring(NamedTuple):
         return self.group.rank() // self.stride
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, ring: Ring, documents: Tensor | None, scale: float) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, ring: Ring, documents: Tensor | None, scale: float, dropout: float
+) -> Tensor:
     plan = Plan(ring.size, len(query), documents)
     # A view of the query would keep the whole output of the QKV projection for backward.
     operands = query.contiguous(), torch.cat([key, value], dim=-1)
-    context: Tensor = _RingAttention.apply(*operands, ring, plan, scale)  # type: ignore[no-untyped-call]
+    context: Tensor = _RingAttention.apply(*operands, ring, plan, scale, dropout)  # type: ignore[no-untyped-call]
     return context
 
 
@@ -42,42 +44,45 @@ class _RingAttention(torch.autograd.Function):
     """`pairs` [T, B, G, D + V] holds each key beside its value."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, pairs: Tensor, ring: Ring, plan: Plan, scale: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, pairs: Tensor, ring: Ring, plan: Plan, scale: float, dropout: float) -> Tensor:
         widths = [query.shape[-1], pairs.shape[-1] - query.shape[-1]]
         context = query.new_empty(*query.shape[:3], widths[1], dtype=torch.float32)
         log_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
+        draws = []
         for source, visiting in _round_trip(pairs, ring):
             for queries, keys, ends in plan.blocks(ring.rank, source):
                 key, value = visiting[keys].split(widths, dim=-1)
-                part, part_log_sums = kernels.attend_block(query[queries], key, value, ends, scale)
+                part, part_log_sums, draw = kernels.attend_block(query[queries], key, value, ends, scale, dropout)
+                draws.append(draw)
                 if source == ring.rank:
                     context[queries], log_sums[queries] = part, part_log_sums
                 else:
                     _merge(context[queries], log_sums[queries], part, part_log_sums)
         context = context.to(query.dtype)
         ctx.save_for_backward(query, pairs, context, log_sums)
-        ctx.terms = ring, plan, scale, widths
+        ctx.terms, ctx.draws = (ring, plan, scale, dropout, widths), draws
         return context
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, pairs, context, log_sums = ctx.saved_tensors
-        ring, plan, scale, widths = ctx.terms
+        (ring, plan, scale, dropout, widths), draws = ctx.terms, iter(ctx.draws)
         grad_query, sums = torch.zeros_like(query, dtype=torch.float32), None
         for source, visiting in _round_trip(pairs, ring):
             grad_pairs = pairs.new_zeros(pairs.shape, dtype=torch.float32)
             for queries, keys, ends in plan.blocks(ring.rank, source):
                 key, value = visiting[keys].split(widths, dim=-1)
+                results = context[queries], log_sums[queries], grad[queries]
                 of_query, *of_pair = kernels.attend_block_backward(
-                    query[queries], key, value, ends, scale, context[queries], log_sums[queries], grad[queries]
+                    query[queries], key, value, ends, scale, dropout, next(draws), *results
                 )
                 grad_query[queries] += of_query
                 grad_pairs[keys] = torch.cat(of_pair, dim=-1)
             # The sum so far arrives a step behind the keys that it belongs to, and after the last step it is home.
             sums = _Transfer(grad_pairs.add_(sums.arrived()) if sums else grad_pairs, ring)
         assert sums is not None
-        return grad_query.to(query.dtype), sums.arrived().to(pairs.dtype), None, None, None
+        return grad_query.to(query.dtype), sums.arrived().to(pairs.dtype), None, None, None, None
 
 
 def _merge(context: Tensor, log_sums: Tensor, part: Tensor, part_log_sums: Tensor) -> None:

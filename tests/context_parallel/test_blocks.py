@@ -43,8 +43,8 @@ def test_a_block_is_computed_a_few_queries_at_a_time(ends):
     query, key, value, grad = torch.randn(4, 11, 1, 2, 4, generator=torch.Generator().manual_seed(0))
 
     def results():
-        forward = portable.attend_block(query, key, value, ends, 0.5)
-        return *forward, *portable.attend_block_backward(query, key, value, ends, 0.5, *forward, grad)
+        *forward, draw = portable.attend_block(query, key, value, ends, 0.5, 0.0)
+        return *forward, *portable.attend_block_backward(query, key, value, ends, 0.5, 0.0, draw, *forward, grad)
 
     at_once = results()
     with mock.patch.object(portable, "_SCORES_AT_ONCE", 70):

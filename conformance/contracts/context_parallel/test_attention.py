@@ -54,6 +54,10 @@ def own_share(subject, tensors):
     return [tensor[held_by(dist.get_rank(), dist.get_world_size(), LENGTH)].to(subject.device) for tensor in tensors]
 
 
+def whole_of(shares):
+    return torch.cat(shares)[torch.cat([held_by(rank, len(shares), LENGTH) for rank in range(len(shares))]).argsort()]
+
+
 def attend_to_shares(subject, call):
     tensors, terms = call.draw(subject.seed)
     across = partial(attend_across, group=dist.group.WORLD, ulysses_degree=call.degree, **terms)
@@ -66,9 +70,8 @@ def judge(subject, ranks, call):
     formula = partial(mindspeed_ref.attend, **terms)
     oracle, reference = results_of(formula, [each.double() for each in tensors]), results_of(formula, tensors)
     shares, backends = zip(*ranks.run(attend_to_shares, call), strict=True)
-    order = torch.cat([held_by(rank, ranks.size, LENGTH) for rank in range(ranks.size)]).argsort()
     for name, parts, exact, rounded in zip(RESULTS, zip(*shares, strict=True), oracle, reference, strict=True):
-        assert_statistics(f"{name} of {call}", torch.cat(parts)[order], exact, rounded)
+        assert_statistics(f"{name} of {call}", whole_of(parts), exact, rounded)
     return set.union(*backends)
 
 

@@ -107,7 +107,6 @@ def test_each_flag_picks_its_algorithm(ranks):
 
 def refuse_at_start(subject):
     for flag, options, model in [
-        ("--attention-dropout", {}, Model(dropout=0.1)),
         ("ulysses_cp_algo", {"sliding_window": 3}, Model()),
         ("3 heads", ULYSSES, Model(hidden=48, heads=3)),
         ("--ulysses-degree-in-cp", {"context_parallel_algo": "hybrid_cp_algo"}, Model()),

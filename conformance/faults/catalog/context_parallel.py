@@ -86,6 +86,19 @@ FAULTS = (
         "test_training.py::test_with_megatrons_own_settings",
     ),
     fault(
+        "ranks-drop-the-same-weights",
+        "the dropout of different heads is the same",
+        {"megatron/context_parallel/core.py": {"str(core.cp_group.rank())": "str(0)"}},
+        "test_dropout.py::test_ranks_drop_differently_from_generators_that_stay_alike",
+    ),
+    fault(
+        "ring-backward-draws-other-dropout",
+        "the vendor's backward is not given forward's place in the random stream",
+        {_ASCEND: {'"offset": offset': '"offset": offset + 4'}},
+        "test_dropout.py::test_backward_drops_what_forward_dropped",
+        emulated=True,
+    ),
+    fault(
         "packed-statistics-are-read-token-first",
         "the vendor's softmax sums go to the wrong tokens and heads",
         {_ASCEND: {"heads * length + (tokens[:, None] - start)": "heads + len(heads) * (tokens[:, None] - start)"}},

@@ -22,16 +22,18 @@ def _against(query: Tensor, key: Tensor, value: Tensor, ends: Sequence[int] | No
 
 @unless(_against)
 def attend_block(
-    query: Tensor, key: Tensor, value: Tensor, ends: Sequence[int] | None, scale: float
-) -> tuple[Tensor, Tensor]:
+    query: Tensor, key: Tensor, value: Tensor, ends: Sequence[int] | None, scale: float, dropout: float
+) -> tuple[Tensor, Tensor, Any]:
     operands = (_laid_out(each, ends) for each in (query, key, value))
-    context, largest, total, *_ = torch_npu.npu_fusion_attention(*operands, scale=scale, **_terms(query, ends))
+    terms = {"scale": scale, "keep_prob": 1 - dropout, **_terms(query, ends)}
+    context, largest, total, _, seed, offset, numels = torch_npu.npu_fusion_attention(*operands, **terms)
     log_sums = largest[..., 0] + total[..., 0].log()
     if ends and _is_packed(ends):
         log_sums = log_sums.flatten()[_places_of_statistics(query, ends)]
     else:
         log_sums = log_sums.permute(2, 0, 1)
-    return context.view(*query.shape[:3], -1), log_sums.reshape(query.shape[:3])
+    draw = {"seed": seed, "offset": offset, "numels": numels} if dropout else {}
+    return context.view(*query.shape[:3], -1), log_sums.reshape(query.shape[:3]), draw
 
 
 @unless(_against)
@@ -41,6 +43,8 @@ def attend_block_backward(
     value: Tensor,
     ends: Sequence[int] | None,
     scale: float,
+    dropout: float,
+    draw: Any,
     context: Tensor,
     log_sums: Tensor,
     grad: Tensor,
@@ -58,6 +62,8 @@ def attend_block_backward(
         softmax_sum=torch.ones_like(largest),
         attention_in=_laid_out(context, ends),
         scale_value=scale,
+        keep_prob=1 - dropout,
+        **draw,
         **_terms(query, ends),
     )
     return grad_query.view(query.shape), grad_key.view(key.shape), grad_value.view(value.shape)

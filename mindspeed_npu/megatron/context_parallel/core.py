@@ -3,14 +3,17 @@
 Shapes: S tokens of a whole sequence, T of them on this rank, B samples, N heads, V features of a value.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import cache
+from hashlib import blake2b
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
@@ -44,8 +47,8 @@ def building(init: Function) -> Function:
         unsplit = copy(config)
         unsplit.context_parallel_size = 1
         init(core, unsplit, *args, **kwargs)
-        if core.attn_mask_type != AttnMaskType.causal or dropout_of(core):
-            raise ValueError(f"context parallelism needs causal attention without dropout, not {core.attn_mask_type}")
+        if core.attn_mask_type != AttnMaskType.causal:
+            raise ValueError(f"context parallelism needs causal attention, not {core.attn_mask_type}")
         core.config, core.cp_group, core.ulysses_degree = config, group, ulysses_degree(options, config)[0]
         if asked := replaced_by_ring(options, config):
             _announce_ring(asked)
@@ -73,9 +76,30 @@ def attending(forward: Function) -> Function:
         if documents is None and attention_mask is not None:
             _require_causal(attention_mask, len(query), core.cp_group)
         terms = {"ulysses_degree": core.ulysses_degree, "window": core.window, "scale": scale_of(core)}
-        return attend_across(query, key, value, core.cp_group, documents=documents, **terms).flatten(2)
+        dropout = dropout_of(core)
+        with _drawing_apart(core, query.device) if dropout else nullcontext():
+            context = attend_across(query, key, value, core.cp_group, documents=documents, dropout=dropout, **terms)
+        return context.flatten(2)
 
     return call
+
+
+@contextmanager
+def _drawing_apart(core: DotProductAttention, device: torch.device) -> Iterator[None]:
+    """Megatron seeds the ranks that share a sequence alike, and saves the generators of only one.
+
+    So each rank derives its own seed from the common state, which recompute restores, and all advance that equally.
+    """
+    # Under sequence parallelism the whole block runs on the tensor-parallel generator already.
+    with nullcontext() if core.config.sequence_parallel else get_cuda_rng_tracker().fork():
+        state = torch.cuda.get_rng_state()
+        digest = blake2b(state.numpy().tobytes(), digest_size=7, salt=str(core.cp_group.rank()).encode())
+        torch.cuda.manual_seed(int(digest.hexdigest(), 16))
+        try:
+            yield
+        finally:
+            torch.cuda.set_rng_state(state)
+        torch.rand(1, device=device)
 
 
 def _require_causal(mask: Tensor, tokens: int, group: dist.ProcessGroup) -> None:

@@ -17,7 +17,6 @@ _GATHERS = ("all_gather", "allgather")
 _COMM_TYPES = ("p2p", "a2a", "a2a+p2p", *_GATHERS)
 # Config fields that ask for another formula or another split, with the value at which they do not.
 _NEUTRAL = {
-    "attention_dropout": 0,
     "softmax_type": "vanilla",
     "qk_clip": False,
     "log_max_attention_logit": False,

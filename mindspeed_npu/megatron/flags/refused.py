@@ -43,6 +43,7 @@ GAPS = (
         "linear attention and Mamba",
         "use-triton-gdn no-enable-linear-qkv",
         "full-attention-interval partial-rotary-factor mamba-d-ssm mamba-d-conv mamba-expand mamba-chunk-size",
+        values={"--context-parallel-algo": ("mamba_cp_algo",)},
     ),
     Gap("other architectures", values={"--spec": OtherSpecs()}),
     Gap(
