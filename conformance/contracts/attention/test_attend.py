@@ -1,6 +1,7 @@
 """The output of `attend` and every gradient, against the formula in fp64."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from conformance.contracts.attention.cases import INPUTS, KINDS, PACKED, Call, c
 from conformance.differentiate import differentiate
 from conformance.strategies import LAYOUTS, Fill
 from conformance.tolerances import BIAS_STANDARD_ERRORS, STATISTICAL_ROWS
+from mindspeed_npu.backends import portable_only
+from mindspeed_npu.backends.attention import portable
 
 IN_FP32 = [replace(call, dtype=torch.float32) for call in KINDS.values()]
 
@@ -47,6 +50,12 @@ def long(queries, **terms):
 )
 def test_large_sizes_are_within_their_bounds(subject, case):
     case.judge(case.run(subject))
+
+
+@contract("attention", cases=calls(), always=IN_FP32, examples=15)
+def test_the_portable_kernel_may_take_its_queries_a_few_at_a_time(subject, case):
+    with portable_only(), mock.patch.object(portable, "_QUERIES_PER_MASK", 6):
+        case.judge(case.run(subject))
 
 
 @contract("attention", "attend")

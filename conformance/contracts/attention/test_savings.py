@@ -87,6 +87,22 @@ def test_one_call_of_torchs_fused_kernel_serves_all_documents_and_heads(subject,
     assert [mask is None or mask.shape[1] for mask in masks] == [1] * (1 + reruns)
 
 
+@contract("attention", devices=["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("terms", "shapes"),
+    [
+        ({"window": (9, 0)}, [(4096, 4096), (4, 13)]),
+        ({"documents": (torch.arange(4100) // 1000)[None]}, [(4096, 4096), (4, 100)]),
+    ],
+    ids=["window", "documents"],
+)
+def test_a_long_sequence_gets_no_mask_of_its_whole_length(subject, terms, shapes):
+    x = subject.place(torch.ones(4100, 1, 1, 8))
+    with mock.patch.object(F, "scaled_dot_product_attention", side_effect=lambda query, *_, **__: query) as attend:
+        subject.impl.attend(x, x, x, **terms)
+    assert [call.args[3].shape[2:] for call in attend.call_args_list] == shapes
+
+
 def measured_step(subject, operator, inputs, upstream):
     inputs, upstream = leaves(subject, inputs), subject.place(upstream)
     # The first call makes the compressed mask.

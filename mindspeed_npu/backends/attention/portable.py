@@ -3,6 +3,7 @@
 Shapes: S queries, K keys, B samples, N heads, G key and value heads that divide N, D and V features of a head.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,34 +14,45 @@ from torch.utils.checkpoint import checkpoint
 
 from mindspeed_npu.backends.attention.sight import Sight
 
+# Torch's kernels know documents and windows only as a mask. Beyond this many queries, each call takes that many, and
+# only the keys that they can see, so that neither the mask nor the work grows with the square of the sequence.
+_QUERIES_PER_MASK = 4096
+
 
 def attend(query: Tensor, key: Tensor, value: Tensor, sight: Sight, scale: float, dropout: float) -> Tensor:
     """Attends with `query` [S, B, N, D] to `key` [K, B, G, D] and `value` [K, B, G, V], none of them empty.
 
     Returns [S, B, N, V]. Differentiable, and keeps no scores, nor any mask but `sight.mask`.
     """
-    queries, keys, width = len(query), len(key), value.shape[-1]
+    queries, keys = len(query), len(key)
+    terms: dict[str, Any] = {"dropout_p": dropout, "scale": scale}
+    # A fused kernel would keep a mask, and the plain one the scores. That is the only one with dropout on the CPU.
+    rerunning: Any = partial(checkpoint, use_reentrant=False, preserve_rng_state=dropout > 0)
     causal = sight.after == 0 and queries == keys
-    needs_mask = any(term is not None for term in (*sight._replace(after=None), None if causal else sight.after))
-    terms: dict[str, Any] = {"dropout_p": dropout, "is_causal": causal and not needs_mask, "scale": scale}
+    if sight.before is None and sight.documents is None and sight.mask is None and (causal or sight.after is None):
+        run = partial(_attend, visible=None, is_causal=causal, **terms)
+        q, k = query.permute(1, 2, 0, 3), key.permute(1, 2, 0, 3)
+        is_fused = _has_fused_kernel(q, k, k, enable_gqa=k.shape[1] != q.shape[1], is_causal=causal, **terms)
+        return (run if is_fused else partial(rerunning, run))(query, key, value)
 
-    def run(*operands: Tensor) -> Tensor:
-        # Torch's fused kernels want one width. Zeros add nothing to a score.
-        widest = max(each.shape[-1] for each in operands)
-        q, k, v = (_widened(each, widest).permute(1, 2, 0, 3) for each in operands)
-        visible = ~sight.hidden(queries, keys, q.device) if needs_mask else None
-        grouped = k.shape[1] != q.shape[1]
-        if grouped and not _has_fused_kernel(q, k, v, attn_mask=visible, enable_gqa=True, **terms):
-            k, v, grouped = *(each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v)), False
-        context = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=grouped, **terms)
-        return context.permute(2, 0, 1, 3)[..., :width].contiguous()
+    def masked(rows: slice, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        columns = sight.reach(queries, keys, rows)
+        visible = ~sight.hidden(queries, keys, query.device, rows, columns)
+        return _attend(query[rows], key[columns], value[columns], visible, **terms)
 
-    q, k = query.permute(1, 2, 0, 3), key.permute(1, 2, 0, 3)
-    if not needs_mask and _has_fused_kernel(q, k, k, enable_gqa=k.shape[1] != q.shape[1], **terms):
-        return run(query, key, value)
-    # A fused kernel would keep the mask, and the plain one the scores. That is the only one with dropout on the CPU.
-    context: Tensor = checkpoint(run, query, key, value, use_reentrant=False, preserve_rng_state=dropout > 0)
-    return context
+    tiles = [slice(start, start + _QUERIES_PER_MASK) for start in range(0, queries, _QUERIES_PER_MASK)]
+    contexts: list[Tensor] = [rerunning(masked, rows, query, key, value) for rows in tiles]
+    return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, **terms: Any) -> Tensor:
+    # Torch's fused kernels want one width. Zeros add nothing to a score.
+    widest = max(query.shape[3], value.shape[3])
+    q, k, v = (_widened(each, widest).permute(1, 2, 0, 3) for each in (query, key, value))
+    if k.shape[1] != q.shape[1] and not _has_fused_kernel(q, k, v, attn_mask=visible, enable_gqa=True, **terms):
+        k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
+    context = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=k.shape[1] != q.shape[1], **terms)
+    return context.permute(2, 0, 1, 3)[..., : value.shape[3]].contiguous()
 
 
 def _widened(x: Tensor, width: int) -> Tensor:

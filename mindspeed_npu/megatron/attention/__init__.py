@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from torch import Tensor
 
 from mindspeed_npu.megatron.attention import core, fusions
 from mindspeed_npu.megatron.features import Options
@@ -18,6 +19,7 @@ Function = Callable[..., Any]
 _ATTENTION = "megatron.core.transformer.attention:Attention"
 _LATENT_ATTENTION = "megatron.core.transformer.multi_latent_attention:MultiLatentAttention"
 _CORE = "megatron.core.transformer.dot_product_attention:DotProductAttention"
+_ROTARY = "megatron.core.models.common.embeddings.rope_utils"
 _MLP = "megatron.core.transformer.mlp:MLP"
 
 
@@ -36,12 +38,8 @@ def patches() -> list[Patch]:
             fusions.keeping_mark,
             "MLA reruns its rotary positions outside its forward",
         ),
-        wrap(
-            "megatron.core.models.common.embeddings.rope_utils",
-            "_apply_rotary_pos_emb_bshd",
-            fusions.fusing_rotary,
-            "Megatron fuses it only in TransformerEngine",
-        ),
+        wrap(_ROTARY, "_apply_rotary_pos_emb_bshd", fusions.fusing_rotary, "only TransformerEngine fuses it"),
+        wrap(_ROTARY, "_apply_rotary_pos_emb_thd", dropping_sample_axis, "the MLA of 0.12 passes one axis too many"),
         wrap(_MLP, "__init__", building_mlp, "selects the fused SwiGLU"),
         wrap(_MLP, "forward", fusions.fusing_swiglu, "Megatron fuses it only through torch.compile"),
     ]
@@ -71,6 +69,15 @@ def building_attention(init: Function) -> Function:
                 _warn_foreign(foreign)
 
     return build
+
+
+def dropping_sample_axis(rotate_packed: Function) -> Function:
+    def call(t: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if t.dim() == 4 and t.shape[1] == 1:
+            return rotate_packed(t[:, 0], *args, **kwargs)[:, None]
+        return rotate_packed(t, *args, **kwargs)
+
+    return call
 
 
 def building_mlp(init: Function) -> Function:

@@ -1,0 +1,56 @@
+"""The model of `npu_fusion_attention` has the vendor's layouts and its traps."""
+
+import pytest
+import torch
+
+from conformance.emulator import RefusedError
+
+pytestmark = [pytest.mark.emulator, pytest.mark.usefixtures("subject")]
+
+
+def attend(query, key, value, ends, key_ends=None, **options):
+    import torch_npu
+
+    operands = (each.to("npu") for each in (query, key, value))
+    lengths = {"actual_seq_qlen": ends, "actual_seq_kvlen": key_ends or ends}
+    return [each.cpu() for each in torch_npu.npu_fusion_attention(*operands, 2, "TND", **lengths, **options)[:3]]
+
+
+def compressed():
+    return torch.ones(2048, 2048, dtype=torch.bool).triu(1).to("npu")
+
+
+def test_packed_statistics_lie_head_first_in_each_sequence_unless_asked_otherwise():
+    query, key, value = torch.randn(5, 2, 4), torch.randn(7, 2, 4), torch.randn(7, 2, 3)
+    pieces = zip(query.split([2, 3]), key.split([4, 3]), strict=True)
+    expected = [torch.einsum("snd,knd->nsk", *piece).logsumexp(-1) for piece in pieces]
+    for layout, stored in (("", [each.flatten() for each in expected]), ("TND", [each.T for each in expected])):
+        output, largest, total = attend(query, key, value, [2, 5], [4, 7], softmax_layout=layout)
+        assert output.shape == (5, 2, 3)
+        torch.testing.assert_close(largest + total.log(), torch.cat(stored).view(5, 2, 1).expand(-1, -1, 8))
+
+
+def test_a_mode_acts_only_with_the_compressed_mask():
+    zeros, values = torch.zeros(4, 2, 4), torch.eye(4)[:, None].repeat(1, 2, 1)
+
+    def seen(**options):
+        return (attend(zeros, zeros, values, [1, 4], **options)[0][:, 0] > 0).sum(1).tolist()
+
+    assert seen(sparse_mode=3) == [1, 3, 3, 3]
+    assert seen(sparse_mode=3, atten_mask=compressed()) == [1, 1, 2, 3]
+    assert seen(sparse_mode=4, atten_mask=compressed(), pre_tockens=1, next_tockens=0) == [1, 1, 2, 2]
+
+
+def test_what_the_vendor_excludes_is_refused():
+    x = torch.zeros(1025, 2, 4)
+    calls = {
+        "shape": lambda: attend(x, x, x, [1025], sparse_mode=3, atten_mask=compressed()[:1025, :1025].contiguous()),
+        "above the diagonal": lambda: attend(x, x, x, [1025], sparse_mode=3, atten_mask=~compressed()),
+        "1 to 1024 lengths": lambda: attend(x, x, x, list(range(1, 1026))),
+        "cumulative": lambda: attend(x, x, x, [1000, 25]),
+        "must see a key": lambda: attend(x[:3], x[:2], x[:2], [3], [2], sparse_mode=3, atten_mask=compressed()),
+        "Dv <= Dk": lambda: attend(x[..., :2], x[..., :2], x, [1025]),
+    }
+    for cause, call in calls.items():
+        with pytest.raises(RefusedError, match=cause):
+            call()
