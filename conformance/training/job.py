@@ -64,8 +64,7 @@ class Job:
             self.atlas = Atlas(self.models)
             self._initialize()
             self.chunks = [self._wrap(model) for model in self.models]
-            with versions.building_optimizer():
-                self.optimizer = self._build_optimizer()
+            self.optimizer = self._build_optimizer()
         finally:
             # So every contract also shows that what is built keeps its options.
             enable(subject)

@@ -5,8 +5,7 @@ Where a contract needs what is lacking, `SkipTest` reports it as not run, with t
 
 import inspect
 import queue
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 from unittest import SkipTest, mock
@@ -19,12 +18,13 @@ from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.moe import experts, moe_utils
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from megatron.core.transformer.spec_utils import build_module
 from torch import Tensor
 
 from mindspeed_npu.megatron.versions import installed, is_0_12
 
-HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = SAVES_BY_BUCKET = TIES_AT_ANY_SIZE = not is_0_12()
+HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = SAVES_BY_BUCKET = not is_0_12()
 # The loss function of 0.12's pretrain_gpt.py counts the tokens of all context-parallel ranks, and later ones its own.
 COUNTS_WHOLE_SEQUENCES = is_0_12()
 # Megatron's balance losses count the experts that were chosen, and later those that would be without bias and groups.
@@ -79,17 +79,6 @@ def optimizer_config(**keywords: Any) -> Any:
     return OptimizerConfig(**keywords)
 
 
-@contextmanager
-def building_optimizer() -> Iterator[None]:
-    """0.12 starts the bucket of a tied embedding at a multiple of 128 elements, but the embedding at one of 64."""
-    try:
-        yield
-    except AssertionError as error:
-        is_astride = "only belongs to a single bucket" in str(error)
-        require(TIES_AT_ANY_SIZE or not is_astride, "embeddings tied across stages at these sizes")
-        raise
-
-
 def enter_chunk(stage: int | None) -> dict[str, Any]:
     """Returns the keywords that tell Megatron's builders the chunk. 0.12 reads it from global state."""
     if is_0_12() and stage is not None:
@@ -98,6 +87,7 @@ def enter_chunk(stage: int | None) -> dict[str, Any]:
 
 
 def forget_auxiliary_losses() -> None:
+    MTPLossLoggingHelper.tracker.clear()
     if is_0_12():
         parallel_state.get_moe_layer_wise_logging_tracker().clear()
     elif hasattr(moe_utils, "get_moe_metrics_tracker"):

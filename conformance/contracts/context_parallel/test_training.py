@@ -7,7 +7,7 @@ from conformance.compare import Mismatch
 from conformance.contract import contract
 from conformance.contracts.training.features import ALL, train_against_stock
 from conformance.meters import Collectives
-from conformance.training import Job, Layout, Model, Run, compare_with_stock, versions
+from conformance.training import Job, Layout, Model, Run, compare_with_stock
 
 CP = Layout(cp=2)
 ULYSSES = {"context_parallel_algo": "ulysses_cp_algo"}
@@ -35,8 +35,7 @@ PREDICTING = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}
 
 
 def packed(layers=1, experts=0, **config):
-    tied = versions.TIES_AT_ANY_SIZE or layers == 1
-    return Model(layers, experts=experts, packed=True, tied_embeddings=tied, config={"num_query_groups": 2, **config})
+    return Model(layers, experts=experts, packed=True, config={"num_query_groups": 2, **config})
 
 
 def case(name, run, ranks=2, depth="default"):

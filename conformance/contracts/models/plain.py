@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from conformance.compare import allowed_training_error, assert_share, rms
 from conformance.training import Job, batches
 from conformance.training.formulas import rotary
+from mindspeed_npu.megatron.features import Options
 from mindspeed_ref.models import latent_attention, mtp
 
 # Small, with every width different.
@@ -37,7 +38,8 @@ class Plain:
         self.positions = rotary.expected(job.run, job.config)
 
     def loss(self, rows):
-        run, weights, layers = self.run, self.weights, range(self.run.model.layers)
+        noops = Options.from_names(self.run.options).noops()
+        run, weights, layers = self.run, self.weights, range(self.run.model.layers - len(noops))
         tokens, labels, counted = rows[:, :-1], rows[:, 1:], batches.loss_mask(run, rows)
         ends = (tokens == batches.END_OF_DOCUMENT).long() * run.model.packed
         documents = ends.cumsum(1) - ends
@@ -90,9 +92,8 @@ class Plain:
         cos, sin = self.positions.magnitude * angles.cos(), self.positions.magnitude * angles.sin()
         half = angles.shape[-1]
         turned, rest = x[..., : 2 * half], x[..., 2 * half :]
-        first, second = (
-            turned.unflatten(-1, (-1, 2)).unbind(-1) if self.config.multi_latent_attention else turned.chunk(2, -1)
-        )
+        pairs_neighbours = self.config.multi_latent_attention or "use_glm_rope" in self.run.options
+        first, second = turned.unflatten(-1, (-1, 2)).unbind(-1) if pairs_neighbours else turned.chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def layer(self, own, documents, x):

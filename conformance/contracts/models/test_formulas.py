@@ -1,5 +1,7 @@
 """In fp32 and under each layout, a model has the gradients of its plain formula. Stock's own do not, in places."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -59,6 +61,7 @@ def test_latent_attention(ranks, case):
     yarn=run(WHOLE, {}, {**YARN, "rope_scaling_beta_fast": 8}, gpt={"max_sequence_length": 16384}),
     yarn_fused=run(WHOLE, {}, {**YARN, "use_fused_rotary_pos_emb": True}, gpt={"max_sequence_length": 16384}),
     yarn_in_part=run(Layout(cp=2), {"kv_channels": 16}, YARN, gpt={"max_sequence_length": 8192, "rotary_percent": 0.5}),
+    glm=run(WHOLE, {}, {"use_glm_rope": True}, gpt={"rotary_percent": 0.5}),
     llama3=run(WHOLE, {"kv_channels": 16}, LLAMA3, gpt={"rotary_base": 500, "rotary_percent": 0.5}),
 )
 def test_rotary_scaling(ranks, case):
@@ -78,6 +81,13 @@ def test_rotary_scaling(ranks, case):
 )
 def test_multi_token_prediction(ranks, case):
     ranks.run(follows_the_formula, case)
+
+
+@contract("models", ranks=2, depth="default")
+@pytest.mark.parametrize("ffn", [48, 50])
+def test_the_embedding_of_two_stages_has_its_own_bucket_at_any_size(ranks, ffn):
+    """The other parameters of a stage fill an odd multiple of 64 elements in one case, and an even one in the other."""
+    ranks.run(follows_the_formula, replace(run(Layout(pp=2), MTP, layers=2, ffn=ffn), distributed=True))
 
 
 def with_biases(subject, case):

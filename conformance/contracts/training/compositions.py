@@ -126,7 +126,6 @@ def run_of(chosen, world):
         norm=chosen["norm"],
         bias=chosen["bias"],
         dropout=chosen["dropout"],
-        tied_embeddings=versions.TIES_AT_ANY_SIZE or layout.pp == 1,
         config=config,
     )
     return Run(

@@ -103,6 +103,7 @@ ROWS = (
         when=lambda given: "te" in given["--cross-entropy-fusion-impl"] and not find_spec("transformer_engine"),
     ),
     Idle("latent attention's up-projections in four parts", "mla-mm-split"),
+    Idle("the output layer in slices", with_values="output-layer-slice-num"),
     Idle("what MindSpeed-LLM never reads", "skip-bias-add"),
     Idle("fused token permutation", "use-fused-moe-token-permute-and-unpermute"),
     Idle(

@@ -64,6 +64,9 @@ class ModelFlags(FlagGroup):
     )
     low_freq_factor: float | None = value(float, "llama3: as --beta-slow", Effect.MODEL)
     high_freq_factor: float | None = value(float, "llama3: as --beta-fast", Effect.MODEL)
+    use_glm_rope: bool = switch(
+        "the same as --rotary-interleaved", Effect.MODEL, excludes={"rope_scaling_type": "GLM's positions are plain"}
+    )
     mtp_variant: str | None = value(
         str, "whose multi-token prediction; by default, that of the script's flags", Effect.MODEL,
         choices=("megatron", "mindspeed-llm"),
@@ -100,6 +103,8 @@ class ModelFlags(FlagGroup):
             config.qk_pos_emb_head_dim = options.qk_rope_head_dim
         if options.qk_nope_head_dim:
             config.qk_head_dim = options.qk_nope_head_dim
+        if options.use_glm_rope:
+            config.rotary_interleaved, config.apply_rope_fusion = True, False
         if options.geglu:
             # Megatron's activation is the GELU already, but its fusion with a bias takes the tanh form.
             config.gated_linear_unit, config.bias_activation_fusion = True, False

@@ -57,12 +57,11 @@ GAPS = (
         """post-norm gelu-tanh input-embeds-norm share-kvstates input-layernorm-in-fp32 no-post-layer-norm
         rmsnorm-weight-in-fp32 use-triton-swiglu-limit""",
         """embedding-multiplier-scale output-multiplier-scale scale-emb scale-depth dim-model-base fc-type swiglu-limit
-        output-logit-softcapping attn-logit-softcapping query-pre-attn-scalar cla-share-factor
-        output-layer-slice-num""",
+        output-logit-softcapping attn-logit-softcapping query-pre-attn-scalar cla-share-factor""",
     ),
     Gap(
         "ALiBi, and other rotary positions",
-        "square-alibi-mask fill-neg-inf alibi-diagonal-opposite use-glm-rope",
+        "square-alibi-mask fill-neg-inf alibi-diagonal-opposite",
         "alibi-fusion-attn-type longrope-freqs-type long-factor short-factor long-mscale short-mscale dynamic-factor",
         values={"--rope-scaling-type": ("longrope", "plm"), "--position-embedding-type": ("alibi",)},
     ),

@@ -1,5 +1,6 @@
 """What latent attention and multi-token prediction need in some releases only."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
@@ -25,6 +26,12 @@ def patches(rolling: Callable[[Function], Function]) -> Iterator[Patch]:
             _MTP,
             {"all_gather_last_dim_from_tensor_parallel_region": gather},
             "its backward sums a gradient that every TP rank has whole: MTP's gradients are TP times too large",
+        )
+        yield wrap(
+            "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBuffer",
+            "__init__",
+            _aligning_shared_embedding,
+            "an embedding that two stages hold, as under MTP, may start before its bucket: the optimizer then fails",
         )
     latent = import_module(_MLA)
     if getattr(latent, "HAVE_TE", False) and not isinstance(latent.TELinear, type):
@@ -52,6 +59,29 @@ def _following_local_spec(resolve: Function) -> Function:
         return {name: getattr(submodules, name) for name in _NORMS_AND_THEIR_LINEARS}
 
     return call
+
+
+class _BucketSize:
+    """Megatron compares each parameter's bucket with its size once. This one also ends those before an embedding."""
+
+    def __init__(self, size: int | None, params: list[Any]) -> None:
+        self._size = size
+        self._ends = (getattr(following, "shared_embedding", False) for following in reversed([None, *params[:-1]]))
+
+    def __le__(self, filled: int) -> bool:
+        return next(self._ends) or (self._size is not None and filled >= self._size)
+
+
+def _aligning_shared_embedding(init: Function) -> Function:
+    """Only where stock's layout is broken, since checkpoints depend on the others."""
+
+    def build(buffer: Any, *args: Any, **kwargs: Any) -> None:
+        init(buffer, *args, **kwargs)
+        if any(start < buffer.buckets[bucket].offset for start, _, bucket in buffer.param_index_map.values()):
+            given = inspect.signature(init).bind(buffer, *args, **kwargs).arguments
+            init(**{**given, "bucket_size": _BucketSize(given["bucket_size"], given["params"])})
+
+    return build
 
 
 def _allowing_mtp_with_cp(validate_args: Function) -> Function:
