@@ -28,7 +28,7 @@ SCRIPTS = (
     "qwen3/pretrain_qwen3_8b_4K_ptd.sh",
     "qwen3_moe/pretrain_qwen3_30b_a3b_4K_ptd.sh",
     "deepseek3/pretrain_deepseek3_671b_4k_ptd.sh",
-    "qwen3/tune_qwen3_32b_32K_full_pack_A3_ptd.sh",
+    "qwen3/tune_qwen3_32b_256K_full_pack_A3_ptd.sh",
 )
 VOCABULARY, SEQUENCE, SECONDS = 512, 64, 1800
 END_OF_TEXT, END_OF_TURN = "<|endoftext|>", "<|im_end|>"

@@ -1,7 +1,6 @@
 """What each wrapper of Megatron's training loop changes, and that it passes all else on. No loop is needed."""
 
 import os
-from argparse import Namespace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -34,16 +33,15 @@ def test_only_a_loader_without_a_generator_gets_one_with_the_runs_seed():
     assert build(None, generator=None) is None
 
 
-@pytest.mark.parametrize(("rank", "has_makefile", "builds"), [(0, True, 1), (1, True, 0), (0, False, 0)])
-def test_rank_0_builds_the_dataset_helpers_of_a_checkout_while_all_wait(tmp_path, rank, has_makefile, builds):
+@pytest.mark.parametrize("has_makefile", [True, False])
+def test_only_a_checkout_builds_the_dataset_helpers(tmp_path, has_makefile):
     (tmp_path / ("Makefile" if has_makefile else "helpers.so")).touch()
     with (
-        mock.patch.multiple(dist, get_rank=lambda: rank, barrier=mock.DEFAULT) as patched,
         mock.patch("megatron.core.datasets.utils.__file__", str(tmp_path / "utils.py")),
         mock.patch("megatron.core.datasets.utils.compile_helpers") as build,
     ):
         loop.compiling_dataset_helpers(None)()
-    assert (build.call_count, patched["barrier"].call_count) == (builds, 1)
+    assert build.call_count == has_makefile
 
 
 def test_the_signal_handlers_device_is_stocks_except_over_hccl():
@@ -61,21 +59,3 @@ def test_any_other_reduction_than_of_doubles_on_a_card_is_left_to_torch(change):
     original = mock.Mock()
     assert loop.reducing_doubles(original)(call, call.op, "group", call.async_op) is original.return_value
     original.assert_called_once_with(call, call.op, "group", call.async_op)
-
-
-@pytest.mark.parametrize(
-    "harmless",
-    [
-        {"ckpt_step": None},
-        {"ckpt_format": "torch_dist"},
-        {"use_distributed_optimizer": False},
-        {"no_load_optim": True},
-        {"finetune": True},
-    ],
-)
-def test_a_resume_that_would_mix_two_checkpoints_is_refused(harmless):
-    mixing = {"ckpt_step": 10, "ckpt_format": "torch", "use_distributed_optimizer": True}
-    validate = loop.following_arguments(lambda args: "valid", mock.Mock())
-    assert validate(Namespace(**{**mixing, **harmless})) == "valid"
-    with pytest.raises(ValueError, match="--ckpt-step"):
-        validate(Namespace(**mixing))

@@ -33,15 +33,15 @@ def import_adaptor(line):
 def test_the_flags_that_we_lack_are_listed_in_one_error():
     before = active.options(), switch._device
     with pytest.raises(ValueError, match="lacks these flags of MindSpeed") as refusal:
-        import_adaptor("--swap-attention --lr 1 --tp-x=2 --tp-2d --use-flash-attn --sparse-mode 2 --tp-2d --fix-router")
+        import_adaptor("--swap-attention --lr 1 --tp-x=2 --tp-2d --stage dpo --tp-2d --fix-router")
     listed = [line.partition(" (")[0].strip() for line in str(refusal.value).splitlines()[1:]]
-    assert listed == ["--sparse-mode", "--swap-attention", "--tp-2d, --tp-x", "--fix-router"]
+    assert sorted(listed) == ["--fix-router", "--stage dpo", "--tp-x, --tp-2d"]
     assert (active.options(), switch._device) == before
 
 
 def test_enable_lists_them_too():
-    with pytest.raises(ValueError, match=r"(?s)--swap-optimizer.*--use-ascend-coc.*--use-ascend-mc2"):
-        mindspeed_npu.enable(use_ascend_coc=True, swap_optimizer=True)
+    with pytest.raises(ValueError, match=r"(?s)--lora-r.*--fix-router"):
+        mindspeed_npu.enable(lora_r=8, fix_router=True)
 
 
 def test_none_of_them_is_ours_or_listed_twice():
@@ -106,10 +106,23 @@ def test_mindspeeds_adaptor_is_refused_in_either_order(ranks):
 # Only source checkouts have the loop of 0.12 and 0.16. This has its shape: arguments are parsed while initializing,
 # by functions that were imported by name, and it wants a CUDA card and its compiler.
 OLDER_LOOP = {
-    "training/__init__.py": "from .initialize import initialize_megatron",
+    "training/__init__.py": """
+        from .initialize import get_args, initialize_megatron
+        from .training import pretrain
+
+        def get_tokenizer(): ...
+    """,
     "training/dist_signal_handler.py": "def get_device(local_rank=None): return local_rank",
+    "training/global_vars.py": "def build_tokenizer(args): ...",
+    "training/checkpointing.py": "def load_checkpoint(model, optimizer, scheduler, strict=True): return strict",
     "training/training.py": """
         import torch
+
+        def pretrain(train_valid_test_dataset_provider, model_provider, model_type, forward_step_func):
+            return forward_step_func(train_valid_test_dataset_provider([1, 2, 3]), model_provider)
+
+        def num_floating_point_operations(args, batch_size): ...
+        def track_moe_metrics(): ...
 
         def build_pretraining_data_loader(dataset, consumed_samples):
             return torch.utils.data.DataLoader(dataset) if dataset else None
@@ -124,14 +137,20 @@ OLDER_LOOP = {
         import argparse, os, torch
         from megatron.training.utils import get_device_arch_version
 
+        class Arguments(argparse.Namespace):
+            def __getattr__(self, name):
+                return None
+
         def parse_args(extra_args_provider=None, ignore_unknown_args=False):
             parser = argparse.ArgumentParser(allow_abbrev=False)
             parser.add_argument("--transformer-impl", default="transformer_engine")
             parser.add_argument("--moe-token-dispatcher-type", choices=["allgather", "alltoall"])
             for flag in ("--use-flash-attn", "--moe-permute-fusion"):
                 parser.add_argument(flag, action="store_true")
-            parser.set_defaults(apply_rope_fusion=True, masked_softmax_fusion=True)
-            return (extra_args_provider(parser) if extra_args_provider else parser).parse_args()
+            parser.set_defaults(apply_rope_fusion=True, masked_softmax_fusion=True, context_parallel_size=1)
+            parser.set_defaults(create_attention_mask_in_dataloader=True, optimizer="adam")
+            parser = extra_args_provider(parser) if extra_args_provider else parser
+            return Arguments(**vars(parser.parse_args()))
 
         def validate_args(args, defaults={}):
             assert torch.cuda.get_device_capability()[0] >= 8
@@ -143,9 +162,13 @@ OLDER_LOOP = {
         from megatron.training.arguments import parse_args, validate_args
 
         def initialize_megatron(extra_args_provider=None, args_defaults={}, unknown=False, allow_no_cuda=False):
+            global args
             assert allow_no_cuda or torch.cuda.is_available()
             args = validate_args(parse_args(extra_args_provider, unknown), args_defaults)
             _compile_dependencies()
+            return args
+
+        def get_args():
             return args
 
         def _compile_dependencies():
@@ -184,6 +207,10 @@ def start_older_loop(subject, imported_first):
         on = {"compress_optimizer", "use_flash_attn", "hccl_slice_size", "use_fused_rmsnorm"}
         assert set(active.options().given()) == on
         assert torch.cuda.get_device_capability is capability
+        assert not args.create_attention_mask_in_dataloader
+        training = sys.modules["megatron.training"]
+        assert training.pretrain(sum, "model", None, lambda *given: given) == (6, "model")
+        assert training.checkpointing.load_checkpoint(1, 2, 3)
         if subject.device.type == "cpu":
             build, state = (
                 sys.modules["megatron.training.training"].build_pretraining_data_loader,
@@ -197,8 +224,16 @@ def start_older_loop(subject, imported_first):
         assert set(active.options().given()) == {*on, "moe_grouped_gemm"}
         for experts, spec in ((None, "transformer_engine"), (4, "local")):
             assert start("", with_defaults(qk_l2_norm=True, num_experts=experts)).transformer_impl == spec
-        with pytest.raises(ValueError, match=r"(?s)--swap-attention.*--tp-2d"):
-            start("--tp-2d --swap-attention")
+        with pytest.raises(ValueError, match=r"(?s)--tp-2d.*--fix-router"):
+            start("--tp-2d --fix-router")
+        assert start(
+            "--load-checkpoint-loosely", with_defaults(reset_attention_mask=True)
+        ).create_attention_mask_in_dataloader
+        assert not training.checkpointing.load_checkpoint(1, 2, 3)
+        with pytest.raises(ValueError, match="holds neither"):
+            start("--enable-hf2mg-convert")
+        with pytest.raises(ValueError, match="--neat-pack"):
+            start("--neat-pack")
         with mock.patch.dict(sys.modules, {"mindspeed_llm.megatron_adaptor": sys}), pytest.raises(RuntimeError):
             start("")
 

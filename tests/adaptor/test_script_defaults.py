@@ -15,7 +15,7 @@ from megatron.core.models.gpt import gpt_layer_specs
 import mindspeed_npu
 from mindspeed_npu.megatron import script
 from mindspeed_npu.megatron.flags.command_line import flags_in, options_on_command_line
-from mindspeed_npu.megatron.patches import determinism
+from mindspeed_npu.megatron.patches import determinism, wrap_in_loop
 from mindspeed_npu.megatron.script import defaults, loop, mindspeed
 from mindspeed_npu.megatron.script.imports import around_imports
 
@@ -24,11 +24,12 @@ SPEC_KEYWORDS = ("num_experts", "moe_grouped_gemm", "qk_layernorm", "multi_laten
 
 @pytest.mark.parametrize("has_apex", [False, True])
 @pytest.mark.parametrize("has_engine", [False, True])
-def test_a_fusion_stays_on_only_if_its_library_is_there(monkeypatch, caplog, has_engine, has_apex):
+def test_a_fusion_stays_on_only_if_its_library_is_there(monkeypatch, has_engine, has_apex):
     monkeypatch.setattr(gpt_layer_specs, "HAVE_TE", has_engine)
     monkeypatch.setattr(defaults, "find_spec", {"scaled_masked_softmax_cuda": has_apex}.get)
     fusions = dict.fromkeys(("apply_rope_fusion", "masked_softmax_fusion", "moe_permute_fusion"), True)
     args = SimpleNamespace(transformer_impl="transformer_engine", moe_token_dispatcher_type="flex", **fusions)
+    args.tp_comm_overlap, args.cross_entropy_fusion_impl = True, "te"
     config = SimpleNamespace(**fusions)
     defaults.adapt_arguments(args)
     defaults.building_config(lambda config: None)(config)
@@ -36,7 +37,7 @@ def test_a_fusion_stays_on_only_if_its_library_is_there(monkeypatch, caplog, has
     assert [getattr(config, name) for name in fusions] == [has_engine, has_apex, True]
     assert (args.transformer_impl == "local") != has_engine
     assert args.moe_token_dispatcher_type == "flex"
-    assert ["--moe-permute-fusion" in message for message in caplog.messages] == [True] * (not has_engine)
+    assert (args.tp_comm_overlap, args.cross_entropy_fusion_impl) == (has_engine, "te" if has_engine else "native")
 
 
 def test_the_local_spec_gets_what_both_specs_take_and_refuses_to_drop_the_rest(monkeypatch):
@@ -71,15 +72,25 @@ WITHOUT_CUDA = {*ON_ANY_DEVICE, "initialize_megatron", "get_device_arch_version"
 def test_a_device_patches_its_part_of_the_loop_wherever_the_loop_or_the_script_has_imported_it(device, expected):
     stock = {name: lambda: None for names in LOOP.values() for name in names}
     modules = {f"megatron.training.{home}": {name: stock[name] for name in names} for home, names in LOOP.items()}
+    modules["megatron.training"] = {}
     modules |= dict.fromkeys(("__main__", "megatron.training.other", "a_library"), stock)
     modules["megatron.training.namesakes"] = dict.fromkeys(stock, print)
     made = {name: ModuleType(name) for name in modules}
     for name, module in made.items():
         vars(module).update(modules[name])
     made["torch.distributed"], modules["torch.distributed"] = torch.distributed, dict(vars(torch.distributed))
-    with mock.patch.dict(sys.modules, made), ExitStack() as applied:
+
+    def of_a_feature():
+        return wrap_in_loop("arguments", "parse_args", lambda stock: lambda: "second", "a second row")
+
+    with (
+        mock.patch.dict(sys.modules, made),
+        mock.patch.object(script, "hooks", return_value=[of_a_feature]),
+        ExitStack() as applied,
+    ):
         for patch in script._loop_patches(device, None):
             applied.enter_context(patch.change())
+        assert made["__main__"].parse_args() == made["megatron.training.other"].parse_args() == "second"
         changed = {
             (owner, name)
             for owner in made
@@ -168,10 +179,10 @@ def test_a_flag_of_the_parsers_own_gains_choices_only_if_it_had_some():
     assert [action.choices for action in actions] == [None, ["own", "e4m3", "hybrid", "hif8"], [1], None]
     assert parser.parse_args([]).hccl_slice_size == 5
     assert "mindspeed_npu:" in parser.format_help().splitlines()
-    assert parser._option_string_actions["--fp8-amax-compute-algo"].choices == ("most_recent", "max")
+    assert tuple(parser._option_string_actions["--fp8-amax-compute-algo"].choices) == ("most_recent", "max")
     assert all(action.help for action in parser._actions if action not in actions)
 
 
 def test_a_command_line_is_read_for_whole_long_flags_alone():
-    assert flags_in(["--a=b=c", "-d", "e", "--f"]) == ["--a", "--f"]
+    assert flags_in(["--a=b=c", "-d", "e", "--f"]) == {"--a": ["b=c", "-d", "e"], "--f": []}
     assert not options_on_command_line(["--help", "--reuse-fp32"])["reuse_fp32_param"]
