@@ -90,6 +90,10 @@ def feed_packed(subject, prefix, layout):
             assert torch.equal(positions, stock["position_ids"])
             assert torch.equal(loss_mask, stock["loss_mask"] * ~is_filler * (stock["labels"] != WORDS))
 
+    enable(subject, fix_sub_seq_length=5)
+    documents = feed.forward_step(iter(DataLoader(feed([6, 0, 0])[0])), Recorder())[2]
+    assert documents.tolist() == [[0] * 5 + [1] * 5 + [2] * 2]
+
     bypassing = Feed(lambda counts: datasets(counts, prefix, reset_attention_mask=True), lambda *_: None, loop)
     with pytest.raises(RuntimeError, match="calls the model"):
         bypassing.forward_step(iter(DataLoader(bypassing([6, 0, 0])[0])), Recorder())

@@ -72,6 +72,12 @@ def test_a_job_that_wants_huggingface_weights_is_told_that_none_are_written(capl
             {"moe_token_dispatcher_type": "alltoall"},
             "alltoall",
         ),
+        (
+            {"fix_sub_seq_length": 4},
+            {"reset_attention_mask": True, "reset_position_ids": True, "seq_length": 8},
+            {"reset_position_ids": False},
+            "--fix-sub-seq-length",
+        ),
         *(({}, MIXED_RESUME, {name: None}, "--ckpt-step") for name in MIXED_RESUME),
         *(({}, MIXED_RESUME, {name: True}, "--ckpt-step") for name in ("no_load_optim", "finetune")),
     ],

@@ -44,14 +44,16 @@ class Feed:
 
     def _building(self, build: Function) -> Function:
         def build_datasets(builder: Any) -> Any:
-            args, config = self._loop.get_args(), builder.config
+            options, args, config = active.options(), self._loop.get_args(), builder.config
             if issubclass(builder.cls, GPTDataset) and config.reset_attention_mask:
                 # MindSpeed-LLM's preprocessing pads documents with the first id past the vocabulary.
                 filler = config.tokenizer.vocab_size if args.tokenizer_type == HUGGINGFACE else None
-                self._step = packed.PackedStep(self._scripts_step, config.reset_position_ids, filler)
+                self._step = packed.PackedStep(
+                    self._scripts_step, config.reset_position_ids, filler, options.fix_sub_seq_length
+                )
                 packed.number_documents(builder)
                 args.create_attention_mask_in_dataloader = False
-            if active.options().no_shared_storage:
+            if options.no_shared_storage:
                 nodes.build_indexes(builder, build)
             return build(builder)
 

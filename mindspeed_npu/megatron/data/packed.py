@@ -29,14 +29,17 @@ class PackedStep:
     forward_step: Callable[..., Any]
     resets_positions: bool
     filler: int | None
+    # If a sequence can hold one, blocks of this length take the documents' place.
+    block: int
 
     def __call__(self, batches: Iterator[Batch], model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A copy: the loop may replay the batch.
         batch = dict(next(batches))
         positions = batch["position_ids"]
-        documents = (positions == 0).cumsum(1)
+        places = torch.arange(positions.shape[1]).repeat(len(positions), 1)
+        documents = places // self.block if 0 < self.block <= places.shape[1] else (positions == 0).cumsum(1)
         if not self.resets_positions:
-            batch["position_ids"] = torch.arange(positions.shape[1]).repeat(len(positions), 1)
+            batch["position_ids"] = places
         if self.filler is not None:
             for name in ("tokens", "labels"):
                 is_filler = batch[name] == self.filler

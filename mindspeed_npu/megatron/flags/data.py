@@ -60,6 +60,9 @@ class DataFlags(FlagGroup):
     json_keys: str = value(str, "the field of raw data that holds the text", Effect.DATA, "text")
     append_eod: bool = switch("end each document of raw data with the end token", Effect.DATA)
     output_prefix: str | None = value(str, "where raw data goes once it is tokenized", Effect.DATA)
+    fix_sub_seq_length: int = value(
+        int, "in packed pretraining, attend within blocks of this length, not documents", Effect.DATA, -1, least=-1
+    )
     no_shared_storage: bool = switch("build the datasets' indexes on every node", Effect.DATA)
 
     stage: str | None = value(
@@ -99,6 +102,12 @@ class DataFlags(FlagGroup):
             yield f"--tokenizer-type {HUGGINGFACE} needs {spell('tokenizer_name_or_path')}"
         if options.neat_pack and not given("reset_attention_mask"):
             yield f"{spell('neat_pack')} needs {spell('reset_attention_mask')}"
+        has_blocks = given("reset_attention_mask") and 0 < options.fix_sub_seq_length <= (given("seq_length") or 0)
+        if has_blocks and given("reset_position_ids") and not options.is_instruction_dataset:
+            yield (
+                f"{spell('fix_sub_seq_length')} cannot be combined with {spell('reset_position_ids')}: "
+                "rotary positions would have to start again inside a block"
+            )
         if (options.padded_vocab_size or 0) % (tp_size := given("tensor_model_parallel_size") or 1):
             yield (
                 f"{spell('padded_vocab_size')} is {options.padded_vocab_size}, "

@@ -86,6 +86,13 @@ ROWS = (
         reward-tokens merge-group-keys""",
     ),
     Idle(
+        "inference and evaluation",
+        """hf-chat-template use-kv-cache greedy no-chat-template broadcast alternative-prompt origin-postprocess
+        chain-of-thought""",
+        """task top-p top-k temperature max-length max-new-tokens add-eos-token history-turns task-data-path
+        evaluation-batch-size instruction-template eval-language max-eval-samples""",
+    ),
+    Idle(
         "converting weights, which is done outside training",
         "only-convert-last-checkpoint save-layer-by-layer",
         "model-type-hf hf-save-dir hf-cfg-dir",

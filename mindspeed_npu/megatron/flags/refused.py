@@ -68,7 +68,7 @@ GAPS = (
     Gap(
         "the attention operator's own masks",
         "adaptive-cp-manually-set-mask-list",
-        "pre-tockens next-tockens fix-sub-seq-length",
+        "pre-tockens next-tockens",
         "use --sliding-window or --reset-attention-mask",
     ),
     Gap(
