@@ -13,7 +13,7 @@ from torch import Tensor
 from conformance import evidence, tolerances
 from conformance.compare import Mismatch, allowed_training_error, assert_identical, assert_share, rms
 from conformance.subject import Subject
-from conformance.training.description import Run
+from conformance.training.description import Model, Run
 from conformance.training.groups import from_every_rank
 from conformance.training.job import Job
 from conformance.training.routing import Routing
@@ -29,7 +29,10 @@ def arithmetic_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def without_features(run: Run) -> Run:
     """The same model on the same data, as stock Megatron computes it: each rank has whole sequences."""
     layout = replace(run.layout, cp=1, replicas=run.layout.cp * run.layout.replicas)
-    return replace(run, layout=layout, options=Options.from_names(run.options).baseline().given(), dense_masks=True)
+    options = Options.from_names(run.options).baseline().given()
+    return replace(
+        run, layout=layout, model=_among_replicas(run.model, run.layout.cp), options=options, dense_masks=True
+    )
 
 
 def compare_with_stock(subject: Subject, run: Run, steps: int = 2, baseline: Mapping[str, Any] | None = None) -> None:
@@ -189,6 +192,18 @@ def on_every_rank() -> Iterator[None]:
         message = f"{mismatch} on rank {dist.get_rank()}"
     if first := next(filter(None, from_every_rank(message)), None):
         raise Mismatch(first)
+
+
+def _among_replicas(model: Model, replicas: int) -> Model:
+    """Megatron's `global_aux_loss` weighs less the more data-parallel ranks there are, and replicas must not count."""
+    kinds, weights = (model.config.get(name) for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff"))
+    if kinds is None or weights is None or "global_aux_loss" not in kinds:
+        return model
+    if isinstance(kinds, str):
+        weights = weights * replicas
+    else:
+        weights = [w * (replicas if kind == "global_aux_loss" else 1) for kind, w in zip(kinds, weights, strict=True)]
+    return replace(model, config={**model.config, "moe_aux_loss_coeff": weights})
 
 
 def _in_fp32(run: Run) -> Run:

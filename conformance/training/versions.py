@@ -27,6 +27,7 @@ from mindspeed_npu.megatron.versions import installed, is_0_12
 HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = SAVES_BY_BUCKET = not is_0_12()
 # The loss function of 0.12's pretrain_gpt.py counts the tokens of all context-parallel ranks, and later ones its own.
 COUNTS_WHOLE_SEQUENCES = is_0_12()
+HAS_GLOBAL_AUX_LOSS = not is_0_12()
 # Megatron's balance losses count the experts that were chosen, and later those that would be without bias and groups.
 COUNTS_REAL_CHOICES = is_0_12()
 HAS_PADDING_MASKS = not is_0_12()

@@ -81,6 +81,16 @@ def test_with_megatrons_own_settings(ranks, run):
     ranks.run(compare_with_stock, run, 1 + run.overlap)
 
 
+@contract("attention", ranks=2, depth="deep")
+@pytest.mark.parametrize(
+    ("kinds", "weights"), [("global_aux_loss", 1.0), (["aux_loss", "global_aux_loss"], [0.5, 1.0])], ids=["one", "two"]
+)
+def test_with_a_global_balancing_loss(ranks, kinds, weights):
+    versions.require(versions.HAS_GLOBAL_AUX_LOSS, "global_aux_loss")
+    model = packed(experts=4, moe_router_load_balancing_type=kinds, moe_aux_loss_coeff=weights)
+    ranks.run(compare_with_stock, Run(CP, model), 1)
+
+
 def exchanges(subject, options, config):
     job = Job(subject, Run(Layout(cp=4), Model(layers=1, config=config), options))
     with Collectives() as meter, torch.no_grad():
