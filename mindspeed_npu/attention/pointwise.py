@@ -22,7 +22,7 @@ def rotate(x: Tensor, angles: Tensor, *, interleaved: bool = False, scale: float
     width = 2 * angles.shape[3]
     if not (x.numel() and width):
         return x.clone()
-    rotated: Tensor = _Rotation.apply(x[..., :width], angles, bool(interleaved), scale)
+    rotated: Tensor = _Rotation.apply(x[..., :width], angles, bool(interleaved), scale)  # type: ignore[no-untyped-call]
     return rotated if width == x.shape[3] else torch.cat([rotated, x[..., width:]], dim=-1)
 
 
@@ -32,7 +32,7 @@ def swiglu(x: Tensor) -> Tensor:
     check_gated(x)
     if x.numel() == 0:
         return x[..., : x.shape[-1] // 2].clone()
-    activated: Tensor = _SwiGLU.apply(x.reshape(-1, x.shape[-1]).contiguous())
+    activated: Tensor = _SwiGLU.apply(x.reshape(-1, x.shape[-1]).contiguous())  # type: ignore[no-untyped-call]
     return activated.view(*x.shape[:-1], -1)
 
 
@@ -48,7 +48,7 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (angles,) = ctx.saved_tensors
-        return _Rotation.apply(grad, -angles, *ctx.terms), None, None, None
+        return _Rotation.apply(grad, -angles, *ctx.terms), None, None, None  # type: ignore[no-untyped-call]
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -37,7 +37,7 @@ def attend(
     """
     check_attend(query, key, value, causal, window, documents, mask, scale, dropout)
     (queries, _, heads, width), keys = query.shape, len(key)
-    ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
+    ahead = torch.arange(keys, device="cpu") - torch.arange(keys - queries, keys, device="cpu")[:, None]
     hidden = (ahead > 0) & causal
     if window is not None:
         hidden = hidden | (ahead < -min(window[0], keys)) | (ahead > min(window[1], keys))

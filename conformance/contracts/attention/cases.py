@@ -116,7 +116,7 @@ KINDS = {
     "packed": PACKED,
     "packed-both-ways": replace(PACKED, causal=False),
     "packed-window": replace(PACKED, window=(3, 0)),
-    "latent": Call(width=24, value_width=16, heads_per_group=1, scale=0.3),
+    "latent": Call(width=24, value_width=16, heads_per_group=1),
     "packed-latent": replace(PACKED, width=192, value_width=128, scale=0.11),
     "mask": Call(mask=(True, False), causal=False),
     "packed-mask": replace(PACKED, mask=(False, True), window=(9, 0)),

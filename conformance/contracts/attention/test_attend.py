@@ -52,7 +52,11 @@ def test_large_sizes_are_within_their_bounds(subject, case):
     case.judge(case.run(subject))
 
 
-@contract("attention", cases=calls(), always=IN_FP32, examples=15)
+# Its keys' gradients are a few steps of fp16, so a rounding for each tile shows.
+SUBNORMAL = Call(40, 2, 1, 1, 4, None, torch.float16, causal=False, starts=((), (1,)), fill=Fill(scale=2**-6))
+
+
+@contract("attention", cases=calls(), always=[*IN_FP32, SUBNORMAL], examples=15)
 def test_the_portable_kernel_may_take_its_queries_a_few_at_a_time(subject, case):
     with portable_only(), mock.patch.object(portable, "_QUERIES_PER_MASK", 6):
         case.judge(case.run(subject))

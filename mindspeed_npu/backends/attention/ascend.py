@@ -36,10 +36,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sight: Sight, scale: float
     terms = {"scale": scale, "keep_prob": 1 - dropout, **_masking(sight, query, len(key))}
     if _is_packed(sight):
         tokens = [each.transpose(0, 1).flatten(0, 1) for each in (query, key, value)]
-        return _attend_packed(tokens, sight.ends(), terms).unflatten(0, (samples, queries)).transpose(0, 1).contiguous()
+        packed = _attend_packed(tokens, sight.ends(), terms)
+        return torch.unflatten(packed, 0, (samples, queries)).transpose(0, 1).contiguous()
     operands = (each.flatten(2) for each in (query, key, value))
-    context: Tensor = torch_npu.npu_fusion_attention(*operands, heads, "SBH", **terms)[0]
-    return context.unflatten(2, (heads, -1))
+    return torch.unflatten(torch_npu.npu_fusion_attention(*operands, heads, "SBH", **terms)[0], 2, (heads, -1))
 
 
 def _is_packed(sight: Sight) -> bool:

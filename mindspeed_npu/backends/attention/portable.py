@@ -30,17 +30,21 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sight: Sight, scale: float
     rerunning: Any = partial(checkpoint, use_reentrant=False, preserve_rng_state=dropout > 0)
     causal = sight.after == 0 and queries == keys
     if sight.before is None and sight.documents is None and sight.mask is None and (causal or sight.after is None):
-        run = partial(_attend, visible=None, is_causal=causal, **terms)
+        run: Any = partial(_attend, visible=None, is_causal=causal, **terms)
         q, k = query.permute(1, 2, 0, 3), key.permute(1, 2, 0, 3)
         is_fused = _has_fused_kernel(q, k, k, enable_gqa=k.shape[1] != q.shape[1], is_causal=causal, **terms)
-        return (run if is_fused else partial(rerunning, run))(query, key, value)
+        context: Tensor = run(query, key, value) if is_fused else rerunning(run, query, key, value)
+        return context
 
     def masked(rows: slice, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         columns = sight.reach(queries, keys, rows)
         visible = ~sight.hidden(queries, keys, query.device, rows, columns)
-        return _attend(query[rows], key[columns], value[columns], visible, **terms)
+        return _attend(query[rows].to(key.dtype), key[columns], value[columns], visible, **terms).to(query.dtype)
 
     tiles = [slice(start, start + _QUERIES_PER_MASK) for start in range(0, queries, _QUERIES_PER_MASK)]
+    if len(tiles) > 1:
+        # Autograd adds up the tiles' gradients in the dtype of the keys and values.
+        key, value = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in (key, value))
     contexts: list[Tensor] = [rerunning(masked, rows, query, key, value) for rows in tiles]
     return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
 

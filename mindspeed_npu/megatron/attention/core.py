@@ -72,8 +72,8 @@ def attending(forward: Function) -> Function:
         With `packed_seq_params` they may lack the axis B, and the result then does too.
         """
         if packed_seq_params is not None and query.dim() == 3:
-            operands = (each.unsqueeze(1) for each in (query, key, value))
-            return call(core, *operands, attention_mask, attn_mask_type, attention_bias, packed_seq_params).squeeze(1)
+            q, k, v = (each.unsqueeze(1) for each in (query, key, value))
+            return call(core, q, k, v, attention_mask, attn_mask_type, attention_bias, packed_seq_params).squeeze(1)
         # A model may be older than `enable()`.
         if getattr(core, "flash", False):
             if attention_bias is not None:
