@@ -91,8 +91,8 @@ def test_stages_have_the_listed_layers(ranks):
 
 @contract("models", ranks=2)
 def test_virtual_chunks_have_the_listed_layers(ranks):
-    run = run_of(VIRTUAL, 4, {"pipeline_num_transformer_layers": "[[1,2],[0,1]]"})
-    assert ranks.run(train_beside, run, run_of(PP2, 4, {})) == [[[1], [2, 3]], [[], [4]]]
+    run = run_of(Layout(pp=2, virtual_stages=3), 4, {"pipeline_num_transformer_layers": "[[0,0,1],[2,0,1]]"})
+    assert ranks.run(train_beside, run, run_of(PP2, 4, {})) == [[[], [], [3]], [[1, 2], [], [4]]]
 
 
 @contract("models", ranks=2, depth="default")
