@@ -25,6 +25,12 @@ def choose(ranks: Tensor, topk: int, *, groups: int = 1, kept_groups: int = 1, p
     return _among_best(ranks.masked_fill(~is_open, -torch.inf), topk)
 
 
+def deal(tokens: int, experts: int, topk: int) -> Tensor:
+    """In place of a choice: the experts take turns, whatever the scores."""
+    turns = torch.arange(tokens * topk).view(tokens, topk) % experts
+    return torch.zeros(tokens, experts, dtype=torch.bool).scatter(1, turns, True)
+
+
 def weigh(scores: Tensor, chosen: Tensor, *, normalize: bool, scale: float = 1.0) -> Tensor:
     """The weights of the chosen experts, and zeros. The expert bias has no part in them."""
     weights = scores * chosen
@@ -47,7 +53,7 @@ def device_loss(scores: Tensor, chosen: Tensor, groups: int) -> Tensor:
 
 def communication_loss(scores: Tensor, chosen: Tensor, groups: int, kept_groups: int) -> Tensor:
     """A token counts once for a group, however many of its experts it goes to."""
-    is_sent = chosen.unflatten(1, (groups, -1)).any(2)
+    is_sent: Tensor = chosen.unflatten(1, (groups, -1)).any(2)
     load = is_sent.to(scores.dtype).mean(0) * groups / kept_groups
     return (load * scores.mean(0).view(groups, -1).sum(1)).sum()
 

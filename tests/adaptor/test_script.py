@@ -33,9 +33,9 @@ def import_adaptor(line):
 def test_the_flags_that_we_lack_are_listed_in_one_error():
     before = active.options(), switch._device
     with pytest.raises(ValueError, match="lacks these flags of MindSpeed") as refusal:
-        import_adaptor("--swap-attention --lr 1 --tp-x=2 --tp-2d --stage dpo --tp-2d --fix-router")
+        import_adaptor("--swap-attention --lr 1 --tp-x=2 --tp-2d --stage dpo --tp-2d --input-jitter")
     listed = [line.partition(" (")[0].strip() for line in str(refusal.value).splitlines()[1:]]
-    assert sorted(listed) == ["--fix-router", "--stage dpo", "--tp-x, --tp-2d"]
+    assert sorted(listed) == ["--input-jitter", "--stage dpo", "--tp-x, --tp-2d"]
     assert (active.options(), switch._device) == before
 
 

@@ -60,5 +60,6 @@ def test_the_losses_of_two_tokens():
     assert router.expert_loss(scores, chosen).item() == pytest.approx(2 * 0.4 + 0.2 + 0.25)
     assert router.device_loss(scores, chosen, 2).item() == pytest.approx(1.5 * 0.6 + 0.5 * 0.4)
     assert router.communication_loss(scores, chosen, 2, 2).item() == pytest.approx(1 * 0.6 + 0.5 * 0.4)
+    assert router.deal(2, 3, 2).tolist() == [[True, True, False], [True, False, True]]
     assert router.z_loss(scores.log() + 3).item() == pytest.approx(9)
     assert router.updated_bias(torch.ones(4), chosen.sum(0), 0.5).tolist() == [0.5, 1, 1, 1.5]

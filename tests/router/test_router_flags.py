@@ -74,6 +74,7 @@ def test_virtual_stages_at_pp_2_overlap_their_sends():
         ("", {TYPE: "group_limited_greedy"}, "--moe-router-group-topk"),
         ("", {**GROUPS, "moe_router_topk": 3}, "leaves 2 experts"),
         ("--topk-softmax-in-fp32", {**GROUPS, "moe_router_topk": 1}, "2 best experts"),
+        ("--fix-router", {"moe_pad_expert_input_to_capacity": True}, "--moe-pad-expert-input"),
         ("--noop-layers 4", {}, "counts from 0"),
         ("--noop-layers 0,1,2,3", {}, "every layer"),
         ("--num-layer-list 1,3", {}, "has 2 stages"),

@@ -29,6 +29,7 @@ V2 = Recipe({TYPE: "group_limited_greedy", SCALE: 16.0, **GROUPS}, SEQ | LEVELS)
 V2_LITE = Recipe({TYPE: "pai_megatron_aux_loss", SCALE: 2.0, **GROUPS}, SEQ)
 V3 = Recipe({**SIGMOID, **GROUPS, SCALE: 2.5}, SEQ | NORM)
 LONGCAT = Recipe({TYPE: "softmax_topk", SCALE: 6.0, **BIASED})
+FIXED = Recipe(V3.config, {**V3.options, "fix_router": True})
 RECIPES = (
     QWEN3,
     QWEN3_NEXT,
@@ -36,7 +37,9 @@ RECIPES = (
     V2_LITE,
     V3,
     LONGCAT,
-    # GLM-4.5, MiniMax-M2 and DeepSeek-V3.2
+    FIXED,
+    # Hunyuan-Large, GLM-4.5, MiniMax-M2 and DeepSeek-V3.2
+    Recipe({TYPE: "softmax_topk", "moe_router_topk": 1}, {"moe_revert_type_after_topk": True}),
     Recipe({**SIGMOID, "moe_router_num_groups": 1, "moe_router_group_topk": 1}, NORM),
     Recipe(BIASED, NORM),
     Recipe({**V3.config, TYPE: "seq_aux_loss"}),

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from conformance.compare import assert_identical
 from conformance.contract import contract
 from conformance.contracts.router.recipes import (
+    FIXED,
     LEVELS,
     LONGCAT,
     NORM,
@@ -45,7 +46,13 @@ def recipes(draw):
     if kind == "group_limited_greedy" or draw(st.booleans()):
         groups = draw(st.sampled_from([1, 2, 4]))
         config |= {"moe_router_num_groups": groups, "moe_router_group_topk": draw(st.integers(1, min(groups, topk)))}
-    offered = {"norm_topk_prob": True, "seq_aux": True, "moe_revert_type_after_topk": True, **LEVELS}
+    offered = {
+        "norm_topk_prob": True,
+        "seq_aux": True,
+        "fix_router": True,
+        "moe_revert_type_after_topk": True,
+        **LEVELS,
+    }
     return Recipe(config, {name: value for name, value in offered.items() if draw(st.booleans())})
 
 
@@ -64,8 +71,10 @@ def test_a_router_follows_its_formula(ranks, case):
 
 
 @contract("models", ranks=2)
-def test_ranks_that_share_a_sequence_share_its_losses(ranks):
-    ranks.run(follow_formula, *(recipe.run(Layout(tp=2)) for recipe in (V2, V2_LITE, V3)))
+def test_ranks_that_share_a_sequence_route_it_as_one(ranks):
+    ranks.run(
+        follow_formula, *(recipe.run(layout) for recipe in (V2, FIXED) for layout in (Layout(tp=2), Layout(cp=2)))
+    )
 
 
 def choose_among_close_scores(subject, run, dtype):

@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from conformance.contract import contract
-from conformance.contracts.router.recipes import QWEN3, QWEN3_NEXT, V2, V3
+from conformance.contracts.router.recipes import FIXED, QWEN3, QWEN3_NEXT, V2, V3
 from conformance.training import Job, Layout, compare_with_stock, enable, transformer_config, use_layout, versions
 from conformance.training.formulas.router import Formula, assert_close, check
 from mindspeed_npu.megatron.features import Options
@@ -31,7 +31,7 @@ AROUND = {"first_k_dense_replace": 1, "n_shared_experts": 2, "shared_expert_gate
 
 
 @contract("models", ranks=2, depth="default")
-@pytest.mark.parametrize("recipe", [V3, V2], ids=["DeepSeek-V3", "DeepSeek-V2"])
+@pytest.mark.parametrize("recipe", [V3, V2, FIXED], ids=["DeepSeek-V3", "DeepSeek-V2", "fixed"])
 def test_the_features_train_such_a_model_as_stock(ranks, recipe):
     run = recipe.run(Layout(ep=2), layers=2)
     ranks.run(compare_with_stock, replace(run, options=run.options | AROUND | FEATURES), 1)

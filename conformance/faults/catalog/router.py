@@ -6,6 +6,7 @@ fault = Faults("models", "router")
 
 _ROUTING, _BALANCE, _PATCHES = (f"megatron/router/{name}.py" for name in ("routing", "balance", "__init__"))
 _FORMULA = "test_formulas.py::test_a_router_follows_its_formula"
+_SHARED = "test_formulas.py::test_ranks_that_share_a_sequence_route_it_as_one"
 _COUNTS = "test_formulas.py::test_each_token_is_counted_once_and_moves_the_bias"
 
 FAULTS = (
@@ -24,7 +25,7 @@ FAULTS = (
         "loads-are-those-of-one-rank",
         "under sequence parallelism each rank balances its own piece of the sequence",
         {_BALANCE: {"dist.all_reduce(totals, group=peers)": "totals *= peers.size()"}},
-        "test_formulas.py::test_ranks_that_share_a_sequence_share_its_losses",
+        _SHARED,
     ),
     fault(
         "tokens-are-counted-in-bf16",
@@ -67,6 +68,12 @@ FAULTS = (
         "the communication loss counts a token once for each of its experts in a group",
         {_BALANCE: {"(groups, -1)).amax(-1)": "(groups, -1)).sum(-1)"}},
         _FORMULA,
+    ),
+    fault(
+        "every-rank-deals-from-the-first-expert",
+        "under --fix-router, a token's experts depend on the layout",
+        {_ROUTING: {"[tp.rank() % pieces]": "[0]"}},
+        _SHARED,
     ),
     fault(
         "scores-round-before-the-choice",

@@ -26,7 +26,8 @@ from mindspeed_ref import router as reference
 
 _MEGATRONS = ("aux_loss", "seq_aux_loss", "none")
 _PAI, _GREEDY, _SOFTMAX_TOPK = _MINDSPEEDS = ("pai_megatron_aux_loss", "group_limited_greedy", "softmax_topk")
-_TOKENS_OF_A_RANK, _SEQUENCES = 8, 3
+# No power of 2, so that a fixed router does not start a new round at the first token of every rank.
+_TOKENS_OF_A_RANK, _SEQUENCES = 6, 3
 # Megatron's own, and outside the formula.
 _LEFT_OUT = {"moe_expert_capacity_factor": None, "moe_router_fusion": False, "calculate_per_token_loss": False}
 
@@ -66,6 +67,12 @@ class Formula:
         per_group = 1 if self.kind == _GREEDY else topk // kept
         return reference.choose(ranks, topk, groups=config.moe_router_num_groups, kept_groups=kept, per_group=per_group)
 
+    def send(self, logits: Tensor) -> Tensor:
+        """A fixed router still chooses: for its weights, which are 0 elsewhere, its losses and its counts."""
+        if not self.options.fix_router:
+            return self.choose(logits)
+        return reference.deal(logits[..., 0].numel(), len(self.bias), self.config.moe_router_topk).view(logits.shape)
+
     def weights(self, logits: Tensor) -> Tensor:
         config, asked = self.config, self.options.norm_topk_prob
         scale, several = config.moe_router_topk_scaling_factor or 1.0, config.moe_router_topk > 1
@@ -78,7 +85,7 @@ class Formula:
         else:
             normalize = several if self.function == "sigmoid" else not config.moe_router_pre_softmax
         scores = reference.scores_of(logits, self.function)
-        return reference.weigh(scores, self.choose(logits), normalize=normalize, scale=scale)
+        return reference.weigh(scores, self.choose(logits), normalize=normalize, scale=scale) * self.send(logits)
 
     def losses(self, logits: Tensor) -> dict[str, tuple[float, Tensor]]:
         """For logits [S, B, E], each loss that is on with its coefficient, by its name in the logs."""
@@ -134,7 +141,7 @@ def check(job: Job) -> None:
     routers = [module for model in job.models for module in model.modules() if isinstance(module, TopKRouter)]
     message = None
     for router in routers:
-        for judge, what, *values in _results(router, options, job.device, job.run.seed):
+        for judge, what, *values in _results(router, options, job):
             # Only after the collectives, and on to the next router's all the same.
             try:
                 judge(f"router of layer {router.layer_number}: {what}", *values)
@@ -156,17 +163,17 @@ def unscaled_losses(device: torch.device) -> AbstractContextManager[Any]:
     return mock.patch.object(MoEAuxLossAutoScaler, "main_loss_backward_scale", torch.ones((), device=device))
 
 
-def _results(built: Any, options: Options, device: torch.device, seed: int) -> Iterator[tuple[Any, ...]]:
-    generator, peers = torch.Generator().manual_seed(seed), parallel_state.get_tensor_and_context_parallel_group()
+def _results(built: Any, options: Options, job: Job) -> Iterator[tuple[Any, ...]]:
+    generator, device, layout = torch.Generator().manual_seed(job.run.seed), job.device, job.run.layout
     bias = 0.2 * torch.rand(built.num_experts, generator=generator) * built.config.moe_router_enable_expert_bias
     formula = Formula(built.config, options, bias.double())
     if not formula.is_known:
         return
-    whole = formula.draw(_TOKENS_OF_A_RANK * peers.size(), _SEQUENCES, generator).requires_grad_()
+    whole = formula.draw(_TOKENS_OF_A_RANK * layout.tp * layout.cp, _SEQUENCES, generator).requires_grad_()
     upstream = torch.randn(whole.shape, generator=generator)
 
     def own(tensor: Tensor) -> Tensor:
-        return tensor.detach().chunk(peers.size())[peers.rank()]
+        return job.share(tensor.detach(), 0).chunk(layout.tp)[int(parallel_state.get_tensor_model_parallel_rank())]
 
     router, logits = _copy_of(built, bias.to(device)), own(whole).float().to(device).requires_grad_()
     with torch.enable_grad(), unscaled_losses(device):
@@ -180,14 +187,14 @@ def _results(built: Any, options: Options, device: torch.device, seed: int) -> I
         total = sum((coefficient * loss for coefficient, loss in terms), 0 * whole.sum())
         exact_of_losses = torch.autograd.grad(total, whole)[0]
         exact_of_weights = torch.autograd.grad(expected, whole, upstream.double())[0]
-    expected_choices = own(formula.choose(whole)).flatten(0, 1)
-    yield assert_identical, "choices", chosen, expected_choices
+    yield assert_identical, "choices", chosen, own(formula.send(whole)).flatten(0, 1)
     yield assert_close, "weights", weights, own(expected).flatten(0, 1)
     size = sum(coefficient for coefficient, _ in terms) / whole.shape[0] / _SEQUENCES
     yield assert_close, "gradient of the auxiliary losses", of_losses, own(exact_of_losses), size
-    yield assert_close, "gradient", of_all, own(exact_of_losses + exact_of_weights), expected.max().item()
+    yield assert_close, "gradient", of_all, own(exact_of_losses + exact_of_weights), max(1.0, expected.max().item())
     if router.expert_bias is not None:
-        yield assert_identical, "token counts", router.local_tokens_per_expert, expected_choices.sum(0).float()
+        counts = own(formula.choose(whole)).sum((0, 1))
+        yield assert_identical, "token counts", router.local_tokens_per_expert, counts.float()
 
 
 def _copy_of(built: Any, bias: Tensor) -> Any:

@@ -73,7 +73,7 @@ GAPS = (
     ),
     Gap(
         "other routers",
-        """fix-router moe-no-drop moe-dynamic-padding moe-use-sinkhorn no-use-rts enable-token-rearrange-opt
+        """moe-no-drop moe-dynamic-padding moe-use-sinkhorn no-use-rts enable-token-rearrange-opt
         input-jitter use-global-aux-loss""",
         "moe-train-capacity-factor noisy-gate-policy expert-interval num-zero-experts n-hash-layers moe-model-type",
         values={

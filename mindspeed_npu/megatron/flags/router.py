@@ -39,6 +39,7 @@ class RouterFlags(FlagGroup):
     router_gating_in_fp32: bool = switch("the same as --moe-router-dtype fp32", Effect.MODEL)
     topk_softmax_in_fp32: bool = switch("choose among float32 softmax scores", Effect.MODEL)
     moe_revert_type_after_topk: bool = switch("the same, for softmax_topk", Effect.MODEL)
+    fix_router: bool = switch("deal tokens to the experts in turn, for measuring speed", Effect.MODEL)
     n_shared_experts: int | None = value(int, "experts that every token passes through", Effect.MODEL)
     shared_expert_gate: bool = switch("scale the shared experts' output by a sigmoid gate", Effect.MODEL)
     shared_expert_gate_output_dimension: int = value(int, "of that gate: 1 or the hidden size", Effect.MODEL, 1)
@@ -57,6 +58,9 @@ class RouterFlags(FlagGroup):
                 setattr(config, megatrons, getattr(options, ours))
         if options.moe_intermediate_size:
             config.moe_ffn_hidden_size = options.moe_intermediate_size
+        if balancing_type(config) in OWN_TYPES:
+            # It is true of them, and Megatron refuses a top-1 without it.
+            config.moe_router_pre_softmax = True
         if options.router_gating_in_fp32:
             config.moe_router_dtype = "fp32"
         if (width := _shared_width(options, config)) and not config.moe_shared_expert_intermediate_size:
@@ -149,6 +153,8 @@ def _routing_problems(options: "Options", config: Any) -> Iterator[str]:
         for name in ("moe_expert_capacity_factor", "moe_router_fusion", "moe_enable_routing_replay"):
             if (getattr(config, name, None) or 0) > 0:
                 yield f"{spell(_TYPE)} {kind} cannot be combined with {spell(name)}"
+    if options.fix_router and getattr(config, "moe_pad_expert_input_to_capacity", False):
+        yield f"{spell('fix_router')} cannot be combined with {spell('moe_pad_expert_input_to_capacity')}"
     scores = getattr(config, "moe_router_score_function", None) or "softmax"
     if options.seq_aux and scores not in ("softmax", "sigmoid"):
         yield f"{spell('seq_aux')} needs softmax or sigmoid scores, not {scores}"

@@ -51,11 +51,12 @@ class Loads:
 
     def loss(self, name: str, config: Any) -> Tensor:
         """This rank's share, before its coefficient. The whole is 1 under an even load."""
-        scores, (sequences, groups) = self._scores, self._reached.shape
+        scores: Tensor = self._scores
+        sequences, groups = map(int, self._reached.shape)
         if name != EXPERTS:
             scores = scores.unflatten(-1, (groups, -1)).sum(-1)
         if name == MESSAGES:
             load = self._reached / config.moe_router_group_topk
         else:
             load = self._sent.reshape(*scores.shape, -1).sum(-1) / config.moe_router_topk
-        return (load * scores).sum() * (scores.shape[-1] / sequences)
+        return torch.sum(load * scores) * (scores.shape[-1] / sequences)

@@ -18,6 +18,7 @@ from mindspeed_npu.megatron.versions import router as by_release
 def differs_from_stock(options: Options, config: Any) -> bool:
     return bool(
         balancing_type(config) in OWN_TYPES
+        or options.fix_router
         or balance.coefficients(options, config)
         or _renormalizes(options, config)
         or _widens(options, config)
@@ -31,7 +32,7 @@ class Router(TopKRouter):  # type: ignore[misc]
         config, read = self.config, acting(options, self.config)
         self._kind = balancing_type(config)
         self._normalizes, self._per_sequence = "norm_topk_prob" in read, "seq_aux" in read
-        self._widens = _widens(options, config)
+        self._widens, self._is_fixed = _widens(options, config), options.fix_router
         self._coefficients = balance.coefficients(options, config)
 
     def routing(self, logits: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -48,6 +49,9 @@ class Router(TopKRouter):  # type: ignore[misc]
             weights, chosen = self._stock_routing(logits, padding)
         if self.training and torch.is_grad_enabled():
             weights = self._with_losses(weights, chosen, logits, is_real)
+        if self._is_fixed:
+            chosen = self._dealt(logits)
+            weights = weights * chosen
         return weights, chosen
 
     def _stock_routing(self, logits: Tensor, padding: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -73,10 +77,21 @@ class Router(TopKRouter):  # type: ignore[misc]
             return scores + self.expert_bias  # type: ignore[no-any-return]
         if self._kind != GREEDY:
             return scores
-        grouped = scores.unflatten(-1, (self.config.moe_router_num_groups, -1))
+        grouped: Tensor = scores.unflatten(-1, (self.config.moe_router_num_groups, -1))
         is_kept = _top(grouped.amax(-1), self.config.moe_router_group_topk)
         # Below a score that has underflowed to 0.
         return grouped.masked_fill(~is_kept.unsqueeze(-1), -1.0).flatten(-2)
+
+    def _dealt(self, logits: Tensor) -> Tensor:
+        """Each token gets the next `topk` experts. Tokens are numbered over whole sequences, so no layout matters."""
+        (length, sequences, experts), (tp, cp) = logits.shape, by_release.sequence_groups(self)
+        pieces = tp.size() if self.config.sequence_parallel else 1
+        numbers = torch.arange(length * pieces * cp.size() * sequences, device=logits.device)
+        if cp.size() > 1:
+            chunks = numbers.chunk(2 * cp.size())
+            numbers = torch.cat([chunks[cp.rank()], chunks[-1 - cp.rank()]])
+        first = numbers.chunk(pieces)[tp.rank() % pieces].unsqueeze(1) * self.topk
+        return (torch.arange(experts, device=logits.device) - first) % experts < self.topk  # type: ignore[no-any-return]
 
     def _with_losses(self, weights: Tensor, chosen: Tensor, logits: Tensor, is_real: Tensor | None) -> Tensor:
         if not self._coefficients:

@@ -56,6 +56,13 @@ def sequence_group(router: Any) -> Any:
     return parallel_state.get_tensor_and_context_parallel_group() if is_0_12() else router.tp_cp_group
 
 
+def sequence_groups(router: Any) -> tuple[Any, Any]:
+    """The same, as its TP group and its CP group."""
+    if is_0_12():
+        return parallel_state.get_tensor_model_parallel_group(), parallel_state.get_context_parallel_group()
+    return router.tp_group, router.cp_group
+
+
 def attach_loss(router: Any, weights: Tensor, name: str, share: Tensor, coefficient: float, tokens: Any) -> Any:
     """Logs this rank's share of a loss, and returns `weights`, whose backward now also runs that of the loss."""
     group, loss = sequence_group(router), coefficient * share
