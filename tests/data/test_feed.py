@@ -18,8 +18,9 @@ from torch.utils.data import DataLoader
 
 from conformance.training import Layout, Model, Run, enable, transformer_config, use_layout
 from mindspeed_npu.megatron import data, versions
-from mindspeed_npu.megatron.data import nodes, sft
+from mindspeed_npu.megatron.data import nodes, raw, sft
 from mindspeed_npu.megatron.data.feed import Feed
+from mindspeed_npu.megatron.features import Options
 
 pytestmark = pytest.mark.depth("default")
 
@@ -132,10 +133,15 @@ def build_on_two_nodes(subject, folder):
         with pytest.raises(error, match=message):
             nodes.on_each_node(fail_on_the_second, "write")
 
+    paths = dict.fromkeys(("train_data_path", "valid_data_path", "test_data_path"))
+    with pytest.raises(ValueError, match="only some nodes have"):
+        raw.tokenize_paths(Options(), Namespace(data_path=[f"{folder}/on-{node}.txt"], **paths), None)
+
 
 @pytest.mark.ranks(4)
 def test_each_node_builds_its_own_indexes_and_one_failure_stops_all(ranks, tmp_path):
     write_documents(tmp_path / "text")
+    (tmp_path / "on-0.txt").touch()
     ranks.run(build_on_two_nodes, str(tmp_path))
     assert {path.name for path in tmp_path.glob("ran-*")} == {"ran-0", "ran-2"}
 

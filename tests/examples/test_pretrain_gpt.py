@@ -43,6 +43,8 @@ LAYOUTS = {
     "pp": f"""{DENSE} --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1
         --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --disable-gloo-group --fused-adamw
         --recompute-norm --recompute-activation-function --use-flash-attn --reset-attention-mask""",
+    "sft": f"""{DENSE.replace("--mock-data", "--data-path talks --split 8,1,1")} --stage sft --is-instruction-dataset
+        --pipeline-model-parallel-size 2 --no-pad-to-seq-lengths --pad-to-multiple-of 2""",
 }
 
 
@@ -73,11 +75,26 @@ def launch_line(folder):
     return words[words.index("--nproc-per-node") :]
 
 
+def write_talks(prefix):
+    """Of many lengths, some too long. The answer counts on from the prompt."""
+    import torch
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    talks = [torch.arange(length) for length in range(5, 45)]
+    labels = [talk.masked_fill(talk < 3, -100) for talk in talks]
+    for field, rows in {"input_ids": talks, "labels": labels, "attention_mask": map(torch.ones_like, talks)}.items():
+        builder = IndexedDatasetBuilder(f"{prefix}_packed_{field}_document.bin")
+        for row in rows:
+            builder.add_document(row, [len(row)])
+        builder.finalize(f"{prefix}_packed_{field}_document.idx")
+
+
 @pytest.fixture(scope="module")
 def facts(tmp_path_factory):
     """By the name of a run, what each of its ranks noted."""
     folder = tmp_path_factory.mktemp("loop")
     line = launch_line(folder)
+    write_talks(folder / "talks")
     execute([sys.executable, "-c", TORCHRUN, *line, "--exit-interval", "2"], folder)
 
     unbroken = line[3 : line.index("--save")] + SHORT

@@ -27,10 +27,19 @@ def on_each_node(task: Callable[[], object], what: str) -> None:
                 task()
             failed = -1
         finally:
-            last_failed = torch.tensor([failed], dtype=torch.int32, device=torch.cuda.current_device())
-            dist.all_reduce(last_failed, dist.ReduceOp.MAX)
-        if (failed := int(last_failed)) >= 0:
+            failed = _largest(failed)
+        if failed >= 0:
             raise RuntimeError(f"rank {failed} could not {what}: its error says why")
+
+
+def differs_by_rank(count: int) -> bool:
+    return dist.is_initialized() and _largest(count) != -_largest(-count)
+
+
+def _largest(own: int) -> int:
+    value = torch.tensor([own], dtype=torch.int32, device=torch.cuda.current_device())
+    dist.all_reduce(value, dist.ReduceOp.MAX)
+    return int(value)
 
 
 def build_indexes(builder: Any, build: Callable[[Any], object]) -> None:

@@ -3,7 +3,6 @@
 import csv
 import hashlib
 import json
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,11 +11,12 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
-from mindspeed_npu.megatron.data.nodes import on_each_node
+from mindspeed_npu.megatron.data.nodes import differs_by_rank, on_each_node
 from mindspeed_npu.megatron.data.tokenizer import PretrainedTokenizer
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.data import HUGGINGFACE
@@ -59,12 +59,14 @@ def check(options: Options, args: Any) -> None:
 
 def tokenize_paths(options: Options, args: Any, get_tokenizer: Callable[[], PretrainedTokenizer]) -> None:
     """Replaces raw data in `args` by indexed datasets. Every rank calls it."""
-    for name in _PATHS:
-        for place, word in enumerate(words := getattr(args, name) or []):
-            if files := raw_files(word):
-                words[place] = _prefix(options, args, Path(word), files, get_tokenizer())
-                on_each_node(partial(_write, options, get_tokenizer(), files, words[place]), f"tokenize {word}")
-                announce(f"mindspeed_npu: {word} is tokenized in {words[place]}")
+    lists = [getattr(args, name) or [] for name in _PATHS]
+    found = [(words, place, files) for words in lists for place, word in enumerate(words) if (files := raw_files(word))]
+    if differs_by_rank(len(found)):
+        raise ValueError("--data-path names raw data that only some nodes have: put it on every node")
+    for words, place, files in found:
+        word, words[place] = words[place], _prefix(options, args, Path(words[place]), files, get_tokenizer())
+        on_each_node(partial(_write, options, get_tokenizer(), files, words[place]), f"tokenize {word}")
+        announce(f"mindspeed_npu: {word} is tokenized in {words[place]}")
 
 
 def _prefix(options: Options, args: Any, path: Path, files: list[Path], tokenizer: PretrainedTokenizer) -> str:
@@ -82,7 +84,7 @@ def _write(options: Options, tokenizer: PretrainedTokenizer, files: list[Path], 
         return
     Path(prefix).parent.mkdir(parents=True, exist_ok=True)
     # Jobs may start together, or be killed. The index appears last, and whole.
-    drafts = {suffix: Path(f"{prefix}{suffix}.{os.getpid()}") for suffix in (".bin", ".idx")}
+    drafts = {suffix: Path(f"{prefix}{suffix}.{uuid4().hex}") for suffix in (".bin", ".idx")}
     end = [tokenizer.eod] if options.append_eod else []
     texts = (text for file in files for text in _texts(file, options.json_keys) if text)
     builder = IndexedDatasetBuilder(str(drafts[".bin"]))
