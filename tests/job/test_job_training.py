@@ -109,7 +109,7 @@ def plant(subject, fault):
         for state in chain.optimizer.state.values():
             state["exp_avg_sq"].zero_()
 
-    def stale(reload, *args):
+    def stale(reload, *args, **kwargs):
         pass
 
     def other_scale(scale_for, *args):
