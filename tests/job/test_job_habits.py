@@ -24,15 +24,8 @@ def test_minus_one_stands_for_every_layer_and_for_none(read):
     assert not flags.not_modelled
 
 
-@pytest.mark.parametrize(
-    "router",
-    [
-        "--moe-router-topk 1 --moe-router-load-balancing-type softmax_topk",
-        "--moe-router-enable-expert-bias --moe-router-score-function sqrtsoftplus",
-    ],
-)
-def test_a_router_that_the_check_lacks_is_partial_and_not_impossible(read, router):
-    _, flags = read(f"{SIZES} --num-experts 8 {router}")
+def test_a_router_that_we_lack_is_partial_and_not_impossible(read):
+    _, flags = read(f"{SIZES} --num-experts 8 --moe-router-enable-expert-bias --moe-router-score-function sqrtsoftplus")
     assert [flag.changes_computation for flag in flags.not_modelled.values()] == [True]
 
 

@@ -66,8 +66,9 @@ FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-
         f"{LATENT} {NO_AXES} {PP}",
         f"{SPLIT} --stage sft --is-instruction-dataset --no-pad-to-seq-lengths --finetune --ckpt-format torch_dist",
         f"{EP} {MOE} {FULL} --fp8-format hybrid --fp8-amax-history-len 4 --no-fp8-wgrad",
+        f"{TP} {MOE} --sequence-parallel --moe-tp-extend-ep --finetune",
     ],
-    ids=["latent", "context-parallel", "fp8"],
+    ids=["latent", "context-parallel", "fp8", "weights-of-spread-experts"],
 )
 def test_the_fields_models_conform(ranks, text):
     report = check(ranks, text)

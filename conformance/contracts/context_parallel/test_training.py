@@ -7,7 +7,7 @@ from conformance.compare import Mismatch
 from conformance.contract import contract
 from conformance.contracts.training.features import ALL, train_against_stock
 from conformance.meters import Collectives
-from conformance.training import Job, Layout, Model, Run, compare_with_stock
+from conformance.training import Job, Layout, Model, Run, compare_with_stock, versions
 
 CP = Layout(cp=2)
 ULYSSES = {"context_parallel_algo": "ulysses_cp_algo"}

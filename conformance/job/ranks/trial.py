@@ -45,7 +45,11 @@ def train(subject: Subject, job: Spec, folder: Path) -> dict[str, Any]:
     found: dict[str, Any] = {"checkpoint_format": checkpoints.format_of(job)}
     try:
         if job.starts_from_weights:
-            checkpoints.start_from_weights(candidate, baseline, job, folder / "weights")
+            # A plain checkpoint holds each rank's own experts, and under this option those are not stock's.
+            is_own = job.options.moe_tp_extend_ep and found["checkpoint_format"] == "torch"
+            checkpoints.start_from_weights(
+                candidate, Job(subject, run) if is_own else baseline, job, folder / "weights"
+            )
         trial = _Trial(candidate, baseline, subject)
     except Mismatch as mismatch:
         return {**found, "mismatch": Difference(str(mismatch), step=0)}

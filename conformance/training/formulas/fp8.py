@@ -86,7 +86,8 @@ def _rounded_linear(
     def rounded(role: str, x: Tensor) -> Tensor:
         return rounding.rounded(x.cpu().flatten(0, -2), role, -1).view(x.shape).to(x)
 
-    input, weight = _Round.apply(input, partial(rounded, "input")), _Round.apply(weight, partial(rounded, "weight"))
+    input = _Round.apply(input, partial(rounded, "input"))  # type: ignore[no-untyped-call]
+    weight = _Round.apply(weight, partial(rounded, "weight"))  # type: ignore[no-untyped-call]
     # The rounded weight has no main_grad.
     output = linear(input=input, weight=weight, **{**keywords, "gradient_accumulation_fusion": False})
     if output.requires_grad:

@@ -73,7 +73,7 @@ def summing_shared_key(gather: Callable[..., Tensor]) -> Callable[..., Tensor]:
         whole = gather(part, *args, **kwargs)
         if whole.requires_grad and (width := getattr(part, "shared_key_width", 0)):
             group = parallel_state.get_tensor_model_parallel_group()
-            whole.register_hook(partial(_sum_last_columns, width, group))  # type: ignore[no-untyped-call]
+            whole.register_hook(partial(_sum_last_columns, width, group))
         return whole
 
     return call
