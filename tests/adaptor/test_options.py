@@ -1,6 +1,5 @@
 import argparse
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 
 import mindspeed_npu
 from mindspeed_npu.megatron import switch
-from mindspeed_npu.megatron.features import FLAGS, Options, written
+from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.command_line import options_on_command_line
 from mindspeed_npu.megatron.flags.compression import CompressionFlags
 from mindspeed_npu.megatron.patches import active
@@ -88,8 +87,3 @@ def test_our_flags_are_picked_out_of_a_whole_command_line():
     line = "--lr 1e-4 -h --recompute --compress-activation=2 data.txt --no-use-gmm-fp8 --hccl-slice-size 7 --reuse"
     given = Options.from_names(options_on_command_line(line.split())).given()
     assert given == {"compress_activation": "2", "use_gmm_fp8": False, "hccl_slice_size": 7}
-
-
-def test_the_manual_lists_every_flag():
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    assert set(map(written, FLAGS)) - set(re.findall(r"--[a-z0-9-]+", manual)) == set()

@@ -40,8 +40,8 @@ def test_the_flags_that_we_lack_are_listed_in_one_error():
 
 
 def test_enable_lists_them_too():
-    with pytest.raises(ValueError, match=r"(?s)--lora-r.*--fix-router"):
-        mindspeed_npu.enable(lora_r=8, fix_router=True)
+    with pytest.raises(ValueError, match=r"(?s)--lora-r.*--input-jitter"):
+        mindspeed_npu.enable(lora_r=8, input_jitter=True)
 
 
 def test_none_of_them_is_ours_or_listed_twice():
@@ -224,8 +224,8 @@ def start_older_loop(subject, imported_first):
         assert set(active.options().given()) == {*on, "moe_grouped_gemm"}
         for experts, spec in ((None, "transformer_engine"), (4, "local")):
             assert start("", with_defaults(qk_l2_norm=True, num_experts=experts)).transformer_impl == spec
-        with pytest.raises(ValueError, match=r"(?s)--tp-2d.*--fix-router"):
-            start("--tp-2d --fix-router")
+        with pytest.raises(ValueError, match=r"(?s)--tp-2d.*--input-jitter"):
+            start("--tp-2d --input-jitter")
         assert start(
             "--load-checkpoint-loosely", with_defaults(reset_attention_mask=True)
         ).create_attention_mask_in_dataloader
