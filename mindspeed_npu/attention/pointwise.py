@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.attention.checks import check_gated, check_rotation
 from mindspeed_npu.backends import attention as attention_kernels
 from mindspeed_npu.backends import experts as expert_kernels
 from mindspeed_npu.eager import eager
+from mindspeed_npu.first_order import first_order
 
 
 @eager
@@ -51,6 +51,7 @@ class _Rotation(torch.autograd.Function):
         return _Rotation.apply(grad, -angles, *ctx.terms), None, None, None  # type: ignore[no-untyped-call]
 
 
+@first_order("swiglu")
 class _SwiGLU(torch.autograd.Function):
     """Keeps only its input."""
 
@@ -60,7 +61,6 @@ class _SwiGLU(torch.autograd.Function):
         return expert_kernels.activate(rows, None, "swiglu")
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (rows,) = ctx.saved_tensors
         return expert_kernels.activate_backward(grad.contiguous(), rows, None, "swiglu")[0]

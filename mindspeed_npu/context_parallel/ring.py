@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import ring_attention as kernels
 from mindspeed_npu.context_parallel.blocks import Plan
+from mindspeed_npu.first_order import first_order
 
 
 class Ring(NamedTuple):
@@ -40,6 +40,7 @@ def attend(
     return context
 
 
+@first_order("ring attention")
 class _RingAttention(torch.autograd.Function):
     """`pairs` [T, B, G, D + V] holds each key beside its value."""
 
@@ -64,7 +65,6 @@ class _RingAttention(torch.autograd.Function):
         return context
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, pairs, context, log_sums = ctx.saved_tensors
         (ring, plan, scale, dropout, widths), draws = ctx.terms, iter(ctx.draws)

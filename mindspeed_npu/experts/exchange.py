@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import experts as kernels
 from mindspeed_npu.experts.linear import Projection
+from mindspeed_npu.first_order import first_order
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Homebound(Projection):
         return output
 
 
+@first_order("grouped_mlp")
 class _SendAndMultiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, projection: Outbound) -> Tensor:
@@ -42,7 +43,6 @@ class _SendAndMultiply(torch.autograd.Function):
         return product
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (arrived, weight), projection = ctx.saved_tensors, ctx.projection
         grad_x = None
@@ -51,6 +51,7 @@ class _SendAndMultiply(torch.autograd.Function):
         return grad_x, None if arrived is None else projection.weight_grad(arrived, grad), None
 
 
+@first_order("grouped_mlp")
 class _MultiplyAndReturn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, projection: Homebound) -> Tensor:
@@ -59,7 +60,6 @@ class _MultiplyAndReturn(torch.autograd.Function):
         return kernels.matmul_exchange(x, projection.stacked(weight), projection.exchange)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (x, weight), projection = ctx.saved_tensors, ctx.projection
         grad_x, arrived = kernels.exchange_matmul(grad, projection.stacked(weight).mT, projection.exchange)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import experts as kernels
+from mindspeed_npu.first_order import first_order
 from mindspeed_npu.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.matmuls import GroupedMatmuls
 
@@ -100,6 +100,7 @@ class Projection:
         return placeholder_grad(self.weight)
 
 
+@first_order("grouped_mlp")
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, projection: Projection) -> Tensor:
@@ -110,7 +111,6 @@ class _GroupedLinear(torch.autograd.Function):
         return projection.matmuls.forward(x, projection.stacked(weight))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
         projection: Projection = ctx.projection

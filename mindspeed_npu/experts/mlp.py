@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import experts as kernels
 from mindspeed_npu.experts.linear import Projection
+from mindspeed_npu.first_order import first_order
 from mindspeed_npu.recompute import CheckpointWithoutOutput
 
 
@@ -26,6 +26,7 @@ def run_mlp(
     return output
 
 
+@first_order("grouped_mlp")
 class _Activate(torch.autograd.Function):
     """The activation times the probability. It keeps only its inputs, where torch's operators keep every step."""
 
@@ -38,7 +39,6 @@ class _Activate(torch.autograd.Function):
         return kernels.activate(hidden, probs, activation)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, probs = ctx.saved_tensors
         if not hidden.numel():

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import norm as kernels
 from mindspeed_npu.eager import eager
+from mindspeed_npu.first_order import first_order
 from mindspeed_npu.layernorm_linear.column import ColumnCall
 from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.plan import LinearPlan, autocast
@@ -31,6 +31,7 @@ def norm_then_linear(
     return y
 
 
+@first_order("norm_linear")
 class _NormLinear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -64,7 +65,6 @@ class _NormLinear(torch.autograd.Function):
         return from_rows(ctx.column.forward(normed, weight, bias), leading)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, norm_weight, mean, rstd, norm_bias, normed, weight = ctx.saved_tensors
         needs_norm_bias, _, needs_bias = ctx.needs_input_grad[2:5]

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.backends import norm as kernels
 from mindspeed_npu.eager import eager
+from mindspeed_npu.first_order import first_order
 from mindspeed_npu.layernorm_linear.rows import as_rows, from_rows
 
 
@@ -26,6 +26,7 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, kind: NormKind) ->
     return normed
 
 
+@first_order("the fused norm")
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kind: NormKind) -> Tensor:
@@ -36,7 +37,6 @@ class _Normalize(torch.autograd.Function):
         return from_rows(normed, x.shape[:-1])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
         x, weight, mean, rstd = ctx.saved_tensors
         grad_rows, grad_weight, grad_bias = kernels.backward(

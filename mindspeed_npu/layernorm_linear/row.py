@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from mindspeed_npu.backends import linear as kernels
+from mindspeed_npu.first_order import first_order
 from mindspeed_npu.layernorm_linear.plan import PlainMatmuls, autocast, weight_gradient
 from mindspeed_npu.layernorm_linear.rows import as_rows, from_rows
 
@@ -20,6 +20,7 @@ def row_linear(x: Tensor, weight: Tensor, group: ProcessGroup, into_main_grad: b
     return y
 
 
+@first_order("the fused row-parallel linear")
 class _RowLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, group: ProcessGroup, into_main_grad: bool) -> Tensor:
@@ -29,7 +30,6 @@ class _RowLinear(torch.autograd.Function):
         return from_rows(y, (len(x) // group.size(), *x.shape[1:-1]))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         x, weight = ctx.saved_tensors
         grad_x, whole_grad = kernels.all_gather_matmul(as_rows(grad), weight, ctx.group, x is not None)

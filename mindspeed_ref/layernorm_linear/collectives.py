@@ -7,10 +7,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-def _summed(grad: Tensor, group: dist.ProcessGroup) -> Tensor:
-    total = grad.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total
+class _Sum(torch.autograd.Function):
+    """The transpose of `Replicate`. It is a function too, so that gradients can be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        total = term.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return Replicate.apply(grad, ctx.group), None  # type: ignore[no-untyped-call]
 
 
 class Replicate(torch.autograd.Function):
@@ -23,7 +32,7 @@ class Replicate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _summed(grad, ctx.group), None
+        return _Sum.apply(grad, ctx.group), None  # type: ignore[no-untyped-call]
 
 
 class Gather(torch.autograd.Function):
@@ -38,4 +47,5 @@ class Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _summed(grad, ctx.group).tensor_split(ctx.group.size())[ctx.group.rank()], None
+        total = Replicate.apply(_Sum.apply(grad, ctx.group), ctx.group)  # type: ignore[no-untyped-call]
+        return total.tensor_split(ctx.group.size())[ctx.group.rank()], None

@@ -11,6 +11,7 @@ from mindspeed_npu.backends.ascend_operators import objection
 from mindspeed_npu.backends.attention.portable import rotary_tables
 from mindspeed_npu.backends.attention.sight import Sight
 from mindspeed_npu.backends.dispatch import unless
+from mindspeed_npu.first_order import first_order_result
 
 _WHOLE_MASK, _CAUSAL_FROM_THE_END, _BAND = 1, 3, 4
 _COMPRESSED_MASK_SIDE = 2048
@@ -38,8 +39,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sight: Sight, scale: float
         tokens = [each.transpose(0, 1).flatten(0, 1) for each in (query, key, value)]
         packed = _attend_packed(tokens, sight.ends(), terms)
         return torch.unflatten(packed, 0, (samples, queries)).transpose(0, 1).contiguous()
-    operands = (each.flatten(2) for each in (query, key, value))
-    return torch.unflatten(torch_npu.npu_fusion_attention(*operands, heads, "SBH", **terms)[0], 2, (heads, -1))
+    operands = [each.flatten(2) for each in (query, key, value)]
+    return torch.unflatten(_fusion_attention(operands, heads, "SBH", **terms), 2, (heads, -1))
+
+
+def _fusion_attention(operands: list[Tensor], heads: int, layout: str, **terms: Any) -> Tensor:
+    context = torch_npu.npu_fusion_attention(*operands, heads, layout, **terms)[0]
+    return first_order_result("attend", context, *operands)
 
 
 def _is_packed(sight: Sight) -> bool:
@@ -68,7 +74,7 @@ def _attend_packed(tokens: list[Tensor], ends: list[int], terms: dict[str, Any])
         own = [end - start for end in ends[first : first + _MOST_SEQUENCES]]
         operands = [each[start : start + own[-1]] for each in tokens]
         lengths = {"actual_seq_qlen": own, "actual_seq_kvlen": own}
-        contexts.append(torch_npu.npu_fusion_attention(*operands, tokens[0].shape[1], "TND", **lengths, **terms)[0])
+        contexts.append(_fusion_attention(operands, tokens[0].shape[1], "TND", **lengths, **terms))
         start += own[-1]
     return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
 

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
 from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_npu.experts.linear import PostponedGrad
+from mindspeed_npu.first_order import first_order
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
 from mindspeed_npu.megatron.patches import instead
 from mindspeed_npu.megatron.versions.moe import AllGather, AllToAll
@@ -60,6 +60,7 @@ class _Route:
         return _Route(self.group, self.received, self.sent)
 
 
+@first_order("--moe-alltoall-overlap-comm")
 class _Send(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -72,7 +73,6 @@ class _Send(torch.autograd.Function):
         return received
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.contiguous()
         grad_tokens, work = ctx.route.reversed().start(grad)
@@ -118,6 +118,7 @@ class _GatherCall:
         return gathered, dist.all_gather_into_tensor(gathered, tokens, self.group, async_op=True)
 
 
+@first_order("--moe-allgather-overlap-comm")
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, w1: Tensor, w2: Tensor, call: _GatherCall) -> Tensor:
@@ -129,7 +130,6 @@ class _Gather(torch.autograd.Function):
         return gathered
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         call: _GatherCall = ctx.call
         (tokens,) = ctx.saved_tensors

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.profiler import record_function
 
+from mindspeed_npu.first_order import first_order
 from mindspeed_npu.megatron.versions.moe import size_of
 
 
@@ -82,6 +82,7 @@ class _ColumnGather:
         return torch.cat(self._parts.unbind(), dim=1)
 
 
+@first_order("the experts' overlapped gather")
 class _FinishGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, gather: _ColumnGather) -> Tensor:
@@ -89,7 +90,6 @@ class _FinishGather(torch.autograd.Function):
         return gather.finish()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         size = ctx.group.size()
         own = grad.new_empty(len(grad), grad.shape[1] // size)
