@@ -19,10 +19,11 @@ def observed_run_mlp(
     activation: str,
     recompute: bool,
     tokens_per_expert: Tensor | None,
+    keeps_fp8: bool = False,
 ) -> Tensor:
     """`tokens_per_expert` is None where the projections carry the tokens to other ranks' experts."""
     if not observers.is_observed():
-        return run_mlp(tokens, probs, fc1, fc2, activation, recompute)
+        return run_mlp(tokens, probs, fc1, fc2, activation, recompute, keeps_fp8)
     arguments = {
         "tokens": tokens,
         "w1": fc1.stacked(fc1.weight),
@@ -36,4 +37,4 @@ def observed_run_mlp(
     call = observers.announce("grouped_mlp", arguments)
     fc1 = replace(fc1, matmuls=observers.with_stages(call, "fc1", fc1.matmuls))
     fc2 = replace(fc2, matmuls=observers.with_stages(call, "fc2", fc2.matmuls))
-    return observers.conclude(call, run_mlp(tokens, probs, fc1, fc2, activation, recompute))
+    return observers.conclude(call, run_mlp(tokens, probs, fc1, fc2, activation, recompute, keeps_fp8))

@@ -48,3 +48,23 @@ def add_a_shared_expert(subject, case):
 @pytest.mark.parametrize("path", [path for path, (_, dispatcher) in PATHS.items() if dispatcher == "alltoall"])
 def test_an_overlapped_shared_expert_changes_no_bit(ranks, path):
     ranks.run(add_a_shared_expert, LayerCase(EP2, path))
+
+
+def keep_the_input_in_fp8(subject):
+    def input_grad(options, stores):
+        torch.manual_seed(0)
+        config = {"bias_activation_fusion": True, "activation_func_fp8_input_store": stores}
+        experts = moe_layer(subject, Layout(), Model(hidden=8, ffn=12, experts=2, config=config), options).experts
+        tokens = subject.place(Fill(0, 8).make([7, 8], torch.bfloat16)).requires_grad_()
+        output, _ = experts(tokens, torch.tensor([3, 4]), subject.place(torch.ones(7, dtype=torch.bfloat16)))
+        return torch.autograd.grad(output.sum(), tokens)[0].float()
+
+    rounded, exact = input_grad({}, True), input_grad({}, False)
+    for options in (GROUPED, {"use_fused_swiglu": True}):
+        ours = input_grad(options, True)
+        assert (ours - rounded).norm() < (ours - exact).norm()
+
+
+@contract("experts", ranks=1, depth="default", devices=["cpu", "cuda"])
+def test_backward_can_keep_the_activations_input_in_fp8(ranks):
+    ranks.run(keep_the_input_in_fp8)

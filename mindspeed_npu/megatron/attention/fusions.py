@@ -18,10 +18,16 @@ Function = Callable[..., Any]
 _fuses_rotary = ContextVar("fuses_rotary", default=False)
 
 
+def keeps_fp8_input(config: Any) -> bool:
+    """Megatron reads `activation_func_fp8_input_store` only in its own fused activation."""
+    return bool(config.activation_func_fp8_input_store and config.bias_activation_fusion)
+
+
 def has_plain_swiglu(config: Any) -> bool:
     """Says once if not: the flag then has nothing to act on."""
     clamp, offset = getattr(config, "activation_func_clamp_value", None), getattr(config, "glu_linear_offset", 0)
     is_plain = config.gated_linear_unit and config.activation_func is F.silu and clamp is None and not offset
+    is_plain = is_plain and not keeps_fp8_input(config)
     if not is_plain:
         _warn_no_swiglu()
     return bool(is_plain)

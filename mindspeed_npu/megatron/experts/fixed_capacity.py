@@ -60,7 +60,8 @@ class ExchangingExperts(GroupedExperts):
         fc1 = Outbound(self.weight1, matmuls, self.shape1, self.into_main_grad, exchange=exchange)
         fc2 = Homebound(self.weight2, matmuls, self.shape2, self.into_main_grad, exchange=exchange)
         probs = None if probs is None else self._bring_to_experts(probs)
-        return observed_run_mlp(tokens, probs, fc1, fc2, self.activation, self.recompute_activation, None), None
+        terms = self.activation, self.recompute_activation, None, self.keeps_fp8
+        return observed_run_mlp(tokens, probs, fc1, fc2, *terms), None
 
     def _bring_to_experts(self, probs: Tensor) -> Tensor:
         arrived: Tensor = gather_from_sequence_parallel_region(all_to_all(self.ep_group, probs), group=self.tp_group)

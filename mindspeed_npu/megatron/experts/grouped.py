@@ -20,6 +20,7 @@ from mindspeed_npu.experts.checks import check_arguments
 from mindspeed_npu.experts.linear import PlainMatmuls, PostponedGrad, Projection
 from mindspeed_npu.experts.observed import observed_run_mlp
 from mindspeed_npu.matmuls import StartGrouped
+from mindspeed_npu.megatron.attention.fusions import keeps_fp8_input
 from mindspeed_npu.megatron.experts import checkpoints
 from mindspeed_npu.megatron.experts.checks import activation_of
 from mindspeed_npu.megatron.features import Options
@@ -43,6 +44,7 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         self.num_local_experts = num_local_experts
         self.ep_group, self.tp_group, self.dp_group = pg_collection.ep, pg_collection.expt_tp, pg_collection.expt_dp
         self.activation = activation_of(config)
+        self.keeps_fp8 = keeps_fp8_input(config)
         self.into_main_grad = options.gemm_gradient_accumulation_fusion
         self.recompute_activation = (
             config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
@@ -103,8 +105,8 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         tokens, probs = self._weigh_input(tokens, probs)
         fc1 = Projection(self.weight1, self.start_fc1(tokens_per_expert), self.shape1, self.into_main_grad, late1)
         fc2 = Projection(self.weight2, self.start_fc2(tokens_per_expert), self.shape2, self.into_main_grad, late2)
-        recompute = self.recompute_activation
-        return observed_run_mlp(tokens, probs, fc1, fc2, self.activation, recompute, tokens_per_expert), None
+        terms = self.activation, self.recompute_activation, tokens_per_expert, self.keeps_fp8
+        return observed_run_mlp(tokens, probs, fc1, fc2, *terms), None
 
     def _weigh_input(self, tokens: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if probs is None or not self.config.moe_apply_probs_on_input:
