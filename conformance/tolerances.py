@@ -100,3 +100,5 @@ SWAP_PEAK_IN_SHARES = 4 / 3
 SPLIT_SYNC_SHARE = 0.5
 # Allocators round each tensor up to 512 bytes, and a compressed size follows its data.
 ALLOCATOR_SLACK = 0.01
+# A second derivative in fp32 is a few hundred roundings off at most, and a missing term costs percents.
+SECOND_DERIVATIVE_ERROR = 4096 * WORKING_ROUNDOFF

@@ -6,7 +6,7 @@ no input, so `torch.autograd.grad` passes it by. Here the error hangs on all tha
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,7 +36,6 @@ def first_order(name: str) -> Callable[[F], F]:
             return _guarded(name, results if isinstance(results, tuple) else (results,), ctx.link_to_inputs, *grads)
 
         function.forward, function.backward = staticmethod(linked_forward), staticmethod(guarded_backward)
-        function.is_first_order = True
         return function
 
     return decorate
@@ -55,24 +54,20 @@ def first_order_result(name: str, result: Tensor, *inputs: Tensor) -> Tensor:
 def _link(name: str, args: Sequence[object]) -> Tensor:
     """An empty tensor that descends from the arguments, and keeps none of their memory."""
     with torch.enable_grad():
-        return _Refusal.apply(name, [torch.empty(0, device="cpu")], *args)[0]  # type: ignore[no-untyped-call,no-any-return]
+        return _refusing(name, torch.empty(0, device="cpu"), *args)[0]
 
 
 def _guarded(name: str, results: Grads, *sources: Tensor | None) -> Grads:
-    values = [result.detach() for result in results if result is not None]
-    guarded = iter(_Refusal.apply(name, values, *sources))  # type: ignore[no-untyped-call]
+    guarded = iter(_refusing(name, *results, *sources))
     return tuple(None if result is None else next(guarded) for result in results)
 
 
-class _Refusal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, values: list[Tensor], *sources: object) -> tuple[Tensor, ...]:
-        ctx.operator = name
-        return tuple(values)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise RuntimeError(
-            f"{ctx.operator} has no second derivative: a gradient that was taken through it with create_graph=True "
-            "cannot be differentiated. The formulas in mindspeed_ref can be differentiated twice."
-        )
+def _refusing(name: str, *values: object) -> tuple[Tensor, ...]:
+    """Aliases of the tensors among `values`, as outputs of one node that raises when a gradient reaches it."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    message = (
+        f"{name} has no second derivative: a gradient that was taken through it with create_graph=True "
+        "cannot be differentiated. The formulas in mindspeed_ref can be differentiated twice."
+    )
+    aliases = torch._C._functions.DelayedError(message, len(tensors))(*tensors)  # type: ignore[arg-type]
+    return aliases if isinstance(aliases, tuple) else (aliases,)
