@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from mindspeed_npu.eager import eager
 from mindspeed_npu.matmuls import replayable
+from mindspeed_npu.originals import Kept, begin_saving
 
 R = TypeVar("R")
 
@@ -114,7 +115,7 @@ class _Dropped:
         self.form = (tensor.shape, tensor.dtype)
         self.source = weakref.ref(_root(tensor))
         self.version = tensor._version
-        self.tensor: Tensor | None = None
+        self.kept: Kept | None = None
 
     def is_stale(self) -> bool:
         source = self.source()
@@ -154,14 +155,15 @@ class _Call:
         self._discarded: list[_Output] = []
 
     def drop(self, tensor: Tensor) -> _Dropped:
+        begin_saving(tensor)
         dropped = _Dropped(tensor)
         self._dropped.append(weakref.ref(dropped))
         return dropped
 
     def fetch(self, dropped: _Dropped) -> Tensor:
         self.rerun()
-        assert dropped.tensor is not None
-        return dropped.tensor
+        assert dropped.kept is not None
+        return dropped.kept.unpack()
 
     def note_outputs(self, result: Any, args: tuple[Any, ...]) -> None:
         borrowed = [leaf.untyped_storage() for leaf in tree_leaves(args) if _is_dense(leaf)]
@@ -212,7 +214,8 @@ class _Call:
             raise RuntimeError("a checkpointed function took another course when it was run again")
         for dropped, tensor in zip(waiting, saved, strict=True):
             if dropped is not None:
-                dropped.tensor = tensor
+                # A parameter comes back as itself. What the rerun made has the wrong history.
+                dropped.kept = Kept(tensor, is_original=tensor is dropped.source())
         for output in self._discarded:
             # Through the storage, so that the consumer's saved views work again and see no change of version.
             storage = output.alias.untyped_storage()
@@ -246,7 +249,7 @@ def _refill(args: list[Any]) -> None:
 
 
 def _collect(saved: list[Tensor], tensor: Tensor) -> Tensor:
-    saved.append(tensor.detach())
+    saved.append(tensor if tensor.is_leaf else tensor.detach())
     return saved[-1]
 
 

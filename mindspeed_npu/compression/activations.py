@@ -11,9 +11,10 @@ from torch import Tensor
 
 from mindspeed_npu.backends.codec import has_plain_format
 from mindspeed_npu.compression.call_sites import Region
-from mindspeed_npu.compression.saved import CODED_AS, SavedTensor, SavedView, Tally, is_weight
+from mindspeed_npu.compression.saved import CODED_AS, SavedTensor, SavedView, Tally
 from mindspeed_npu.compression.store import store
 from mindspeed_npu.eager import eager
+from mindspeed_npu.originals import Kept, begin_saving, is_weight
 
 # Below this, the bookkeeping outweighs the saving.
 _MIN_BYTES = 1024
@@ -69,10 +70,10 @@ def compressing(region: Region, tally: Tally, wanted: Callable[[Tensor], bool] =
 
     @eager
     def pack(tensor: Tensor) -> SavedTensor:
-        position = next(positions)
-        if not (wanted(tensor) and _is_activation(tensor)):
-            return SavedTensor(tensor)
-        return store.save(tensor, region.sites[position], tally, _is_worthwhile(tensor)) or SavedTensor(tensor)
+        position, is_original, view = next(positions), begin_saving(tensor), None
+        if wanted(tensor) and _is_activation(tensor):
+            view = store.save(tensor, is_original, region.sites[position], tally, _is_worthwhile(tensor))
+        return view or SavedTensor(Kept(tensor, is_original))
 
     with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
         yield
@@ -82,7 +83,7 @@ def compressing(region: Region, tally: Tally, wanted: Callable[[Tensor], bool] =
 @eager
 def _unpack(saved: SavedTensor) -> Tensor:
     saved.check_unchanged()
-    return store.read(saved) if isinstance(saved, SavedView) else saved.alias
+    return store.read(saved) if isinstance(saved, SavedView) else saved.kept.unpack()
 
 
 def _is_activation(tensor: Tensor) -> bool:

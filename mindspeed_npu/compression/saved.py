@@ -1,11 +1,13 @@
 """What autograd holds in place of a saved tensor, and the storage behind it.
 
 A storage is compressed only once autograd is its last holder. Until then a copy would add memory, not save it. From
-then on nobody can change it, empty it or miss it, so the codec can read it at leisure.
+then on nobody can change it, empty it or miss it, so the codec can read it at leisure. The first read makes it an
+ordinary storage again, since backward may write to it.
 """
 
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,6 +19,7 @@ from mindspeed_npu.compression.call_sites import CallSite
 from mindspeed_npu.compression.container import DTYPES
 from mindspeed_npu.compression.holders import count_holders
 from mindspeed_npu.compression.tensors import Compressed, compress_with, decompress_into
+from mindspeed_npu.originals import Kept
 
 # The codec takes any bits, so the masks of dropout and attention go through it two entries to a value.
 CODED_AS = {**{dtype: dtype for dtype in DTYPES}, torch.bool: torch.bfloat16}
@@ -36,29 +39,26 @@ class Tally:
 class SavedTensor:
     """A tensor that is kept as it is."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        # A weight stays itself, so that a later change of its `.data` shows, as it would in autograd. Anything else
-        # could be the output of the node that holds us, and that cycle would never be collected.
-        self.alias = tensor if is_weight(tensor) else tensor.detach()
-        self._version = tensor._version
+    def __init__(self, kept: Kept) -> None:
+        self.kept, self._version = kept, kept.tensor._version
 
     def check_unchanged(self) -> None:
         """Autograd leaves this to the hooks."""
-        if self.alias._version != self._version:
+        tensor = self.kept.tensor
+        if tensor._version != self._version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a tensor of {self.alias.dtype} is at version {self.alias._version}; "
-                f"expected version {self._version} instead"
+                f"a tensor of {tensor.dtype} is at version {tensor._version}; expected version {self._version} instead"
             )
 
 
 class SavedView(SavedTensor):
-    """A view of a `SavedStorage`. When that is compressed, the alias keeps only the original's version counter."""
+    """A view of a `SavedStorage`. While that is compressed, its tensor is empty but for the version counter."""
 
-    def __init__(self, tensor: Tensor, storage: "SavedStorage", site: CallSite, serial: int, tally: Tally) -> None:
-        super().__init__(tensor)
+    def __init__(self, kept: Kept, storage: "SavedStorage", site: CallSite, serial: int, tally: Tally) -> None:
+        super().__init__(storage.shared(kept))
         self.storage, self.site, self.serial, self.tally = storage, site, serial, tally
-        self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+        self.geometry: tuple[torch.Size, tuple[int, ...], int]
         storage.add(self)
 
 
@@ -71,10 +71,16 @@ class SavedStorage:
         self.address, self.nbytes = self._original._cdata, self._original.nbytes()
         self._views: weakref.WeakSet[SavedView] = weakref.WeakSet()
         self._streams: set[side_work.Stream] = set()
+        self._credited: set[Tally] = set()
         self._wait_for_encoding: side_work.Wait | None = None
+        self._wait_for_decoding: side_work.Wait | None = None
         self._compressed: Compressed | None = None
-        self._restored: tuple[Tensor, side_work.Wait | None] | None = None
-        self._unread: weakref.WeakSet[SavedView] = weakref.WeakSet()
+        self._decoded: Tensor | None = None
+        self.unread: weakref.WeakSet[SavedView] = weakref.WeakSet()
+
+    def shared(self, kept: Kept) -> Kept:
+        """A tensor that is saved twice comes back as one tensor."""
+        return next((view.kept for view in self._views if view.kept.tensor is kept.tensor), kept)
 
     def add(self, view: SavedView) -> None:
         if all(other.tally is not view.tally for other in self._views):
@@ -86,34 +92,51 @@ class SavedStorage:
     def encode_if_released(self) -> bool:
         """Starts encoding if no tensor but our aliases holds the storage, no Python name does, and it is whole."""
         assert self._original is not None
+        # A tensor that has been given other `.data` is kept as it now is.
+        self._views -= [view for view in self._views if not self._backs(view.kept.tensor)]
         views = list(self._views)
+        if not views:
+            self._original = None
+            return True
+        tensors = {view.kept for view in views}
+        # Views first: they hold their base.
+        for kept in sorted(tensors, key=lambda kept: not kept.tensor._is_view()):
+            kept.let_go()
         released = (
-            count_holders(self.address) == len(views) + 1  # its Python object counts as one
+            not any(kept.is_original for kept in tensors)
+            and count_holders(self.address) == len(tensors) + 1  # its Python object counts as one
             and sys.getrefcount(self._original) == _references_of_one_holder()
             and self._original.nbytes() == self.nbytes
         )
-        if released and views and not self._is_negligible(views[0].tally):
+        if released and not self._is_negligible(views[0].tally):
             # A later block may get here in inference mode, whose tensors have no version counter to keep.
             with torch.inference_mode(False):
                 self._start_encoding(views)
         return released
+
+    def _backs(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage()._cdata == self.address and tensor.dtype == self.dtype
 
     def _is_negligible(self, tally: Tally) -> bool:
         is_small = self.nbytes < _SMALL_VALUES * CODED_AS[self.dtype].itemsize
         return is_small and self.nbytes < _NEGLIGIBLE_SHARE * tally.largest_storage
 
     def _start_encoding(self, views: list[SavedView]) -> None:
-        values = views[0].alias.as_strided((self.nbytes // self.dtype.itemsize,), (1,), 0).view(CODED_AS[self.dtype])
+        for view in views:
+            view.geometry = view.kept.tensor.shape, view.kept.tensor.stride(), int(view.kept.tensor.storage_offset())
+        whole = views[0].kept.tensor.as_strided((self.nbytes // self.dtype.itemsize,), (1,), 0)
+        values = whole.view(CODED_AS[self.dtype])
 
         def encode() -> None:
             compressed = compress_with(values, self._table)
             if compressed.device_nbytes < self.nbytes:
                 self._compressed, self._original = compressed, None
-                nothing = views[0].alias.new_empty(0)
+                nothing = views[0].kept.tensor.new_empty(0)
                 for view in views:
-                    view.alias.data = nothing
-                for tally in {view.tally for view in views}:
+                    view.kept.tensor.data = nothing
+                for tally in {view.tally for view in views} - self._credited:
                     tally.freed_bytes += self.nbytes - compressed.device_nbytes
+                    self._credited.add(tally)
 
         if side_work.can_overlap(self.device):
             streams = {*self._streams, side_work.current_stream(self.device)}
@@ -123,60 +146,71 @@ class SavedStorage:
 
     def prefetch(self) -> bool:
         """Starts decoding, during backward. Returns whether there is anything to decode."""
-        if self._compressed is not None and self._restored is None:
-            self._restore(self._compressed, beside=True)
+        if self._compressed is not None and self._decoded is None:
+            self._decode(self._compressed, beside=True)
+            # This pass may never read it.
+            after_backward(self, SavedStorage._forget_decoded)
         return self._compressed is not None
 
-    def read(self, view: SavedView) -> Tensor:
-        """The view's tensor, with its strides and its version counter."""
+    def open(self) -> bool:
+        """Makes every view readable on the current stream. Returns whether the storage was compressed."""
         # Decoding follows encoding on the side stream, so there only a storage that did not shrink has to wait.
         if self._wait_for_encoding is not None and (self.device.type == "cpu" or self._compressed is None):
             self._wait_for_encoding()
-        tensor = view.alias.detach()
-        if self._compressed is None:
-            return tensor
-        values, wait = self._restored or self._restore(self._compressed, beside=self.device.type != "cpu")
-        if wait is not None:
-            wait()
-        if not values.is_cpu:
-            values.record_stream(side_work.current_stream(self.device))
-        self._unread.discard(view)
-        if not self._unread:
-            self._restored = None
-        tensor.data = values.view(self.dtype).as_strided(*view.geometry)
-        return tensor
+        compressed = self._compressed
+        if compressed is not None and self._decoded is None:
+            self._decode(compressed, beside=self.device.type != "cpu")
+        if self._wait_for_decoding is not None:
+            self._wait_for_decoding()
+        if self._decoded is not None:
+            self._refill(self._decoded)
+        stream = side_work.current_stream(self.device)
+        if self._wait_for_decoding is not None and stream is not None:
+            self._streams.add(stream)
+            for view in self._views:
+                view.kept.tensor.record_stream(stream)
+        return compressed is not None
 
-    def _restore(self, compressed: Compressed, beside: bool) -> tuple[Tensor, side_work.Wait | None]:
+    def _decode(self, compressed: Compressed, beside: bool) -> None:
         """An accelerator always decodes `beside`: the compressed buffers then never leave the side stream."""
-        values = torch.empty(compressed.shape, dtype=compressed.dtype, device=self.device)
+        with torch.inference_mode(False):
+            values = torch.empty(compressed.shape, dtype=compressed.dtype, device=self.device)
 
         def decode() -> None:
             decompress_into(compressed, values)
 
-        wait = None
         if beside:
-            wait = side_work.start(decode, values, [side_work.current_stream(self.device)])
+            self._wait_for_decoding = side_work.start(decode, values, [side_work.current_stream(self.device)])
         else:
             decode()
-        if in_backward():
-            # Kept for the other views, but not past this pass, which may never read them.
-            self._restored, self._unread = (values, wait), self._views.copy()
-            this = weakref.ref(self)
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: _forget_restored(this()))
-        return values, wait
+        self._decoded = values
 
+    def _refill(self, values: Tensor) -> None:
+        with torch.inference_mode(False):
+            for view in self._views:
+                view.kept.tensor.data = values.view(self.dtype).as_strided(*view.geometry)
+        self._original, self.unread = values.untyped_storage(), self._views.copy()
+        self.address = self._original._cdata
+        self._compressed = self._decoded = self._wait_for_encoding = None
 
-def is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
+    def _forget_decoded(self) -> None:
+        if self._decoded is not None:
+            self._decoded = self._wait_for_decoding = None
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _forget_restored(storage: SavedStorage | None) -> None:
-    if storage is not None:
-        storage._restored = None
+def after_backward(storage: SavedStorage, action: Callable[[SavedStorage], None]) -> None:
+    """Acts at the end of this pass, on a storage that is still alive then."""
+    reference = weakref.ref(storage)
+
+    def act() -> None:
+        if (survivor := reference()) is not None:
+            action(survivor)
+
+    torch.autograd.Variable._execution_engine.queue_callback(act)
 
 
 @cache

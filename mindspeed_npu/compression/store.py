@@ -6,6 +6,7 @@ There is one store a process, because a tensor that one layer saves is often let
 import os
 import threading
 import weakref
+from collections import deque
 from itertools import count, islice
 
 import torch
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from mindspeed_npu.compression import side_work
 from mindspeed_npu.compression.call_sites import CallSite
-from mindspeed_npu.compression.saved import SavedStorage, SavedView, Tally
+from mindspeed_npu.compression.saved import SavedStorage, SavedView, Tally, after_backward, in_backward
 from mindspeed_npu.eager import eager
 from mindspeed_npu.observers import observed
+from mindspeed_npu.originals import Kept
 
 # Most tensors are let go within a few saves. The rest wait for the end of a region, so that a save takes constant time.
 _RECENT = 16
@@ -34,10 +36,13 @@ class Store:
         self._serials = count()
         self._views: weakref.WeakValueDictionary[int, SavedView] = weakref.WeakValueDictionary()
         self._last_read: tuple[int, CallSite, int] | None = None
+        self._just_read: deque[weakref.ref[SavedStorage]] = deque(maxlen=_RECENT)
         os.register_at_fork(before=self._pause, after_in_parent=self._resume, after_in_child=self._start_afresh)
 
     @observed("save_activation")
-    def save(self, tensor: Tensor, site: CallSite, tally: Tally, worthwhile: bool) -> SavedView | None:
+    def save(
+        self, tensor: Tensor, is_original: bool, site: CallSite, tally: Tally, worthwhile: bool
+    ) -> SavedView | None:
         """Takes a plain tensor in, unless its storage is known under another dtype."""
         with self._lock:
             storage = self._uncompressed.get(tensor.untyped_storage()._cdata)
@@ -45,11 +50,10 @@ class Store:
                 storage = SavedStorage(tensor, site)
                 self._uncompressed[storage.address] = storage
                 if worthwhile:
-                    self._waiting.pop(storage.address, None)
-                    self._waiting[storage.address] = weakref.ref(storage)
+                    self._await_release(storage)
             elif storage.dtype != tensor.dtype:
                 return None
-            view = SavedView(tensor, storage, site, next(self._serials), tally)
+            view = SavedView(Kept(tensor, is_original), storage, site, next(self._serials), tally)
             self._views[view.serial] = view
             self._encode_released(list(islice(reversed(self._waiting), _RECENT)))
             return view
@@ -67,12 +71,46 @@ class Store:
     @observed("read_activation")
     def read(self, view: SavedView) -> Tensor:
         with self._lock:
-            tensor = view.storage.read(view)
+            storage = view.storage
+            if storage.open():
+                self._uncompressed[storage.address] = storage
+                if in_backward():
+                    after_backward(storage, self._close)
+                else:
+                    self._await_release(storage)
+            tensor = view.kept.unpack()
             if (backward := torch._C._current_graph_task_id()) != -1:
+                if torch._C._autograd._get_current_graph_task_keep_graph():
+                    self._close_behind(view)
                 self._learn_order(view, backward)
                 if side_work.can_overlap(view.storage.device):
                     self._prefetch_after(view)
             return tensor
+
+    def _close(self, storage: SavedStorage) -> None:
+        """Compresses again what outlives a backward pass."""
+        with self._lock:
+            self._encode_again(storage)
+            side_work.finish()
+
+    def _close_behind(self, view: SavedView) -> None:
+        """Under `retain_graph`, waiting for the end of the pass would leave the whole graph decoded."""
+        for storage in [reference() for reference in self._just_read]:
+            if storage is not None and storage is not view.storage:
+                self._encode_again(storage)
+        if view in view.storage.unread:
+            view.storage.unread.remove(view)
+            if not view.storage.unread:
+                self._just_read.append(weakref.ref(view.storage))
+
+    def _encode_again(self, storage: SavedStorage) -> None:
+        if self._uncompressed.get(storage.address) is storage:
+            self._await_release(storage)
+            self._encode_released([storage.address])
+
+    def _await_release(self, storage: SavedStorage) -> None:
+        self._waiting.pop(storage.address, None)
+        self._waiting[storage.address] = weakref.ref(storage)
 
     def _pause(self) -> None:
         """A forked child has one thread, so it must inherit no job and no lock that waits for another."""

@@ -42,8 +42,9 @@ FAULTS = (
         "a saved tensor loses its values while something else still holds it",
         {
             "compression/saved.py": {
-                "count_holders(self.address) == len(views) + 1": "True",
-                "nothing = views[0].alias.new_empty(0)": "nothing = values.data.zero_().new_empty(0)",
+                "not any(kept.is_original for kept in tensors)": "True",
+                "count_holders(self.address) == len(tensors) + 1": "True",
+                "nothing = views[0].kept.tensor.new_empty(0)": "nothing = values.data.zero_().new_empty(0)",
             }
         },
         "test_activations.py::test_weights_and_held_tensors_are_left_alone",
@@ -71,6 +72,12 @@ FAULTS = (
         "backward runs on a saved tensor that has been overwritten",
         {"compression/activations.py": {"saved.check_unchanged()": "pass"}},
         "test_activations.py::test_a_change_in_place_raises_as_in_stock",
+    ),
+    fault(
+        "each-read-gives-a-new-tensor",
+        "a gradient that lands on one read of a saved leaf is missing from the next",
+        {"originals.py": {"kept.pop(0)._in_place_of(tensor)": "tensor"}},
+        "test_saved_tensors.py::test_backward_cannot_tell",
     ),
     fault(
         "negative-zero-loses-its-sign",

@@ -54,7 +54,7 @@ class RoundTrips:
         address = coded.untyped_storage()._cdata if isinstance(coded, Tensor) else None
         for view in [view for view, storage in self._storages.items() if storage.cdata == address]:
             case = self._sent[view].case
-            case.tensors["values"] = sampling.take_windows(view.alias, case.settings["windows"])
+            case.tensors["values"] = sampling.take_windows(view.kept.tensor, case.settings["windows"])
 
     def _on_save(self, call: Call) -> None:
         def note(view: Any) -> None:
@@ -80,7 +80,8 @@ class RoundTrips:
         def check(restored: Tensor) -> None:
             assert sample is not None
             # A tensor that something else held was never coded, and its holder may have changed it.
-            if original is None or StorageWeakRef(restored.untyped_storage()) != original:
+            is_held = original is not None and holder.kept.is_original
+            if not is_held and (original is None or StorageWeakRef(restored.untyped_storage()) != original):
                 sample.case.tensors["restored"] = sampling.take_windows(restored, sample.case.settings["windows"])
                 self._inspector.submit(row, sample, judge)
 
