@@ -1,5 +1,6 @@
 """AdamW that updates split masters where they lie."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,58 +8,67 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from mindspeed_npu.backends import masters as kernels
+from mindspeed_npu.backends.addresses import checked_address
 from mindspeed_npu.eager import eager
-from mindspeed_npu.master_weights import checks
-from mindspeed_npu.master_weights.moments import MOMENTS, moment_pieces, plain_moment, stored_moment, zero_moment
-from mindspeed_npu.master_weights.pieces import elements_of
-from mindspeed_npu.master_weights.split import SplitMaster, flat, merge_master, split_master, zero_residual
+from mindspeed_npu.master_weights import checks, entries, saved
+from mindspeed_npu.master_weights.shards import shard_for, shard_of, spread_like
+from mindspeed_npu.master_weights.split import split_master
+from mindspeed_npu.master_weights.updates import differentiable_update, update
 
-
-def fused_update(master: SplitMaster, grad: Tensor, state: dict[str, Any], group: dict[str, Any], among: int) -> None:
-    """Takes one AdamW step on `master` and on the moments and step count in `state`."""
-    _require_moments(state, master.weight)
-    settings = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
-    step = kernels.AdamWStep(int(state["step"]) + 1, *map(float, settings))
-    grad = flat(grad)
-    dtype = torch.bfloat16 if grad.dtype == torch.bfloat16 else torch.float32
-    for span, exp_avg, exp_avg_sq in moment_pieces(state, among):
-        kernels.adamw(*master.part(span), grad[span].to(dtype), exp_avg, exp_avg_sq, step)
-    state["step"] = state["step"] + 1
-
-
-def _require_moments(state: dict[str, Any], weight: Tensor) -> None:
-    for name in MOMENTS:
-        checks.require_moment(name, state[name], weight)
+_OPTIONS = dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False)
+_HINTS = dict.fromkeys(("foreach", "fused"))
 
 
 class MasterAdamW(torch.optim.Optimizer):
-    """AdamW for bf16 parameters, computed on fp32 masters that cost 2.125 bytes a parameter instead of 4.
+    """`torch.optim.AdamW` on fp32 masters, which cost 2.125 bytes for a bf16 parameter instead of 4.
 
+    An fp16 parameter has a whole master, a wider one is its own, and a DTensor is updated by shard.
     A step reads `param.main_grad` if there is one, else `param.grad`, and skips parameters with neither.
-    `compress_state` keeps both moments losslessly compressed between steps, and changes no value.
+    `compress_state` keeps the moments losslessly compressed between steps, and changes no value.
 
-    The parameter is the upper part of its master, so a write to it takes effect: the master then rounds to the written
-    value. `reload_weights()` makes it exactly that value.
+    A write to a parameter takes effect: the master then rounds to the written value. `reload_weights()` makes it
+    exactly that value.
     """
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         compress_state: bool = False,
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        checks.require_settings(defaults)
+        defaults: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        checks.require_settings(defaults, signed=False)
+        defaults |= {"betas": tuple(betas), "amsgrad": amsgrad, "maximize": maximize, "foreach": foreach}
+        defaults |= {"capturable": capturable, "differentiable": differentiable, "fused": fused, saved.MARK: 1}
         self._compress_state = compress_state
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_compress_state": self._compress_state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in (self.defaults, *self.param_groups):
+            group.update({**_OPTIONS, **_HINTS, **group, saved.MARK: 1})
+        # An optimizer that the first release pickled whole has this key.
+        for entry in self.state.values():
+            if isinstance(entry, dict) and "residual" in entry:
+                entry.setdefault("master", entry.pop("residual"))
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Asks GradScaler to leave the unscaling to the step, as fused AdamW does. fp16 gradients need that."""
+        return bool(self.defaults["fused"]) or any(param.dtype == torch.float16 for param in self._params())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # Only torch knows the forms that a group may take, so it is checked after being added.
@@ -67,82 +77,112 @@ class MasterAdamW(torch.optim.Optimizer):
         checks.require_group(group)
         self.param_groups.append(group)
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` returned."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for group in self.param_groups:
-            checks.require_group(group)
-        work = [(group, p, checks.checked_gradient(p)) for group in self.param_groups for p in group["params"]]
-        for _, param, grad in work:
-            if grad is not None and self.state.get(param):
-                _require_moments(self.state[param], param)
-        among = elements_of(self)
-        for group, param, grad in work:
-            if grad is not None:
-                self._update(param, grad, group, among)
+        if not getattr(self, "found_inf", False):
+            with torch.set_grad_enabled(self.defaults["differentiable"]):
+                self._update_all()
         return loss
 
+    @torch.no_grad()
     def master(self, param: Tensor) -> Tensor:
-        """A copy of the fp32 master of `param`."""
+        """A copy of the master of `param`, laid out as it is."""
         if not self.state.get(param) and not any(param is own for own in self._params()):
             raise ValueError("param does not belong to this optimizer")
-        return self._master(param)
+        return spread_like(param, entries.master_of(param, self.state.get(param, {})))
 
+    @torch.no_grad()
     def reload_weights(self) -> None:
         """Makes each master equal to its parameter. Moments and step counts stay."""
-        for state in self.state.values():
-            if state:
-                state["residual"].zero_()
+        for param in self._params():
+            if "master" in self.state.get(param, ()):
+                self.state[param]["master"] = entries.kept_of(param, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot with each parameter's step count and plain fp32 master and moments, on its device.
+        """A snapshot with each parameter's step count and plain master and moments, on its device.
 
         Parameters that are frozen and have never been stepped are left out.
         """
-        params = enumerate(self._params())
-        state = {index: self._snapshot(p) for index, p in params if p.requires_grad or self.state.get(p)}
-        return {**super().state_dict(), "version": checks.STATE_VERSION, "state": state}
+        with self.register_state_dict_post_hook(lambda _, packed: self._snapshot(packed), prepend=True):
+            return super().state_dict()
 
-    @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores masters and moments exactly, and so sets each parameter to its rounded master.
+        """Restores the state exactly, and sets each parameter whose saved master has been stepped to its rounding.
 
-        A `state_dict` that does not fit raises ValueError and changes nothing.
+        Takes the state of torch's AdamW too. A `state_dict` that does not fit raises ValueError and changes nothing.
         """
-        saved_states = checks.checked_states(state_dict, self.param_groups)
-        # torch would cast the tensors to bf16, so it is given the groups alone.
-        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
-        among = elements_of(self)
-        for param, saved in saved_states.items():
-            weight, residual = split_master(saved["master"].to(param.device))
-            moments = {name: stored_moment(saved[name], param.device, self._compress_state, among) for name in MOMENTS}
-            self.state[param] = {"step": int(saved["step"]), "residual": residual, **moments}
-            param.copy_(weight)
+        state: dict[Any, Any] = {}
+        weights: dict[Tensor, Tensor] = {}
+
+        def stage(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            self._stage(saved.read(given, self.param_groups), state, weights)
+            # torch would cast the tensors to their parameter's dtype, so it is given the groups alone.
+            return {"state": {}, "param_groups": given["param_groups"]}
+
+        @torch.no_grad()
+        def commit(_: object) -> None:
+            self.state.update(state)
+            for param, weight in weights.items():
+                shard_of(param).copy_(weight)
+
+        # Innermost, so that the user's hooks see the state dict before us and the loaded optimizer after us.
+        with self.register_load_state_dict_pre_hook(stage), self.register_load_state_dict_post_hook(commit, True):
+            super().load_state_dict(state_dict)
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _master(self, param: Tensor) -> Tensor:
-        state = self.state.get(param)
-        return merge_master(param, state["residual"]) if state else param.detach().float()
+    def _num_elements(self) -> int:
+        return sum(shard_of(param).numel() for param in self._params())
 
-    def _snapshot(self, param: Tensor) -> dict[str, Any]:
-        state = self.state.get(param) or {"step": 0, **{name: zero_moment(param, True) for name in MOMENTS}}
-        moments = {name: plain_moment(state[name], param.device) for name in MOMENTS}
-        return {"step": state["step"], "master": self._master(param), **moments}
+    @torch.no_grad()
+    def _snapshot(self, packed: dict[str, Any]) -> dict[str, Any]:
+        state, others = {}, dict(packed["state"])
+        for group, packed_group in zip(self.param_groups, packed["param_groups"], strict=True):
+            packed_group[saved.MARK] = int(group[saved.MARK])
+            for param, index in zip(group["params"], packed_group["params"], strict=True):
+                if others.pop(index, None) or (param.requires_grad and index not in state):
+                    state[index] = entries.plain(param, self.state.get(param, {}), group["amsgrad"])
+        groups = copy.deepcopy(packed["param_groups"])
+        return {"state": state | copy.deepcopy(others), "param_groups": groups, "version": saved.VERSION}
+
+    @torch.no_grad()
+    def _stage(self, given: saved.Saved, state: dict[Any, Any], weights: dict[Tensor, Tensor]) -> None:
+        """Does all of a load that can fail, as by running out of memory."""
+        among = self._num_elements()
+        state.update(copy.deepcopy(given.others))
+        for param, entry in given.entries.items():
+            master, state[param] = None, copy.deepcopy(entries.others(entry))
+            if "master" in entry:
+                checked_address(shard_of(param), "a parameter")
+                master = shard_for(param, entry["master"]).to(param.device, entries.master_dtype(param))
+                weights[param] = split_master(master)[0] if param.dtype == torch.bfloat16 else master
+            if "step" in entry:
+                state[param] = entries.live(param, entry, master, False, self._compress_state, among) | state[param]
 
     @eager
-    def _update(self, param: Tensor, grad: Tensor, group: dict[str, Any], among: int) -> None:
-        if not self.state[param]:
-            moments = {name: zero_moment(param, self._compress_state, among) for name in MOMENTS}
-            self.state[param] = {"step": 0, "residual": zero_residual(param), **moments}
-        state, weight = self.state[param], flat(param)
-        fused_update(SplitMaster.over(weight, state["residual"]), grad, state, group, among)
-        if not param.is_contiguous():
-            param.copy_(weight.view(param.shape))
-        # Compiled kernels write behind autograd's back, which would let a stale graph run on the new weights.
-        torch.autograd.graph.increment_version(param)
+    def _update_all(self) -> None:
+        work = []
+        for group in self.param_groups:
+            checks.require_settings(group)
+            for param in group["params"]:
+                if (grad := checks.checked_gradient(param, group)) is not None:
+                    entries.require_moments(param, self.state.get(param, {}))
+                    work.append((param, grad, group))
+        among, scale = self._num_elements(), getattr(self, "grad_scale", None)
+        for param, grad, group in work:
+            entry, shard = self.state[param], shard_for(param, grad)
+            if scale is not None:
+                shard = shard.to(entries.master_dtype(param)) / scale.to(param.device)
+                shard_of(grad).div_(scale.to(param.device))
+            if group["differentiable"]:
+                differentiable_update(param, shard, entry, group)
+                continue
+            if not entries.is_live(param, entry, group["amsgrad"], self._compress_state, among):
+                master = entries.master_of(param, entry) if "master" in entry else None
+                entry.update(entries.live(param, entry, master, group["amsgrad"], self._compress_state, among))
+            update(param, shard, entry, group, among)

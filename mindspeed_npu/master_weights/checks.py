@@ -1,16 +1,18 @@
 """Refuses bad arguments before anything changes."""
 
 import math
-from typing import Any
+from collections.abc import Collection
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
 
 from mindspeed_npu.backends.addresses import checked_address
+from mindspeed_npu.master_weights.shards import is_distributed, shard_of
 
-STATE_VERSION = 1
-_NON_NEGATIVE_SETTINGS = ("lr", "eps", "weight_decay")
-_GRADIENT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+SCALARS = ("lr", "eps", "weight_decay")
+_REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_COMPLEX = (torch.complex64, torch.complex128)
 
 
 def require_tensor(name: str, value: object, *dtypes: torch.dtype) -> None:
@@ -22,35 +24,54 @@ def require_tensor(name: str, value: object, *dtypes: torch.dtype) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, got {value.dtype}")
 
 
-def require_settings(group: dict[str, Any]) -> None:
-    for name in _NON_NEGATIVE_SETTINGS:
-        if not (math.isfinite(group[name]) and group[name] >= 0):
-            raise ValueError(f"{name} must be a finite number, at least 0, got {group[name]}")
+def require_settings(group: dict[str, Any], *, signed: bool = True) -> None:
+    """As in torch, only the constructor refuses a negative value: a linear schedule may end just below zero."""
+    for name in SCALARS:
+        if not (_is_finite(group[name]) and (signed or group[name] >= 0)):
+            least = "" if signed else ", at least 0"
+            raise ValueError(f"{name} must be a finite number{least}, got {group[name]!r}")
     betas = group["betas"]
-    if not isinstance(betas, tuple | list) or len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise ValueError(f"betas must be a pair, each at least 0 and below 1, got {betas}")
+    is_pair = isinstance(betas, Collection) and len(betas) == 2 and all(map(_is_finite, betas))
+    if not (is_pair and all(abs(beta) < 1 and (signed or beta >= 0) for beta in betas)):
+        raise ValueError(f"betas must be a pair, each at least 0 and below 1, got {betas!r}")
+
+
+def _is_finite(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and math.isfinite(value.item())
+    return isinstance(value, SupportsFloat) and math.isfinite(value)
 
 
 def require_group(group: dict[str, Any]) -> None:
     require_settings(group)
     for param in group["params"]:
-        require_tensor("params", param, torch.bfloat16)
-    if len(set(group["params"])) != len(group["params"]):
-        raise ValueError("params lists the same parameter more than once")
+        # torch takes frozen parameters of any dtype, such as quantized ones.
+        if param.requires_grad:
+            require_tensor("params", param, *_REAL, *_COMPLEX)
 
 
-def checked_gradient(param: Tensor) -> Tensor | None:
+def checked_gradient(param: Tensor, group: dict[str, Any]) -> Tensor | None:
     name = "grad" if getattr(param, "main_grad", None) is None else "main_grad"
     grad: Tensor | None = getattr(param, name)
-    if grad is not None:
-        require_tensor(name, grad, *_GRADIENT_DTYPES)
-        if grad.shape != param.shape or grad.device != param.device:
-            raise ValueError(
-                f"{name} is {tuple(grad.shape)} on {grad.device}, "
-                f"but its parameter is {tuple(param.shape)} on {param.device}"
-            )
-        checked_address(param, "a parameter")
-        checked_address(grad, name)
+    if grad is None:
+        return None
+    require_tensor("params", param, *_REAL, *_COMPLEX)
+    require_tensor(name, grad, *(_COMPLEX if param.is_complex() else _REAL))
+    if grad.shape != param.shape or grad.device != param.device:
+        raise ValueError(
+            f"{name} is {tuple(grad.shape)} on {grad.device}, "
+            f"but its parameter is {tuple(param.shape)} on {param.device}"
+        )
+    if getattr(grad, "device_mesh", None) != getattr(param, "device_mesh", None):
+        raise ValueError(f"{name} and its parameter must be DTensors on one mesh, or neither be one")
+    if is_distributed(param) and any(placement.is_partial() for placement in param.placements):
+        raise ValueError("params holds a DTensor of partial sums, which has no shard to update")
+    if group["differentiable"] and (param.itemsize < torch.float32.itemsize or is_distributed(param)):
+        raise ValueError("differentiable needs plain parameters that are their own masters: fp32 or wider")
+    if group["capturable"] and not param.is_cpu and torch.get_device_module(param.device).is_current_stream_capturing():
+        raise ValueError("capturable: a step counts on the host, so a graph would replay the same bias correction")
+    checked_address(shard_of(param), "a parameter")
+    checked_address(shard_of(grad), name)
     return grad
 
 
@@ -70,29 +91,3 @@ def require_saved(name: str, value: object, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} is missing, or is not a tensor")
     if value.dtype != torch.float32 or value.shape != shape:
         raise ValueError(f"{name} is {value.dtype} {tuple(value.shape)}, expected torch.float32 {tuple(shape)}")
-
-
-def checked_states(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> dict[Tensor, dict[str, Any]]:
-    """Pairs parameters with their saved states, or raises if any part of `state_dict` does not fit."""
-    if (version := state_dict.get("version", STATE_VERSION)) != STATE_VERSION:
-        raise ValueError(f"state_dict has version {version}, and only version {STATE_VERSION} can be read")
-    if "state" not in state_dict or "param_groups" not in state_dict:
-        raise ValueError("state_dict needs both 'state' and 'param_groups'")
-    sizes = [len(group["params"]) for group in groups]
-    if (saved_sizes := [len(group.get("params", ())) for group in state_dict["param_groups"]]) != sizes:
-        raise ValueError(f"state_dict has groups of {saved_sizes} parameters, and this optimizer has {sizes}")
-
-    states = {}
-    for group, saved_group in zip(groups, state_dict["param_groups"], strict=True):
-        if missing := [name for name in (*_NON_NEGATIVE_SETTINGS, "betas") if name not in saved_group]:
-            raise ValueError(f"state_dict has a group without {missing[0]}")
-        require_settings(saved_group)
-        for param, index in zip(group["params"], saved_group["params"], strict=True):
-            saved = state_dict["state"].get(index, {})
-            if saved or param.requires_grad:
-                for name in ("master", "exp_avg", "exp_avg_sq"):
-                    require_saved(f"state_dict's {name} of parameter {index}", saved.get(name), param.shape)
-                if not saved.get("step", -1) >= 0:
-                    raise ValueError(f"state_dict has no step count for parameter {index}")
-                states[param] = saved
-    return states

@@ -48,13 +48,13 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
 
 
-def _residual_size(count: int) -> int:
+def residual_size(count: int) -> int:
     return count + ceil_div(count, CARRIES_PER_WORD)
 
 
 def zero_residual(weight: Tensor) -> Tensor:
     """The residual of a master that equals its weight."""
-    return torch.zeros(_residual_size(weight.numel()), dtype=torch.int16, device=weight.device)
+    return torch.zeros(residual_size(weight.numel()), dtype=torch.int16, device=weight.device)
 
 
 @eager
@@ -65,7 +65,7 @@ def split_master(master: Tensor) -> tuple[Tensor, Tensor]:
     """
     require_tensor("master", master, torch.float32)
     weight = torch.empty(master.shape, dtype=torch.bfloat16, device=master.device)
-    residual = torch.empty(_residual_size(master.numel()), dtype=torch.int16, device=master.device)
+    residual = torch.empty(residual_size(master.numel()), dtype=torch.int16, device=master.device)
     SplitMaster.over(weight, residual).write(master)
     return weight, residual
 
@@ -78,7 +78,7 @@ def merge_master(weight: Tensor, residual: Tensor) -> Tensor:
     """
     require_tensor("weight", weight, torch.bfloat16)
     require_tensor("residual", residual, torch.int16)
-    if residual.shape != (_residual_size(weight.numel()),):
+    if residual.shape != (residual_size(weight.numel()),):
         raise ValueError(f"residual has shape {tuple(residual.shape)}: it was not split from {weight.numel()} elements")
     if residual.device != weight.device:
         raise ValueError(f"residual must be on the weight's device, {weight.device}, not on {residual.device}")

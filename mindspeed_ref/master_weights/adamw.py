@@ -1,5 +1,6 @@
 """AdamW on a separate fp32 copy of each parameter."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,60 +8,78 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from mindspeed_ref.master_weights import checks
-from mindspeed_ref.master_weights.split import following, split_master
+from mindspeed_ref.master_weights import checks, states
+
+# Options that a stored group may lack.
+_OFF = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False}
 
 
 class MasterAdamW(torch.optim.Optimizer):
-    """AdamW for bf16 parameters with fp32 masters. As an oracle it also takes fp64 parameters, their own masters.
+    """`torch.optim.AdamW` with an fp32 master for each 16-bit parameter. Wider parameters are their own masters.
 
-    `compress_state` changes no value, so it does nothing here.
+    `compress_state`, `foreach` and `capturable` change no value, so they do nothing here.
     """
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         compress_state: bool = False,
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        checks.check_settings(defaults)
-        super().__init__(params, defaults)
+        defaults: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        checks.check_settings(defaults, lowest=0)
+        defaults.update(betas=tuple(betas), amsgrad=amsgrad, maximize=maximize, foreach=foreach, capturable=capturable)
+        super().__init__(params, dict(defaults, differentiable=differentiable, fused=fused, decoupled_weight_decay=1))
 
-    @torch.no_grad()
+    def _formula(self, state: dict[str, Any], grad: Tensor, step: int, group: dict[str, Any]) -> dict[str, Tensor]:
+        """The master and the moments after step number `step`."""
+        lr, (beta1, beta2), master = group["lr"], group["betas"], state["master"]
+        grad = -grad if group["maximize"] else grad
+        if group["decoupled_weight_decay"]:
+            master = master * (1 - lr * group["weight_decay"])
+        else:
+            grad = grad + group["weight_decay"] * master
+        new = {"exp_avg": beta1 * state["exp_avg"] + (1 - beta1) * grad}
+        second = new["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+        if group["amsgrad"]:
+            second = new["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], second)
+        denominator = second.sqrt() / (1 - beta2**step) ** 0.5 + group["eps"]
+        return {**new, "master": master - lr / (1 - beta1**step) * (new["exp_avg"] / denominator)}
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         checks.check_step(self.param_groups)
-        for group in self.param_groups:
-            lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+        # GradScaler sets `found_inf` and `grad_scale`.
+        for group in () if getattr(self, "found_inf", False) else self.param_groups:
             for param in group["params"]:
-                if (grad := checks.gradient_of(param)) is None:
-                    continue
-                state = self._state_of(param)
-                step, master, grad = state["step"] + 1, state["master"], grad.to(state["master"].dtype)
-                exp_avg = beta1 * state["exp_avg"] + (1 - beta1) * grad
-                exp_avg_sq = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
-                denominator = exp_avg_sq.sqrt() / (1 - beta2**step) ** 0.5 + group["eps"]
-                master = master * (1 - lr * group["weight_decay"]) - lr / (1 - beta1**step) * (exp_avg / denominator)
-                self._store(param, {"step": step, "master": master, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq})
+                if (grad := checks.gradient_of(param)) is not None:
+                    with torch.set_grad_enabled(self.defaults["differentiable"]):
+                        self._update(param, grad, group, getattr(self, "grad_scale", None))
         return loss
 
+    @torch.no_grad()
     def master(self, param: Tensor) -> Tensor:
         """A copy of the master of `param`."""
         checks.check_member(param, self._params())
-        master: Tensor = self._state_of(param)["master"]
-        return master
+        return states.master_of(param, self.state.get(param, {}))
 
+    @torch.no_grad()
     def reload_weights(self) -> None:
         """Makes each master equal to its parameter. Moments and step counts stay."""
         for param in self._params():
             if self.state.get(param):
-                self.state[param]["master"] = _widened(param)
+                self.state[param]["master"] = states.master_of(param, {})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -70,36 +89,68 @@ class MasterAdamW(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of plain masters and moments. Parameters that are frozen and never stepped are left out."""
-        params = enumerate(self._params())
-        state = {index: self._state_of(p) for index, p in params if p.requires_grad or self.state.get(p)}
-        return {**super().state_dict(), "version": checks.STATE_VERSION, "state": state}
 
-    @torch.no_grad()
+        @torch.no_grad()
+        def snapshot(_: object, packed: dict[str, Any]) -> dict[str, Any]:
+            state = {key: value for key, value in packed["state"].items() if value != {}}
+            for group, saved in zip(self.param_groups, packed["param_groups"], strict=True):
+                saved["decoupled_weight_decay"] = int(saved["decoupled_weight_decay"])
+                for param, index in zip(group["params"], saved["params"], strict=True):
+                    if param.requires_grad or index in state:
+                        state[index] = self._state_of(param, group["amsgrad"])
+            return copy.deepcopy({**packed, "state": state, "version": checks.STATE_VERSION})
+
+        with self.register_state_dict_post_hook(snapshot, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores masters and moments exactly, and sets each parameter to its rounded master."""
-        saved = checks.checked_states(state_dict, self.param_groups)
-        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
-        for param, state in saved.items():
-            tensors = {name: state[name].to(param.device, copy=True) for name in checks.STATE_TENSORS}
-            self._store(param, {"step": int(state["step"]), **tensors})
+        """Restores the state exactly, and sets each parameter to its rounded master if that has been stepped."""
+        loaded: dict[Any, Any] = {}
+
+        @torch.no_grad()
+        def read(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            loaded.update(states.loaded(checks.checked_states(given, self.param_groups)))
+            return {"state": {}, "param_groups": given["param_groups"]}
+
+        @torch.no_grad()
+        def write(_: object) -> None:
+            self.state.update(loaded)
+            for param in self._params():
+                if "master" in loaded.get(param, ()):
+                    self._store(param, loaded[param])
+
+        with self.register_load_state_dict_pre_hook(read), self.register_load_state_dict_post_hook(write, True):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in [self.defaults, *self.param_groups]:
+            group.update({**_OFF, "fused": None, **group}, decoupled_weight_decay=1)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return bool(self.defaults["fused"]) or torch.float16 in {param.dtype for param in self._params()}
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _state_of(self, param: Tensor) -> dict[str, Any]:
-        state, master = self.state.get(param), _widened(param)
-        if not state:
-            zeros = torch.zeros_like(master)
-            return {"step": 0, "master": master, "exp_avg": zeros, "exp_avg_sq": zeros.clone()}
-        if param.dtype == torch.bfloat16:
-            master = following(param.detach(), state["master"])
-        moments = {name: state[name].clone() for name in ("exp_avg", "exp_avg_sq")}
-        return {"step": state["step"], "master": master, **moments}
+    def _update(self, param: Tensor, grad: Tensor, group: dict[str, Any], scale: Tensor | None) -> None:
+        state, wide = self._state_of(param, group["amsgrad"]), states.like(param, grad)
+        if scale is not None:
+            wide = wide / scale.item()
+            grad.div_(scale.item())
+        if not group["differentiable"]:
+            numbers = {name: float(group[name]) for name in ("lr", "eps", "weight_decay")}
+            group = {**group, **numbers, "betas": tuple(map(float, group["betas"]))}
+        # A complex number is two real ones.
+        real, back = (torch.view_as_real, torch.view_as_complex) if param.is_complex() else (Tensor.clone,) * 2
+        tensors = {name: real(state[name]) for name in checks.STATE_TENSORS if name in state}
+        new = self._formula(tensors, real(wide), int(state["step"]) + 1, group)
+        self._store(param, {**state, "step": state["step"] + 1, **{name: back(new[name]) for name in new}})
+
+    def _state_of(self, param: Tensor, amsgrad: bool = False) -> dict[str, Any]:
+        return states.completed(param, self.state.get(param, {}), amsgrad)
 
     def _store(self, param: Tensor, state: dict[str, Any]) -> None:
-        self.state[param] = state
-        param.copy_(split_master(state["master"])[0] if param.dtype == torch.bfloat16 else state["master"])
-
-
-def _widened(param: Tensor) -> Tensor:
-    return param.detach().to(checks.master_dtype(param), copy=True)
+        self.state[param].update(state)
+        param.copy_(states.rounded(state["master"], param))

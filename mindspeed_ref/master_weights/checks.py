@@ -1,13 +1,16 @@
 """Argument checks, kept apart from the formulas."""
 
 import math
-from typing import Any
+from collections.abc import Collection
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
 
 STATE_VERSION = 1
-STATE_TENSORS = ("master", "exp_avg", "exp_avg_sq")
+STATE_TENSORS = ("master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_COMPLEX = (torch.complex64, torch.complex128)
 
 
 def _check_tensor(name: str, value: object, *dtypes: torch.dtype) -> None:
@@ -30,21 +33,27 @@ def check_merge(weight: Tensor, residual: Tensor) -> None:
         raise ValueError(f"residual is on {residual.device}, but weight is on {weight.device}")
 
 
-def check_settings(group: dict[str, Any]) -> None:
+def _is_number(value: object) -> bool:
+    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    return isinstance(value, SupportsFloat) and not isinstance(value, Tensor) and math.isfinite(value)
+
+
+def check_settings(group: dict[str, Any], lowest: float = -math.inf) -> None:
+    """The constructor's `lowest` is 0. A group or a schedule may go below, as in torch."""
     for name in ("lr", "eps", "weight_decay"):
-        if not 0 <= group[name] < math.inf:
-            raise ValueError(f"{name} must be finite and not negative, not {group[name]}")
+        if not (_is_number(group[name]) and group[name] >= lowest):
+            raise ValueError(f"{name} must be one finite number from {lowest} up, not {group[name]!r}")
     betas = group["betas"]
-    if not (isinstance(betas, tuple | list) and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
-        raise ValueError(f"betas must be two numbers in [0, 1), not {betas}")
+    two = isinstance(betas, Collection) and len(betas) == 2
+    if not (two and all(_is_number(beta) and beta >= lowest and abs(beta) < 1 for beta in betas)):
+        raise ValueError(f"betas must be two numbers in [0, 1), not {betas!r}")
 
 
 def check_group(group: dict[str, Any]) -> None:
     check_settings(group)
     for param in group["params"]:
-        _check_tensor("params", param, torch.bfloat16, torch.float64)
-    if len(set(group["params"])) < len(group["params"]):
-        raise ValueError("params holds a parameter twice")
+        if param.requires_grad or gradient_of(param) is not None:
+            _check_tensor("params", param, *_FLOATS, *_COMPLEX)
 
 
 def check_member(param: Tensor, params: list[Tensor]) -> None:
@@ -68,13 +77,15 @@ def check_step(groups: list[dict[str, Any]]) -> None:
             if (grad := gradient_of(param)) is None:
                 continue
             name = "grad" if grad is param.grad else "main_grad"
-            _check_tensor(name, grad, torch.float32, torch.bfloat16, torch.float16, torch.float64)
+            _check_tensor(name, grad, *(_COMPLEX if param.is_complex() else _FLOATS))
             if (grad.shape, grad.device) != (param.shape, param.device):
                 raise ValueError(f"{name} must have its parameter's shape {tuple(param.shape)} and device")
+            if group["differentiable"] and param.dtype != master_dtype(param):
+                raise ValueError("differentiable cannot follow a master through its rounding to 16 bits")
 
 
-def checked_states(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> dict[Tensor, dict[str, Any]]:
-    """The saved state of each parameter, once the whole of `state_dict` is known to fit."""
+def checked_states(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> dict[Any, Any]:
+    """The saved state by parameter, once the whole of `state_dict` is known to fit. Other keys stay as they are."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError("state_dict must hold 'state' and 'param_groups'")
     if state_dict.get("version", STATE_VERSION) != STATE_VERSION:
@@ -82,20 +93,34 @@ def checked_states(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> 
     saved_groups = state_dict["param_groups"]
     if [len(group.get("params", ())) for group in saved_groups] != [len(group["params"]) for group in groups]:
         raise ValueError("state_dict has other parameter groups than this optimizer")
-    states = {}
+    states, has_master = dict(state_dict["state"]), set()
     for group, saved_group in zip(groups, saved_groups, strict=True):
         if not {"lr", "betas", "eps", "weight_decay"} <= saved_group.keys():
             raise ValueError("state_dict lacks a group's lr, betas, eps or weight_decay")
         check_settings(saved_group)
         for param, index in zip(group["params"], saved_group["params"], strict=True):
-            state = state_dict["state"].get(index, {})
-            if not state and not param.requires_grad:
-                continue
-            for name in STATE_TENSORS:
-                value = state.get(name)
-                if not isinstance(value, Tensor) or (value.shape, value.dtype) != (param.shape, master_dtype(param)):
-                    raise ValueError(f"state_dict lacks an fp32 {name} of shape {tuple(param.shape)} at {index}")
-            if not state.get("step", -1) >= 0:
-                raise ValueError(f"state_dict lacks a step count at {index}")
-            states[param] = state
+            # torch.distributed.checkpoint returns plain numbers under the index as a string.
+            state = (states.pop(index, None) or {}) | (states.pop(str(index), None) or {})
+            # torch's AdamW makes this key a bool, and lets any master that it was given go stale.
+            if "version" not in state_dict and isinstance(saved_group.get("decoupled_weight_decay"), bool):
+                state.pop("master", None)
+            if state.keys() & {"step", *STATE_TENSORS}:
+                _check_state(state, param, index)
+                has_master |= {"master" in state} if state["step"] else set()
+            if state:
+                states[param] = state
+    if "version" in state_dict and len(has_master) > 1:
+        raise ValueError("state_dict lacks the master of some parameters")
     return states
+
+
+def _check_state(state: dict[str, Any], param: Tensor, index: object) -> None:
+    for name in {"exp_avg", "exp_avg_sq"} | (state.keys() & set(STATE_TENSORS)):
+        value, dtypes = state.get(name), _COMPLEX if param.is_complex() else _FLOATS
+        dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
+        if not (dense and state[name].shape == param.shape and state[name].dtype in dtypes):
+            raise ValueError(f"state_dict lacks a dense {name} of shape {tuple(param.shape)} at {index}")
+    if "master" in state and state["master"].dtype != master_dtype(state["master"]):
+        raise ValueError(f"state_dict has a master of only 16 bits at {index}")
+    if not (_is_number(state.get("step")) and state["step"] >= 0):
+        raise ValueError(f"state_dict lacks a step count at {index}")

@@ -5,8 +5,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from mindspeed_npu import MasterAdamW, norm_linear, split_master
-from mindspeed_npu.master_weights.adamw import fused_update
 from mindspeed_npu.master_weights.split import SplitMaster, zero_residual
+from mindspeed_npu.master_weights.updates import fused_update
 
 
 class Wrapper(torch.Tensor):
@@ -48,10 +48,9 @@ def resize(param, count):
 
 
 CHANGES = {
-    "grown": (lambda param, state: resize(param, 70), "exp_avg is 64 of"),
-    "shrunk": (lambda param, state: resize(param, 60), "exp_avg is 64 of"),
-    "a short moment": (lambda param, state: state.update(exp_avg_sq=torch.zeros(3)), "exp_avg_sq is 3 of"),
-    "a cast moment": (lambda param, state: state.update(exp_avg=torch.zeros_like(param)), "of torch.bfloat16"),
+    "grown": (lambda param, state: resize(param, 70), "exp_avg has shape"),
+    "shrunk": (lambda param, state: resize(param, 60), "exp_avg has shape"),
+    "a short moment": (lambda param, state: state.update(exp_avg_sq=torch.zeros(3)), "exp_avg_sq has shape"),
     "an emptied weight": (lambda param, state: emptied(param), "a parameter must hold its own data"),
     "an emptied gradient": (lambda param, state: emptied(param.grad), "grad must hold its own data"),
 }

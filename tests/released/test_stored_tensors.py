@@ -30,8 +30,13 @@ def adamw_state(name):
 
 
 def assert_same_adamw_state(actual, expected):
-    assert (actual["version"], actual["param_groups"]) == (expected["version"], expected["param_groups"])
-    torch.testing.assert_close(actual["state"], expected["state"], rtol=0, atol=0)
+    """A group has since gained AdamW's other options, and a step count has become a tensor."""
+    assert actual["version"] == expected["version"]
+    assert [{**group, **old} for group, old in zip(actual["param_groups"], expected["param_groups"], strict=True)] == (
+        actual["param_groups"]
+    )
+    state = {index: {**entry, "step": int(entry["step"])} for index, entry in actual["state"].items()}
+    torch.testing.assert_close(state, expected["state"], rtol=0, atol=0)
 
 
 @each_package

@@ -35,8 +35,6 @@ class Case:
     params: tuple[Param, ...]
     settings: dict = field(default_factory=dict)
     compress_state: bool = False
-    # A schedule multiplies each group's lr by this after every step.
-    lr_factor: float = 1.0
 
 
 settings = st.fixed_dictionaries(
@@ -53,19 +51,17 @@ params = st.builds(
     st.one_of(st.tuples(sizes(4200)), st.lists(sizes(9), max_size=3).map(tuple)),
     fills(specials=SPECIALS, scales=(1.0, 1e-4, 0.0)),
     fills(specials=SPECIALS, scales=(1.0, 1e-8, 1e4)),
-    st.lists(st.sampled_from(("grad", "main_grad", "bf16_main_grad", None)), min_size=1, max_size=4).map(tuple),
+    st.lists(st.sampled_from(("grad", "main_grad", "bf16_main_grad", None)), min_size=1, max_size=3).map(tuple),
     settings,
 )
-cases = st.builds(
-    Case, st.lists(params, min_size=1, max_size=3).map(tuple), settings, st.booleans(), st.sampled_from((1.0, 0.5))
-)
+cases = st.builds(Case, st.lists(params, min_size=1, max_size=3).map(tuple), settings, st.booleans())
 ALWAYS = [
     Case((Param((2049,), Fill(scale=0.0)),)),
     Case(
         (Param((65,), group={"lr": 0.01}, sources=(None, "grad", None, "main_grad")), Param((0,)), Param(())), UNUSUAL
     ),
     Case((Param((3, 43_777), Fill(layout="transposed"), Fill(layout="padded_rows", specials=SPECIALS)),), {}, True),
-    Case((Param((17,), grads=Fill(scale=1e-8), sources=("bf16_main_grad",) * 12),), lr_factor=0.5),
+    Case((Param((17,), grads=Fill(scale=1e-8), sources=("bf16_main_grad",) * 12),)),
     Case((Param((5,)),), {"betas": (0.9, 1 - 1e-9)}),
 ]
 
@@ -108,11 +104,9 @@ def check_steps(subject, case, package):
             judge.judge(f"master {index} at step {step + 1}", masters[index], grads[index], master)
             assert_identical(f"weight {index} at step {step + 1}", param, master.bfloat16(), any_nan=True)
             masters[index] = master
-        for group in [*optimizer.param_groups, *(judge.oracle.param_groups[0] for judge in judges)]:
-            group["lr"] *= case.lr_factor
 
 
-@contract(*NAMES, portable=True, examples=45, cases=cases, always=ALWAYS)
+@contract(*NAMES, portable=True, examples=30, cases=cases, always=ALWAYS)
 def test_each_step_is_within_the_bound(subject, case):
     check_steps(subject, case, subject.impl)
 

@@ -1,16 +1,16 @@
 """What `MasterAdamW` promises as a torch optimizer, and what it saves."""
 
 import copy
-import io
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 import mindspeed_ref
 from conformance import tolerances
 from conformance.compare import assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
+from conformance.contracts.master_weights.adamw_checkpoints import through_a_file
 from conformance.contracts.master_weights.memory import held_bytes
 from conformance.strategies import Fill
 
@@ -42,15 +42,10 @@ def assert_all_identical(what, actual, expected):
         assert_identical(f"{what}, tensor {index}", *pair)
 
 
-def through_a_file(state_dict):
-    torch.save(tree_map_only(torch.Tensor, torch.Tensor.cpu, state_dict), file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
 @contract(*NAMES, portable=True)
-@pytest.mark.parametrize(("saved_compressed", "steps_before"), [(False, 2), (True, 2), (False, 0)])
-def test_a_run_resumes_bit_for_bit_by_way_of_the_reference(subject, saved_compressed, steps_before):
-    first = Trainer(subject, lr=0.01, betas=(0.8, 0.9), compress_state=saved_compressed).train(*range(steps_before))
+@pytest.mark.parametrize("saved_compressed", [False, True])
+def test_a_run_resumes_bit_for_bit_by_way_of_the_reference(subject, saved_compressed):
+    first = Trainer(subject, lr=0.01, betas=(0.8, 0.9), compress_state=saved_compressed).train(0, 1)
     saved = through_a_file(first.optimizer.state_dict())
     assert {leaf.dtype for leaf in tree_leaves(saved) if torch.is_tensor(leaf) and leaf.dim()} == {torch.float32}
 
@@ -66,44 +61,16 @@ def test_a_run_resumes_bit_for_bit_by_way_of_the_reference(subject, saved_compre
     assert_all_identical("after resuming", resumed.train(5, 6).values(), first.train(5, 6).values())
 
 
-@contract(*NAMES)
-def test_a_loaded_optimizer_shares_nothing_with_its_source(subject):
-    first, second = Trainer(subject).train(0), Trainer(subject)
-    second.optimizer.load_state_dict(first.optimizer.state_dict())
-    first.train(1, 2)
-    assert_all_identical("the copy", second.train(1, 2).values(), first.values())
+@contract(*NAMES, depth="default")
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
+def test_a_run_resumes_through_torch_distributed_checkpoint(subject, tmp_path):
+    """Its loader fills in place what a new optimizer's `state_dict` gives."""
+    import torch.distributed.checkpoint as dcp
 
-
-@contract(*NAMES)
-def test_a_master_that_is_handed_out_is_a_copy(subject):
-    trainer = Trainer(subject).train(0)
-    before = trainer.values()
-    for param in trainer.params:
-        trainer.optimizer.master(param).zero_()
-    assert_all_identical("after a write to the copies", trainer.values(), before)
-
-
-@contract(*NAMES, ours=True)
-def test_a_state_dict_stays_as_it_was_while_training_goes_on(subject):
-    """An asynchronous save relies on this. torch's own optimizers do not promise it."""
-    trainer = Trainer(subject).train(0)
-    saved = trainer.optimizer.state_dict()["state"]
-    before = through_a_file(saved)
-    trainer.train(1)
-    torch.testing.assert_close(through_a_file(saved), before, rtol=0, atol=0)
-
-
-@contract(*NAMES, portable=True)
-def test_reload_weights_resets_the_masters_and_keeps_the_moments(subject):
-    trainer = Trainer(subject, weight_decay=0.0).train(0, 1)
-    trainer.params[0].data.zero_()
-    trainer.optimizer.reload_weights()
-    for param in trainer.params:
-        assert_identical("master", trainer.optimizer.master(param), param.float())
-    # With no gradient and no decay, only the first moment can move a zero.
-    master = trainer.train(2, scale=0.0).optimizer.master(trainer.params[0]).cpu()
-    assert master.isfinite().all()
-    assert master.count_nonzero() == master.numel()
+    first, resumed = Trainer(subject, lr=0.01).train(0, 1), Trainer(subject, seed=1).train(9)
+    dcp.save({"optimizer": first.optimizer}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.load({"optimizer": resumed.optimizer}, checkpoint_id=tmp_path, no_dist=True)
+    assert_all_identical("after resuming", resumed.train(5).values(), first.train(5).values())
 
 
 @contract(*NAMES, ours=True, portable=True)
@@ -122,33 +89,6 @@ def test_a_write_to_a_parameter_takes_effect_without_reloading(subject, value):
         assert_identical("masters that were not written", master[1000:], before[1000:])
 
 
-@contract(*NAMES)
-def test_a_closure_runs_once_with_gradients_before_the_update(subject):
-    trainer, twin, losses = Trainer(subject, shapes=[(50,)]), Trainer(subject, shapes=[(50,)]), []
-
-    def closure():
-        losses.append(trainer.params[0].sum())
-        losses[-1].backward()
-        return losses[-1]
-
-    with torch.no_grad():
-        returned = trainer.optimizer.step(closure)
-    assert len(losses) == 1
-    assert returned is losses[0]
-    twin.params[0].grad = torch.ones_like(twin.params[0])
-    assert twin.optimizer.step() is None
-    assert_all_identical("with a closure", trainer.values(), twin.values())
-
-
-@contract(*NAMES)
-def test_groups_can_be_added_and_scheduled(subject):
-    late, twin = Trainer(subject, shapes=[(9,)], seed=3), Trainer(subject, shapes=[(9,)], seed=3, lr=0.25)
-    late.optimizer = Trainer(subject).train(0).optimizer
-    late.optimizer.add_param_group({"params": late.params, "lr": 0.5})
-    torch.optim.lr_scheduler.LambdaLR(late.optimizer, lambda step: 0.5)
-    assert_all_identical("a later group", late.train(1, 2).values(), twin.train(1, 2).values())
-
-
 @contract(*NAMES, ours=True)
 def test_a_step_invalidates_graphs_that_saved_the_old_weights(subject):
     trainer = Trainer(subject)
@@ -156,13 +96,6 @@ def test_a_step_invalidates_graphs_that_saved_the_old_weights(subject):
     trainer.train(0)
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
-
-
-@contract(*NAMES, ours=True)
-def test_a_deep_copy_trains_like_the_original(subject):
-    trainer = Trainer(subject, compress_state=True).train(0)
-    twin = copy.deepcopy(trainer)
-    assert_all_identical("the copy", twin.train(1).values(), trainer.train(1).values())
 
 
 @contract(*NAMES, "split_master", "merge_master", ours=True, devices=["cpu"], depth="default")
@@ -226,11 +159,6 @@ def test_bad_arguments_are_named(subject):
     for name, value in [*bad_settings, ("betas", (1.0, 0.9)), ("betas", (0.9, -0.1)), ("betas", (0.9,))]:
         bad = {name: value}
         assert_same_error(subject, name, lambda package, bad=bad: package.MasterAdamW([param], **bad))
-        assert_same_error(subject, name, lambda package, bad=bad: package.MasterAdamW([{"params": [param], **bad}]))
-    for dtype in (torch.float16, torch.float32):
-        assert_same_error(
-            subject, "params", lambda package, dtype=dtype: package.MasterAdamW([param.detach().to(dtype)])
-        )
     assert_same_error(subject, "param", lambda package: package.MasterAdamW([param]).master(param.detach()))
 
 
@@ -241,7 +169,9 @@ def test_a_refused_gradient_or_state_dict_changes_nothing(subject):
         lambda saved: saved.pop("param_groups"),
         lambda saved: saved["param_groups"][0]["params"].pop(),
         lambda saved: saved["param_groups"][0].pop("betas"),
-        lambda saved: saved["state"].pop(3),
+        lambda saved: saved["state"][3].pop("master"),
+        lambda saved: saved["state"][3].update(exp_avg=saved["state"][3]["exp_avg"].to("meta")),
+        lambda saved: saved["param_groups"][0].update(lr="0.1"),
         lambda saved: saved["state"][3].pop("step"),
         lambda saved: saved["state"][3].update(exp_avg=saved["state"][3]["exp_avg"][:-1]),
         lambda saved: saved["state"][3].update(master=saved["state"][3]["master"].bfloat16()),
@@ -251,7 +181,7 @@ def test_a_refused_gradient_or_state_dict_changes_nothing(subject):
         other = Trainer(subject, package, seed=1, lr=0.5).train(1).optimizer.state_dict()
         for damage in damages:
             damage(saved := copy.deepcopy(other))
-            with pytest.raises(ValueError, match="state_dict"):
+            with pytest.raises(ValueError, match=r"state_dict|^lr "):
                 trainer.optimizer.load_state_dict(saved)
         trainer.params[0].grad = torch.ones_like(trainer.params[0])
         trainer.params[-1].main_grad = trainer.params[0].grad

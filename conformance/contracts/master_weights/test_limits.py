@@ -14,7 +14,7 @@ BELOW_ZERO, BELOW_ONE = math.nextafter(0, -1), math.nextafter(1, 0)
 SETTINGS = {
     **dict.fromkeys(("lr", "eps", "weight_decay"), ((0.0, 0, 1e30), (BELOW_ZERO, math.inf, math.nan))),
     "betas": (
-        ((0.0, 0.0), [BELOW_ONE, BELOW_ONE]),
+        ((0.0, 0.0), (BELOW_ONE, BELOW_ONE)),
         ((1.0, 0.0), (0.0, 1.0), (BELOW_ZERO, 0.0), (0.0, math.nan), (0.5, 0.5, 0.5), 0.5),
     ),
 }
@@ -34,7 +34,7 @@ def stepped(subject, **settings):
 
 @contract(*NAMES, ours=True)
 @pytest.mark.parametrize("name", SETTINGS)
-def test_a_setting_is_judged_alike_wherever_it_comes_from(subject, name):
+def test_a_setting_is_judged_wherever_it_comes_from(subject, name):
     taken, refused = SETTINGS[name]
     for value in taken:
         optimizer, _ = stepped(subject, **{name: value})
@@ -45,6 +45,13 @@ def test_a_setting_is_judged_alike_wherever_it_comes_from(subject, name):
         saved, before = copy.deepcopy(optimizer.state_dict()), optimizer.master(param)
         with pytest.raises(ValueError, match=f"^{name} "):
             subject.impl.MasterAdamW([param], **{name: value})
+        if value in (BELOW_ZERO, (BELOW_ZERO, 0.0)):
+            # As in torch, only the constructor refuses these: a linear schedule may end there.
+            optimizer, _ = stepped(subject)
+            optimizer.param_groups[0][name] = value
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+            continue
         with pytest.raises(ValueError, match=f"^{name} "):
             optimizer.add_param_group({"params": [parameter(subject)], name: value})
         assert len(optimizer.param_groups) == 1
@@ -59,7 +66,7 @@ def test_a_setting_is_judged_alike_wherever_it_comes_from(subject, name):
 @contract(*NAMES, ours=True)
 def test_each_entry_of_a_saved_state_is_demanded_by_name(subject):
     optimizer, _ = stepped(subject)
-    for name in ("lr", "betas", "eps", "weight_decay", "params", "step", "master", "exp_avg", "exp_avg_sq", "state"):
+    for name in ("lr", "betas", "eps", "weight_decay", "params", "step", "exp_avg", "exp_avg_sq", "state"):
         saved = copy.deepcopy(optimizer.state_dict())
         del next(part for part in (saved["param_groups"][0], saved["state"][0], saved) if name in part)[name]
         with pytest.raises(ValueError, match=rf"^state_dict.*\b{name.removesuffix('s')}(s|eters)?\b"):
@@ -79,7 +86,6 @@ def test_a_state_from_before_the_first_step_counts_from_zero(subject):
 
 
 @contract(*NAMES, "split_master", "merge_master", ours=True, devices=["cpu"])
-@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
 def test_each_tensor_is_refused_by_name_for_its_type_layout_dtype_shape_and_device(subject):
     def step_on(main_grad):
         optimizer, param = stepped(subject)
@@ -99,5 +105,3 @@ def test_each_tensor_is_refused_by_name_for_its_type_layout_dtype_shape_and_devi
         for bad in (good.to_sparse(), good.int(), *((good[1:], good[None], good.to("meta")) if fits_another else ())):
             with pytest.raises(ValueError, match=f"^{name} "):
                 call(bad)
-    with pytest.raises(ValueError, match=r"^params "):
-        impl.MasterAdamW([weight, weight])

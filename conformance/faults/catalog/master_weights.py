@@ -15,6 +15,7 @@ MERGING_EARLY = {
 }
 
 _SWAPPED, _SWAPPING = "megatron/optimizer/swapped.py", "master_weights/swapping.py"
+_TOUR = "test_beside_adamw.py::test_every_event_in_one_run"
 _HOST_MEMORY = "master_weights/host_memory.py"
 _SWAPPED_TRAINING = "test_swap.py::test_training_and_skipped_steps_are_as_without_it"
 
@@ -54,26 +55,83 @@ FAULTS = (
     fault(
         "bias-correction-runs-ahead",
         "the step count is one too high",
-        {"master_weights/adamw.py": {'int(state["step"]) + 1,': 'int(state["step"]) + 2,'}},
+        {"master_weights/updates.py": {'int(state["step"]) + 1,': 'int(state["step"]) + 2,'}},
         "test_adamw.py::test_each_step_is_within_the_bound",
     ),
     fault(
         "main-grad-is-rounded",
         "an fp32 gradient is cast to bf16 before the update",
-        {"master_weights/adamw.py": {"grad[span].to(dtype)": "grad[span].bfloat16()"}},
+        {"master_weights/updates.py": {"grad[span].to(dtype)": "grad[span].bfloat16()"}},
         "test_adamw.py::test_each_step_is_within_the_bound",
     ),
     fault(
         "reload-keeps-old-residuals",
         "after reload_weights, masters are off by up to half a bf16 unit",
-        {"master_weights/adamw.py": {'state["residual"].zero_()': "pass"}},
-        "test_adamw_state.py::test_reload_weights_resets_the_masters_and_keeps_the_moments",
+        {"master_weights/adamw.py": {'if "master" in self.state.get(param, ()):': "if False:"}},
+        _TOUR,
     ),
     fault(
         "saved-master-has-another-dtype",
         "a state dict holds widened masters",
-        {"master_weights/adamw.py": {'"master": self._master(param)': '"master": self._master(param).double()'}},
+        {"master_weights/entries.py": {"master_of(param, entry)}": "master_of(param, entry).double()}"}},
         "test_adamw_state.py::test_a_run_resumes_bit_for_bit_by_way_of_the_reference",
+    ),
+    fault(
+        "only-lr-follows-a-schedule",
+        "a group's betas stay as they were at its first step",
+        {"master_weights/updates.py": {'*group["betas"], group': '*group.setdefault("seen", group["betas"]), group'}},
+        _TOUR,
+    ),
+    fault(
+        "resumed-groups-share-settings",
+        "a resume gives every group the first one's weight decay",
+        {
+            "master_weights/adamw.py": {
+                '"param_groups": given["param_groups"]}': (
+                    '"param_groups": [g | {"weight_decay": given["param_groups"][0]["weight_decay"]} '
+                    'for g in given["param_groups"]]}'
+                )
+            }
+        },
+        _TOUR,
+    ),
+    fault(
+        "state-dict-shares-its-moments",
+        "a checkpoint that is written in the background holds moments of later steps",
+        {"master_weights/entries.py": {"copied=True": "copied=False"}},
+        _TOUR,
+    ),
+    fault(
+        "unstepped-state-undoes-training",
+        "resetting the optimizer puts the initial weights back",
+        {"master_weights/saved.py": {"if is_blank or param not in stepped:": "if False:", "== 0 and": "== -1 and"}},
+        _TOUR,
+    ),
+    fault(
+        "skipped-parameter-decays",
+        "a parameter without a gradient still shrinks",
+        {
+            "master_weights/adamw.py": {
+                "work.append((param, grad, group))": (
+                    "work.append((param, grad, group))\n                else:\n"
+                    '                    param.mul_(1 - group["lr"] * group["weight_decay"])'
+                )
+            }
+        },
+        _TOUR,
+    ),
+    fault(
+        "parameters-share-a-step-count",
+        "a thawed parameter gets the bias correction of those that trained all along",
+        {
+            "master_weights/adamw.py": {
+                "            update(param, shard": (
+                    '            entry["step"] = max(entry["step"], self.state[work[0][0]]["step"] - 1)\n'
+                    "            update(param, shard"
+                )
+            }
+        },
+        _TOUR,
     ),
     fault(
         "megatron-reload-keeps-old-residuals",

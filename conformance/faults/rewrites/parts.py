@@ -11,7 +11,6 @@ import mindspeed_ref
 from mindspeed_ref.experts import checks as expert_checks
 from mindspeed_ref.layernorm_linear import checks as norm_checks
 from mindspeed_ref.layernorm_linear.collectives import Gather, Replicate
-from mindspeed_ref.master_weights import checks as optimizer_checks
 
 # From one expert's rows, w1, w2, probabilities as a column, and the activation's name.
 Expert = Callable[[Tensor, Tensor, Tensor, Tensor | None, str], Tensor]
@@ -71,21 +70,12 @@ class RewrittenAdamW(mindspeed_ref.MasterAdamW):
         """Changes the master and both moments in place."""
         raise NotImplementedError
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        optimizer_checks.check_step(self.param_groups)
-        for group in self.param_groups:
-            settings = {**group, "lr": float(group["lr"]), "betas": tuple(map(float, group["betas"]))}
-            for param in group["params"]:
-                if (grad := optimizer_checks.gradient_of(param)) is not None:
-                    state = self._state_of(param)
-                    state["step"] += 1
-                    tensors = state["master"], state["exp_avg"], state["exp_avg_sq"], grad.to(state["master"].dtype)
-                    self.update(*tensors, state["step"], settings)
-                    self._store(param, state)
-        return loss
+    def _formula(self, state: dict[str, Any], grad: Tensor, step: int, group: dict[str, Any]) -> dict[str, Tensor]:
+        if group["amsgrad"] or group["differentiable"] or not group["decoupled_weight_decay"]:
+            return super()._formula(state, grad, step, group)
+        grad = -grad if group["maximize"] else grad
+        self.update(state["master"], state["exp_avg"], state["exp_avg_sq"], grad, step, group)
+        return state
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_npu.master_weights.adamw import fused_update
 from mindspeed_npu.master_weights.moments import (
     MOMENTS,
     is_worth_compressing,
@@ -16,6 +15,7 @@ from mindspeed_npu.master_weights.moments import (
 )
 from mindspeed_npu.master_weights.pieces import elements_of
 from mindspeed_npu.master_weights.split import flat
+from mindspeed_npu.master_weights.updates import fused_update
 from mindspeed_npu.megatron.optimizer.masters import Masters
 
 

@@ -1,0 +1,178 @@
+"""`MasterAdamW` under FSDP2 and ZeroRedundancyOptimizer, and its checkpoints on another number of ranks."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from conformance import tolerances
+from conformance.compare import assert_identical, assert_saving
+from conformance.contract import contract
+from conformance.contracts.master_weights.judge import Judge
+from conformance.ranks.groups import subgroup
+from conformance.strategies import Fill
+
+NAMES = ("master-weights", "MasterAdamW")
+SETTINGS = {"lr": 0.03, "betas": (0.8, 0.9)}
+# Over four ranks: uneven shards, one empty shard, three empty shards, and shards that end inside a word of carries.
+PARAMS = (((7, 5), torch.bfloat16), ((3, 9), torch.bfloat16), ((1,), torch.bfloat16), ((4099,), torch.bfloat16))
+PARAMS += (((5,), torch.float32), ((6, 3), torch.float16))
+
+
+class Weights(torch.nn.Module):
+    """Its gradients are small multiples of 1/8, which every reduction over ranks keeps exactly."""
+
+    def __init__(self, subject, shape, dtype, seed):
+        super().__init__()
+        self.weight = torch.nn.Parameter(subject.place(Fill(seed).make(shape, dtype)))
+
+    def gradient(self, step):
+        return (Fill(100 + step).make(self.weight.shape, torch.float32) * 8).round().to(self.weight.dtype) / 8
+
+    def forward(self, step):
+        return (self.weight * self.gradient(step).to(self.weight.device)).float().sum()
+
+
+def model_of(subject, seed=0):
+    return torch.nn.ModuleList(Weights(subject, shape, dtype, seed) for shape, dtype in PARAMS)
+
+
+def mesh_of(subject, layout):
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if layout in ("2 ranks", "4 ranks"):
+        return DeviceMesh.from_group(subgroup(int(layout[0])), subject.device.type)
+    groups, names = [subgroup(2, stride=2), subgroup(2)], ("outer", "inner")
+    return DeviceMesh.from_group(groups, subject.device.type, [[0, 1], [2, 3]], mesh_dim_names=names)
+
+
+class Sharded:
+    def __init__(self, subject, layout, seed, compress_state):
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+        self.model, mesh = model_of(subject, seed), mesh_of(subject, layout)
+        for layer in self.model:
+            if layout == "2-D":
+                # As tensor parallelism leaves it.
+                placement = Shard(1) if layer.weight.dim() > 1 else Replicate()
+                layer.weight = torch.nn.Parameter(distribute_tensor(layer.weight.detach(), mesh["inner"], [placement]))
+            fully_shard(layer, mesh=mesh["outer"] if layout == "2-D" else mesh)
+        self.layout, self.mesh = layout, mesh
+        self.optimizer = subject.impl.MasterAdamW(self.model.parameters(), **SETTINGS, compress_state=compress_state)
+
+    def masters(self):
+        return [self.optimizer.master(param).full_tensor().cpu() for param in self.model.parameters()]
+
+    def whole_state(self):
+        state = self.optimizer.state_dict()["state"]
+        names = ("master", "exp_avg", "exp_avg_sq")
+        return {f"{name} {index}": entry[name].full_tensor().cpu() for index, entry in state.items() for name in names}
+
+    def backward(self, step):
+        from torch.distributed.tensor import DTensor, Partial
+
+        for layer in self.model:
+            if self.layout != "2-D":
+                layer(step).backward()
+                continue
+            # Sequence parallelism hands a norm's gradient over as partial sums.
+            share = (layer.gradient(step) / self.mesh.size()).to(layer.weight.device)
+            layer.weight.grad = DTensor.from_local(share, layer.weight.device_mesh, [Partial()] * 2)
+
+    def train(self, step, judges):
+        before = self.masters()
+        self.backward(step)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for index, (layer, judge, master) in enumerate(zip(self.model, judges, self.masters(), strict=True)):
+            judge.judge(f"master {index} on {self.layout}", before[index], layer.gradient(step), master)
+            assert_identical(f"weight {index}", layer.weight.detach().full_tensor(), master.to(layer.weight.dtype))
+
+
+def reshard(subject, folder):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+    groups = {size: subgroup(size) for size in (2, 4)}
+    # Both pairs of ranks run the same job, and the first saves it.
+    run, judges = Sharded(subject, "2 ranks", 0, True), [Judge(shape, SETTINGS) for shape, _ in PARAMS]
+    run.train(0, judges)
+    for step, layout in enumerate(("4 ranks", "HSDP", "2-D", "2 ranks"), 1):
+        run.train(step, judges)
+        expected, saved = run.whole_state(), get_optimizer_state_dict(run.model, run.optimizer)
+        if dist.get_rank() < run.mesh.size():
+            dcp.save(saved, checkpoint_id=folder / layout, process_group=groups[run.mesh.size()])
+        dist.barrier()
+        run = Sharded(subject, layout, step, compress_state=step % 2 == 1)
+        dcp.load(loaded := get_optimizer_state_dict(run.model, run.optimizer), checkpoint_id=folder / layout)
+        set_optimizer_state_dict(run.model, run.optimizer, loaded)
+        for name, values in run.whole_state().items():
+            assert_identical(f"{name}, loaded on {layout}", values, expected[name])
+    run.train(9, judges)
+
+
+def share_of_a_shard(subject):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh, shape = mesh_of(subject, "4 ranks"), (2048, 160)
+
+    def spread(salt):
+        return distribute_tensor(subject.place(Fill().make(shape, torch.bfloat16, salt=salt)), mesh, [Shard(0)])
+
+    param = spread(0).requires_grad_()
+    param.grad = spread(1)
+    optimizer = subject.impl.MasterAdamW([param], compress_state=True)
+    optimizer.step()
+    moments = [optimizer.state[param][name] for name in ("exp_avg", "exp_avg_sq")]
+    baseline, measured = 8 * param.to_local().numel(), sum(moment.nbytes for moment in moments)
+    at_most = tolerances.OPTIMIZER_STATE_SHARE
+    assert_saving(subject, "compression", "a shard's moments", baseline=baseline, measured=measured, at_most=at_most)
+
+
+def partitioned(subject, compress_state):
+    """It writes a loaded state straight into the `state` of the optimizer that it wraps."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def train(model, optimizer, *steps):
+        for step in steps:
+            sum(layer(step) for layer in model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def zero(model):
+        return ZeroRedundancyOptimizer(model.parameters(), subject.impl.MasterAdamW, **options)
+
+    # Its parameters must have one dtype.
+    model, twin = (model_of(subject)[:4] for _ in range(2))
+    options = {**SETTINGS, "compress_state": compress_state}
+    whole = subject.impl.MasterAdamW(twin.parameters(), **options)
+    train(twin, whole, 0, 1, 2)
+    train(model, optimizer := zero(model), 0, 1)
+    for rank in range(dist.get_world_size()):
+        optimizer.consolidate_state_dict(rank)
+        if rank == dist.get_rank():
+            saved = copy.deepcopy(optimizer.state_dict())
+    (optimizer := zero(model)).load_state_dict(saved)
+    train(model, optimizer, 2)
+    for index, (param, expected) in enumerate(zip(model.parameters(), twin.parameters(), strict=True)):
+        assert_identical(f"weight {index}", param, expected)
+        if param in optimizer.optim.state:
+            assert_identical(f"master {index}", optimizer.optim.master(param), whole.master(expected))
+
+
+@contract(*NAMES, ranks=4, depth="default")
+def test_fsdp2_trains_and_its_checkpoint_moves_between_meshes(ranks, tmp_path):
+    ranks.run(reshard, tmp_path)
+
+
+@contract("compression", ranks=4, depth="default")
+def test_a_rank_holds_only_its_shard_compressed(ranks):
+    ranks.run(share_of_a_shard)
+
+
+@contract(*NAMES, ranks=2, depth="default")
+@pytest.mark.parametrize("compress_state", [False, True])
+def test_zero_redundancy_resumes_as_one_optimizer(ranks, compress_state):
+    ranks.run(partitioned, compress_state)
