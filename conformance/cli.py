@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -10,10 +11,13 @@ from pathlib import Path
 from conformance import emulator
 from conformance.devices import DeviceError, environment_for, find_device
 from conformance.processes import run_to_end
+from conformance.report.stale import remove_stale_reports
 from conformance.settings import add_options, usage_problem
 
 _HERE = Path(__file__).parent
 _BAD_USAGE = 2
+# How pytest says that a contract failed, since 1 is also the status of a Python that raised.
+_FAILING = 11
 # Imported only when asked for, since they load torch.
 _SUBCOMMANDS = {
     "job": "conformance.job.command",
@@ -27,18 +31,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if arguments[:1] == ["emulate"]:
             return _emulate(arguments[1:])
+        remove_stale_reports(arguments)
         if arguments and arguments[0] in _SUBCOMMANDS:
             return int(import_module(_SUBCOMMANDS[arguments[0]]).main(arguments[1:]))
         return _verify(arguments)
     except KeyboardInterrupt:
-        return _BAD_USAGE
+        pass
+    except (OSError, MemoryError) as error:
+        print(f"mindspeed-verify: {str(error) or 'out of memory'}", file=sys.stderr)
+    except Exception:  # noqa: BLE001 - Python's own status, 1, would be a verdict
+        traceback.print_exc()
+    return _BAD_USAGE
 
 
 def _verify(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="mindspeed-verify",
-        description="Judges an implementation of the five features against their formulas.",
-        epilog="Exit status: 0 conforms; 1 does not; 2 bad usage or environment, or nothing ran. "
+        description="Judges an implementation of the features against their formulas.",
+        epilog="Exit status: 0 conforms; 1 does not; 2 bad usage or environment, or no verdict. "
         f"Other commands, each with its own --help: {', '.join([*_SUBCOMMANDS, 'emulate'])}.",
         allow_abbrev=False,
     )
@@ -63,8 +73,8 @@ def _run_pytest(arguments: list[str], workers: str) -> int:
     """Contracts run in workers even when there is one, so that a crash of the interpreter gets a verdict too."""
     command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "verify.ini"), str(_HERE / "contracts"), "-q"]
     command += ["--disable-warnings", "-r", "N", "--numprocesses", workers, "--exit-with-verdict", *arguments]
-    status = run_to_end(command, _without_foreign_pytest_settings())
-    return status if status in (0, 1) else _BAD_USAGE
+    status = run_to_end([*command, f"--status-of-failing={_FAILING}"], _without_foreign_pytest_settings())
+    return {0: 0, _FAILING: 1}.get(status, _BAD_USAGE)
 
 
 def _without_foreign_pytest_settings() -> dict[str, str]:

@@ -18,6 +18,7 @@ from conformance.devices import Device, DeviceError, environment_for, find_devic
 from conformance.host_memory import available_bytes
 from conformance.implementations import absent_names
 from conformance.report.recorder import Recorder
+from conformance.report.stale import remove_stale_reports
 from conformance.settings import Settings, add_options, usage_problem
 from conformance.watchdog import Notes
 
@@ -40,6 +41,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("conformance")
     add_options(group.addoption)
     group.addoption("--exit-with-verdict", action="store_true", help="exit as mindspeed-verify does: 0, 1 or 2")
+    group.addoption("--status-of-failing", type=int, default=1, help="set by mindspeed-verify")
     group.addoption("--launched-ranks", action="store_true", help="set by mindspeed-verify under torchrun")
 
 
@@ -109,6 +111,7 @@ def _resolve_settings(config: pytest.Config) -> Settings:
     options = config.option
     if from_controller := getattr(config, "workerinput", None):
         return Settings.from_options(options, Device(**from_controller["device"]), from_controller["absent"])
+    remove_stale_reports(config.invocation_params.args)
     if problem := usage_problem(options):
         raise pytest.UsageError(problem)
     try:

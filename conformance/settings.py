@@ -34,6 +34,8 @@ class Settings:
     timeout: float | None = None
     # The public names that `impl` lacks.
     absent: tuple[str, ...] = ()
+    # The features that --only named. Without a verdict on each of them, the run has none.
+    required: tuple[str, ...] = ()
 
     @classmethod
     def from_options(cls, options: argparse.Namespace, device: Device, absent: Sequence[str]) -> Settings:
@@ -48,6 +50,7 @@ class Settings:
             replay_token=options.case,
             timeout=options.timeout,
             absent=tuple(absent),
+            required=tuple(options.only or ()),
         )
 
     @property

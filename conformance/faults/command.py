@@ -38,7 +38,8 @@ def main(arguments: list[str]) -> int:
     outcomes: list[Outcome] = []
     for emulated in sorted({fault.emulated for fault in faults}):
         outcomes += _try_all([fault for fault in faults if fault.emulated == emulated], emulated, terms)
-    document = report.as_document(outcomes, terms, time.monotonic() - started)
+    named = {name for fault in faults for name in (fault.name, fault.feature)} & {*options.fault, *options.only}
+    document = report.as_document(outcomes, terms, time.monotonic() - started, named)
     print(f"\n{document['headline']}")
     if options.json:
         write_text(options.json, json.dumps(document, indent=2) + "\n")
@@ -102,8 +103,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--list", action="store_true", help="name the faults, and run nothing")
-    add("--only", action="append", choices=FEATURES, metavar="FEATURE", help=f"any of: {', '.join(FEATURES)}")
-    add("--fault", action="append", type=_fault_name, metavar="NAME", help="this fault; may be repeated")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        choices=FEATURES,
+        metavar="FEATURE",
+        help=f"any of: {', '.join(FEATURES)}",
+    )
+    add("--fault", action="append", default=[], type=_fault_name, metavar="NAME", help="this fault; may be repeated")
     add("--device", choices=("cpu", "npu"), help="only the faults for the CPU, or those for the emulated NPU")
     add("--sample", type=positive_integer, metavar="N", help="that many faults, picked by --seed")
     add("--seed", type=int, default=0, metavar="N", help="also picks the random cases (default: 0)")

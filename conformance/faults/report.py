@@ -1,7 +1,7 @@
 """The outcomes as text and as JSON. docs/faults.md specifies the latter."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from conformance.faults.trial import CAUGHT, INVALID, MISSED, NOT_RUN, Outcome, Terms
@@ -23,9 +23,12 @@ def describe(outcome: Outcome) -> str:
     return "\n        ".join(lines)
 
 
-def overall_verdict(outcomes: Sequence[Outcome]) -> str:
-    """Faults that were not run are counted in the headline, and spoil the verdict only if there are no others."""
+def overall_verdict(outcomes: Sequence[Outcome], named: Collection[str] = ()) -> str:
+    """Faults that were not run spoil the verdict only if there are no others, or none of a `named` fault or feature."""
     found = {outcome.verdict for outcome in outcomes}
+    ran = {name for each in outcomes if each.verdict != NOT_RUN for name in (each.fault.name, each.fault.feature)}
+    if not ran.issuperset(named):
+        found.discard(CAUGHT)
     return next((verdict for verdict in (MISSED, INVALID, CAUGHT) if verdict in found), NOT_RUN)
 
 
@@ -38,11 +41,13 @@ def headline(outcomes: Sequence[Outcome], seconds: float) -> str:
     return f"{counts[CAUGHT]} of {_count(len(outcomes), 'planted fault')} caught{where}{rest} ({seconds:.0f} s)."
 
 
-def as_document(outcomes: Sequence[Outcome], terms: Terms, seconds: float) -> dict[str, Any]:
+def as_document(
+    outcomes: Sequence[Outcome], terms: Terms, seconds: float, named: Collection[str] = ()
+) -> dict[str, Any]:
     return {
         "kind": "faults",
         "format_version": FORMAT_VERSION,
-        "verdict": overall_verdict(outcomes),
+        "verdict": overall_verdict(outcomes, named),
         "headline": headline(outcomes, seconds),
         "device": _devices(outcomes),
         "chip": None,

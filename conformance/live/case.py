@@ -11,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from conformance.host_memory import available_bytes
+
 FORMAT, VERSION = "mindspeed-conformance case", "1"
 
 
@@ -41,9 +43,13 @@ class Case:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 _check_format(metadata)
+                if 2 * path.stat().st_size > available_bytes():
+                    raise MemoryError
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - no dict
         except OSError as error:
             raise CaseError(f"it cannot be read: {error}") from None
+        except (MemoryError, RuntimeError):  # torch reports a failed mapping or allocation as a RuntimeError
+            raise CaseError(f"at {path.stat().st_size / 2**30:.3g} GiB, it is too large for the memory here") from None
         except SafetensorError as error:
             raise CaseError(f"it is damaged, or is no safetensors file ({error})") from None
         text = metadata.get("case", "")

@@ -65,6 +65,13 @@ def of_gate(document: Document) -> Content:
     sizes = sorted({contract["ranks"] for contract in contracts})
     judged = [contract for contract in contracts if contract["verdict"] in (CONFORMS, FAILS)]
     unjudged = [(c["message"] or "no result", c["name"]) for c in contracts if c["verdict"] not in (CONFORMS, FAILS)]
+    # What passed of these features says nothing about them.
+    without_verdict = {f["name"]: f["verdict"] for f in features if f["verdict"] not in (CONFORMS, FAILS)}
+
+    def cell(name: str, size: int) -> Cell | None:
+        found = [c["verdict"] for c in contracts if name in c["features"] and c["ranks"] == size]
+        return _cell([without_verdict.get(name, verdict) if verdict == CONFORMS else verdict for verdict in found])
+
     limits = [f"The run did not reach its end: {document['incomplete']}."] if document["incomplete"] else []
     limits += [f"{len(unjudged):,} of {len(contracts):,} contracts were not judged."] if unjudged else []
     # A contract on several features would lend the rounding of one to those that only move data.
@@ -79,11 +86,8 @@ def of_gate(document: Document) -> Content:
         },
         limits=limits,
         layouts=[f"{size} rank{'s' * (size > 1)}" for size in sizes],
-        verdicts={
-            name: [_cell([c["verdict"] for c in contracts if name in c["features"] and c["ranks"] == n]) for n in sizes]
-            for name in (feature["name"] for feature in features)
-        },
-        errors=[_worst_error(name, group) for name, group in groups.items() if group],
+        verdicts={feature["name"]: [cell(feature["name"], size) for size in sizes] for feature in features},
+        errors=[_worst_error(name, group) for name, group in groups.items() if group and name not in without_verdict],
         savings=[saving for feature in features for saving in feature["savings"]],
         charts=[chart for c in contracts if (chart := chart_of(c["name"], c["losses"]))],
         failures=[

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from conformance.report.model import CONFORMS, FAILS, ContractResult, FeatureResult, Report
+from conformance.report.model import CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
 from conformance.report.terminal import conclusion, describe_saving
 
 FORMAT_VERSION = 1
@@ -36,9 +36,18 @@ def write_json(report: Report, path: Path) -> None:
 def write_junit(report: Report, path: Path) -> None:
     root = ElementTree.Element("testsuites", name="mindspeed-verify", time=f"{report.seconds:.3f}")
     root.extend(_suite(report, feature) for feature in report.features)
+    if report.verdict == NOT_RUN:
+        _add_error(root, conclusion(report))
     ElementTree.indent(root)
     text = ElementTree.tostring(root, encoding="unicode")
     write_text(path, '<?xml version="1.0" encoding="utf-8"?>\n' + _ILLEGAL_IN_XML.sub("\ufffd", text) + "\n")
+
+
+def _add_error(root: ElementTree.Element, message: str) -> None:
+    """To a CI server, a file with only passes and skips is a success."""
+    suite = ElementTree.SubElement(root, "testsuite", name="verdict", tests="1", failures="0", errors="1", skipped="0")
+    case = ElementTree.SubElement(suite, "testcase", classname="verdict", name="the run has a verdict")
+    ElementTree.SubElement(case, "error", message=message)
 
 
 def _about(report: Report) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class FeatureResult:
         lacking = [contract for contract in contracts if contract.verdict == ABSENT]
         return cls(
             name=name,
-            verdict=combined_verdict([contract.verdict for contract in contracts]),
+            verdict=_feature_verdict(name, contracts),
             contracts_run=len(run),
             contracts_not_run=len(contracts) - len(run),
             names_not_judged=sorted(_names(lacking) - _names(run)),
@@ -75,9 +75,23 @@ class Report:
         return [FeatureResult.of(name, self.contracts) for name in self.settings.features]
 
     @property
+    def unanswered(self) -> list[FeatureResult]:
+        """The features that --only named, and that were not judged."""
+        return [f for f in self.features if f.name in self.settings.required and f.verdict not in (CONFORMS, FAILS)]
+
+    @property
     def verdict(self) -> str:
-        verdict = combined_verdict([contract.verdict for contract in self.contracts])
-        return verdict if verdict == FAILS or (verdict == CONFORMS and not self.incomplete) else NOT_RUN
+        verdict = combined_verdict([feature.verdict for feature in self.features])
+        is_whole = not (self.incomplete or self.unanswered)
+        return verdict if verdict == FAILS or (verdict == CONFORMS and is_whole) else NOT_RUN
+
+
+def _feature_verdict(name: str, contracts: list[ContractResult]) -> str:
+    """Any contract can fail a feature. It conforms only by its own, and a sync only where something was gathered."""
+    verdicts = [contract.verdict for contract in contracts]
+    own = [c.verdict for c in contracts if c.features == [name] and (name != "param-sync" or c.ranks > 1)]
+    # --contract may have selected none of those.
+    return combined_verdict(own if own and FAILS not in verdicts else verdicts)
 
 
 def combined_verdict(verdicts: list[str]) -> str:

@@ -70,7 +70,7 @@ class Recorder:
         if options.html:
             page.write_page(files.as_document(report), options.html)
         if options.exit_with_verdict:
-            session.exitstatus = {CONFORMS: 0, FAILS: 1}.get(report.verdict, 2)
+            session.exitstatus = {CONFORMS: 0, FAILS: options.status_of_failing}.get(report.verdict, 2)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._results or self._config.option.exit_with_verdict:

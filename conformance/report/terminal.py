@@ -72,15 +72,25 @@ def _remarks(report: Report) -> str:
 def conclusion(report: Report) -> str:
     subject, where = report.settings.impl, f"on {report.settings.device.label} ({report.seconds:.0f} s)"
     if report.verdict == NOT_RUN:
-        return f"No verdict {where}: {report.incomplete or 'no contract ran'}."
+        return f"No verdict {where}: {report.incomplete or _why_no_verdict(report)}."
     verdict = f"{subject} {'conforms' if report.verdict == CONFORMS else 'DOES NOT CONFORM'} {where}."
-    judged = [feature for feature in report.features if feature.contracts_run]
+    judged = [feature for feature in report.features if feature.verdict in (CONFORMS, FAILS)]
     if len(judged) < len(FEATURES):
         verdict += f" Judged: only {', '.join(feature.name for feature in judged)}."
     if unjudged := sorted({name for feature in judged for name in feature.names_not_judged}):
         verdict += f" Not judged: {', '.join(unjudged)}."
     left_out = sum(contract.verdict == NOT_RUN for contract in report.contracts)
     return f"{verdict} Not run: {_contracts(left_out)}." if left_out else verdict
+
+
+def _why_no_verdict(report: Report) -> str:
+    def state(feature: FeatureResult) -> str:
+        own = [c for c in report.contracts if c.features == [feature.name] and c.verdict == feature.verdict]
+        reason = own[0].message if own else "no contract of it applies"
+        return f"{feature.name} was not judged ({reason})"
+
+    begun = [feature for feature in report.features if feature.contracts_run]
+    return "; ".join(map(state, report.unanswered or begun)) or "no contract ran"
 
 
 def _contracts(count: int) -> str:

@@ -33,11 +33,15 @@ def elsewhere(request, tmp_path):
         (["--device", "cpu", "--require-hardware"], "--require-hardware"),
         (["--device", "cpu", "--chip", "a3"], "--chip"),
         (["--case", "1:AA=="], "--contract"),
+        (["job", "@missing.sh"], "missing.sh"),
         (["emulate"], "name a command"),
     ],
 )
-def test_bad_usage_exits_2_and_names_the_cause(elsewhere, arguments, cause):
-    run = subprocess.run([*VERIFY, *arguments], timeout=120, **elsewhere)
+def test_bad_usage_exits_2_and_names_the_cause(elsewhere, tmp_path, arguments, cause):
+    (earlier := tmp_path / "earlier.html").write_text("conforms")
+    report = [] if arguments == ["emulate"] else ["--html", earlier]
+    run = subprocess.run([*VERIFY, *arguments, *report], timeout=120, **elsewhere)
+    assert earlier.exists() == (not report)
     assert run.returncode == 2
     assert cause in run.stdout
     assert "Traceback" not in run.stdout

@@ -94,6 +94,8 @@ def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_repl
         "experts": "fails",
         "norm-linear": "absent",
         "param-sync": "fails",
+        "attention": "not run",
+        "models": "not run",
     }
 
     rows = {line.split()[0]: " ".join(line.split()) for line in run.stdout.splitlines() if line.strip()}
@@ -133,12 +135,6 @@ def test_a_run_is_reported_alike_in_terminal_json_and_junit_and_its_failure_repl
     assert (replayed["cases"], replayed["smallest_case"]) == (1, "17")
 
 
-@pytest.mark.parametrize(("feature", "status"), [("compression", 0), ("norm-linear", 2)])
-def test_the_status_is_0_only_if_something_ran(suite, feature, status):
-    run = suite("--only", feature)
-    assert run.returncode == status, run.stdout + run.stderr
-
-
 def test_a_hang_gets_a_verdict(suite):
     run = suite("-n", "1", "--deep", "--only", "master-weights", "--timeout", "1")
     assert run.returncode == 1, run.stdout + run.stderr
@@ -157,8 +153,9 @@ compress = None
 def test_a_name_is_absent_though_the_first_import_did_not_finish(suite):
     (suite.folder / "building.py").write_text(DIES_IN_ITS_FIRST_BUILD)
     run = suite("--impl", "building", "--only", "compression", "--only", "norm-linear")
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert re.search(r"^norm-linear .* absent$", run.stdout, re.MULTILINE)
+    assert run.returncode == 2, run.stdout + run.stderr
+    assert re.search(r"(?ms)^compression [^\n]* conforms$.*^norm-linear [^\n]* absent$", run.stdout)
+    assert "norm-linear was not judged (absent: norm_linear)" in run.stdout
 
 
 def test_a_longer_timeout_waits_for_a_slow_import(tmp_path, monkeypatch):
