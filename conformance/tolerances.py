@@ -21,6 +21,10 @@ LIBRARY_ROUNDINGS = 8
 # Fused attention takes a faster exponential. That of torch's CPU kernel promises 20 ulp.
 SOFTMAX_EXP_ROUNDINGS = 40
 
+# A norm that is not stored in 16 bits leaves its ones a few fp32 roundings off, so a sum of their multiples is only
+# nearly an integer. Over 8,201 terms, partial sums below 512 lose at most 0.13; a lost term moves the sum by 1.
+INTEGER_SUM_SLACK = 0.25
+
 
 def underflow_floor(dtype: torch.dtype) -> float:
     """The absolute error of a rounding near zero.

@@ -4,8 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
+
+AREAS = {"experts": "grouped_mlp", "norm_linear": "norm_linear", "master_weights": "MasterAdamW", "attention": "attend"}
 
 
 @pytest.fixture
@@ -26,15 +29,18 @@ def verify(request, subject, tmp_path):
 
 
 @pytest.mark.depth("deep")
-@pytest.mark.parametrize("rewrite", ["fewer_roundings", "more_roundings", "other_order"])
-@pytest.mark.parametrize("area", ["experts", "norm_linear", "master_weights"])
+@pytest.mark.parametrize("rewrite", ["fewer_roundings", "more_roundings", "other_order", "in_fp32", "in_fp64"])
+@pytest.mark.parametrize("area", AREAS)
 def test_every_legal_rewrite_conforms(verify, rewrite, area):
+    if not hasattr(import_module(f"conformance.faults.rewrites.{rewrite}"), AREAS[area]):
+        pytest.skip("the rewrite has no such operator")
     assert verify(f"conformance.faults.rewrites.{rewrite}", area)["verdict"] == "conforms"
 
 
 @pytest.mark.depth("default")
-def test_a_norm_that_rounds_at_every_step_conforms(verify):
-    report = verify("conformance.faults.rewrites.more_roundings", "norm_linear/test_values.py")
+@pytest.mark.parametrize("rewrite", ["more_roundings", "in_fp64"])
+def test_a_norm_may_round_at_every_step_or_only_once(verify, rewrite):
+    report = verify(f"conformance.faults.rewrites.{rewrite}", "norm_linear/test_values.py")
     assert report["verdict"] == "conforms"
 
 
