@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from types import ModuleType
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -30,7 +31,7 @@ def assert_identical(name: str, actual: Tensor | None, expected: Tensor, *, any_
     actual = _on_host(name, actual, expected.shape, expected.dtype)
     expected = expected.detach().cpu()
     differs = bits(actual) != bits(expected)
-    if any_nan:
+    if any_nan and differs.any():
         differs &= ~(actual.isnan() & expected.isnan())
     if differs.any():
         index = _position(differs)
@@ -50,9 +51,10 @@ def assert_within(
     assert oracle.dtype == torch.float64, "the oracle runs in fp64"
     assert bound.error.shape == oracle.shape, f"the bound of {name} has the wrong shape"
     actual, oracle = _on_host(name, actual, oracle.shape, dtype).double(), oracle.detach()
-    same_special = ~actual.isfinite() if inf_as_nan else (actual == oracle) | (actual.isnan() & oracle.isnan())
-    judged = oracle.isfinite() & bound.error.isfinite()
-    misplaced = (~oracle.isfinite() & ~same_special) | (judged & ~actual.isfinite())
+    finite, special = oracle.isfinite(), ~actual.isfinite()
+    same_special = special if inf_as_nan else (actual == oracle) | (actual.isnan() & oracle.isnan())
+    judged = finite & bound.error.isfinite()
+    misplaced = ~(finite | same_special) | (judged & special)
     if misplaced.any():
         index = _position(misplaced)
         raise Mismatch(
@@ -188,7 +190,7 @@ def _on_host(name: str, actual: Tensor | None, shape: torch.Size, dtype: torch.d
 
 def _position(scores: Tensor) -> tuple[int, ...]:
     """The index of the first largest element."""
-    return tuple(int(axis) for axis in torch.unravel_index(scores.double().argmax(), scores.shape))
+    return tuple(int(axis) for axis in numpy.unravel_index(int(scores.double().argmax()), scores.shape))
 
 
 def _with_bits(element: Tensor) -> str:

@@ -3,8 +3,9 @@
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from random import Random
 from typing import Any, Generic, TypeVar
 
 import hypothesis
@@ -61,10 +62,37 @@ def search_machine(subject: Subject, make: Callable[[], RuleBasedStateMachine], 
         run_state_machine_as_test(_seeded(subject, counted), settings=settings)  # type: ignore[arg-type]
 
 
+def search_evenly(
+    subject: Subject,
+    check: Callable[[Case], object],
+    draw: Callable[[Random, int], Case],
+    simpler: Callable[[Case], Iterable[Case]],
+    examples: int,
+) -> None:
+    """For many crossed axes, of which Hypothesis's few and similar cases would leave most pairs out.
+
+    `draw` is also given the case's number. A failure's replay is the whole search, since it may need earlier cases.
+    """
+    trial, random = _Trial(check), Random(subject.seed)
+
+    def failure_of(case: Case) -> Exception | None:
+        try:
+            trial.run(case)
+        except Exception as failure:  # noqa: BLE001 - raised below, unless a simpler case fails
+            return failure
+        return None
+
+    for number in range(_settings(subject, examples).max_examples):
+        if failure := failure_of(case := draw(random, number)):
+            while found := next(((each, error) for each in simpler(case) if (error := failure_of(each))), None):
+                case, failure = found
+            raise failure
+
+
 class _Trial(Generic[Case]):
     """Remembers failures, so that one that is slow (a hang) or does not recur (a race) is still reported as found."""
 
-    def __init__(self, check: Callable[[Case], None]) -> None:
+    def __init__(self, check: Callable[[Case], object]) -> None:
         self._check = check
         self._failures: dict[str, Exception] = {}
         self._stop_shrinking_at = math.inf

@@ -66,8 +66,9 @@ class Bounded:
     def rounded(self, dtype: torch.dtype, times: float = 1) -> Bounded:
         """Allows `times` roundings to `dtype`."""
         growth = (1 + unit_roundoff(dtype)) ** times - 1
-        error = self.error + growth * self.magnitude + times * underflow_floor(dtype)
-        return Bounded(self.value, error.masked_fill(self.magnitude > torch.finfo(dtype).max, torch.inf))
+        magnitude = self.magnitude
+        error = self.error.add(magnitude, alpha=growth).add_(times * underflow_floor(dtype))
+        return Bounded(self.value, error.masked_fill_(magnitude > torch.finfo(dtype).max, torch.inf))
 
     def __neg__(self) -> Bounded:
         return Bounded(-self.value, self.error)

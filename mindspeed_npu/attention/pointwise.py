@@ -43,7 +43,8 @@ class _Rotation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, angles: Tensor, interleaved: bool, scale: float) -> Tensor:
         ctx.save_for_backward(angles)
         ctx.terms = interleaved, scale
-        return attention_kernels.rotate(x, angles, interleaved, scale)
+        # Autograd forbids the caller to change a view in place.
+        return attention_kernels.rotate(x, angles, interleaved, scale).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

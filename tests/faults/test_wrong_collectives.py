@@ -11,7 +11,10 @@ import torch.distributed as dist
 
 import mindspeed_ref
 from conformance.contracts.norm_linear import test_ranks as norm
+from conformance.contracts.norm_linear import test_uses
 from conformance.contracts.param_sync import test_sync_params as sync
+from conformance.settings import Settings
+from conformance.subject import Subject
 
 WORKSPACES = {}
 
@@ -51,20 +54,18 @@ def mistake(operator, size, check, *arguments):
     [
         mistake(none_is_the_world, 2, norm.test_no_group_is_no_parallelism_though_to_torch_it_is_the_world),
         mistake(
-            one_buffer_for_every_call,
-            2,
-            norm.test_calls_on_several_ranks_share_no_buffer_and_evaluate_as_they_train,
-            True,
-            False,
+            one_buffer_for_every_call, 2, test_uses.test_any_use_on_several_ranks, Subject(Settings(depth="quick"))
         ),
         mistake(a_last_short_chunk_is_lost, 2, norm.test_rows_and_ranks_that_no_chunk_divides, True),
         mistake(doubling_reaches_only_powers_of_two, 3, sync.test_a_group_whose_size_is_no_power_of_two),
     ],
 )
-def test_the_contract_fails_the_mistake_and_passes_the_reference(ranks, operator, check, arguments):
+def test_the_contract_fails_the_mistake_and_passes_the_reference(ranks, operator, check, arguments, monkeypatch):
+    monkeypatch.setattr("conformance.search.SHRINK_SECONDS", 0)
+
     def ranks_with(chosen):
         return SimpleNamespace(size=ranks.size, run=lambda *task: ranks.run(with_operator, chosen, *task))
 
     check(ranks_with(mindspeed_ref.sync_params if ranks.size == 3 else mindspeed_ref.norm_linear), *arguments)
-    with pytest.raises(AssertionError, match=r"elements differ|exceeds its bound"):
+    with pytest.raises(AssertionError, match=r"elements differ|exceeds its bound|stays in memory"):
         check(ranks_with(operator), *arguments)

@@ -1,6 +1,7 @@
 """Mistakes that no single call on fresh, small tensors shows, each with the contract that must fail it."""
 
 import sys
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -8,9 +9,9 @@ import torch
 
 import mindspeed_ref
 from conformance.compare import Mismatch
-from conformance.contracts.experts import test_behaviour as experts
+from conformance.contracts.experts import test_uses as experts
 from conformance.contracts.master_weights import test_steps as adamw
-from conformance.contracts.norm_linear import test_behaviour as norm
+from conformance.contracts.norm_linear import test_uses as norm
 from conformance.settings import Settings
 from conformance.strategies import LAYOUTS, lay_out
 from conformance.subject import Subject
@@ -21,7 +22,8 @@ def caching(name):
         packed = {}
 
         def wrong(**arguments):
-            weight = arguments[name]
+            if (weight := arguments[name]).is_inference():
+                return operator(**arguments)
             _, stale = packed.setdefault((id(weight), weight._version), (weight, weight.detach().clone()))
             return operator(**{**arguments, name: stale + (weight - weight.detach())})
 
@@ -52,7 +54,8 @@ def forgetting_probs_in_evaluation(operator):
 def misreading_a_broadcast_gradient(operator):
     def wrong(**arguments):
         output = operator(**arguments)
-        output.register_hook(lambda grad: grad / 2 if 0 in grad.stride() else grad)
+        if output.requires_grad:
+            output.register_hook(lambda grad: grad / 2 if 0 in grad.stride() else grad)
         return output
 
     return wrong
@@ -89,19 +92,14 @@ def replaced_by(wrong):
     return lambda right: wrong
 
 
-REUSE = experts.test_a_training_loop_reuses_its_tensors, False
+EXPERTS, NORM = (each.test_any_use_gives_what_a_plain_call_gives for each in (experts, norm))
 MISTAKES = {
-    "stale expert weights": ("grouped_mlp", caching("w2"), *REUSE),
-    "a shared output": ("grouped_mlp", sharing_its_output, *REUSE),
-    "random draws": ("grouped_mlp", drawing, *REUSE),
-    "another path in evaluation": (
-        "grouped_mlp",
-        forgetting_probs_in_evaluation,
-        experts.test_evaluation_gives_the_training_output,
-        "swiglu",
-    ),
-    "stale weights": ("norm_linear", caching("weight"), norm.test_a_training_loop_reuses_its_tensors, norm.Case()),
-    "a broadcast gradient": ("norm_linear", misreading_a_broadcast_gradient, norm.test_the_gradient_of_a_sum),
+    "stale expert weights": ("grouped_mlp", caching("w2"), EXPERTS),
+    "a shared output": ("grouped_mlp", sharing_its_output, EXPERTS),
+    "random draws": ("grouped_mlp", drawing, EXPERTS),
+    "another path in evaluation": ("grouped_mlp", forgetting_probs_in_evaluation, EXPERTS),
+    "stale weights": ("norm_linear", caching("weight"), NORM),
+    "a broadcast gradient": ("norm_linear", misreading_a_broadcast_gradient, NORM),
     "a short counter": (
         "MasterAdamW",
         replaced_by(CountsInSixteenBits),
@@ -119,10 +117,17 @@ MISTAKES = {
 }
 
 
+@cache
+def passes_the_reference(check, *arguments):
+    check(Subject(Settings(impl="mindspeed_ref", depth="quick")), *arguments)
+
+
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_the_contract_fails_the_mistake_and_passes_the_reference(monkeypatch, mistake):
     name, spoil, check, *arguments = MISTAKES[mistake]
-    check(Subject(Settings(impl="mindspeed_ref")), *arguments)
+    monkeypatch.setattr("conformance.search.SHRINK_SECONDS", 0)
+    # Some arguments cannot be hashed.
+    (passes_the_reference.__wrapped__ if arguments else passes_the_reference)(check, *arguments)
     monkeypatch.setitem(sys.modules, "wrong", SimpleNamespace(**{name: spoil(getattr(mindspeed_ref, name))}))
     with pytest.raises(Mismatch):
         check(Subject(Settings(impl="wrong")), *arguments)

@@ -136,12 +136,3 @@ def test_without_queries_the_gradients_are_zero(subject, case):
     results = case.run(subject)
     for name, exact in case.oracle().items():
         assert_identical(name, results[name], exact.to(case.dtype))
-
-
-@contract("attention", "attend")
-def test_under_autocast_the_dtypes_may_differ(subject):
-    def operator(query, key, value):
-        with torch.autocast(subject.device.type, torch.bfloat16):
-            return PACKED.bind(subject.impl)(query.float(), key.float(), value)
-
-    PACKED.judge(differentiate(operator, PACKED.inputs(), PACKED.upstream(), subject.device))

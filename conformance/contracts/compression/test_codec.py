@@ -46,19 +46,6 @@ def test_a_long_tensor_returns(subject):
     )
 
 
-@contract(*CODEC, portable=True)
-@pytest.mark.parametrize("kind", ["normal", "noise", "constant"])
-def test_a_compressed_tensor_shares_nothing(subject, kind):
-    tensor, other = Sample((32768,), kind=kind).make(), Sample((32768,), kind="drifting", seed=1).make()
-    placed = subject.place(tensor)
-    compressed = subject.impl.compress(placed)
-    placed.fill_(1)
-    subject.impl.decompress(compressed).fill_(2)
-    later = subject.impl.compress(subject.place(other))
-    assert_identical("the first tensor, decompressed again", subject.impl.decompress(compressed), tensor)
-    assert_identical("the later tensor", subject.impl.decompress(later), other)
-
-
 @contract(*CODEC)
 def test_a_tensor_in_a_graph_is_taken_as_data(subject):
     tensor = subject.place(Sample((40, 50)).make()).requires_grad_()

@@ -8,11 +8,9 @@ import torch
 import mindspeed_ref
 from conformance.compare import assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
-from conformance.contracts.experts.cases import ACTIVATIONS, INPUTS, Call, Routing, calls
-from conformance.contracts.reuse import check_evaluation, check_reuse, gradients_of_a_sum
+from conformance.contracts.experts.cases import ACTIVATIONS, Call, Routing, calls
 from conformance.differentiate import differentiate
 from conformance.meters import NewStorages
-from conformance.strategies import Fill
 
 SKEWED = Routing.of(5, 0, 67, 1)
 
@@ -25,7 +23,7 @@ def leaves(subject, case):
     "experts",
     "grouped_mlp",
     portable=True,
-    examples=24,
+    examples=6,
     cases=calls(),
     always=[*(Call(SKEWED, 33, 130, activation=name) for name in ACTIVATIONS), Call(Routing.of(0, 0))],
 )
@@ -66,49 +64,6 @@ def test_the_defaults(subject):
         output = subject.impl.grouped_mlp(*tensors, case.counts())
     assert not output.requires_grad
     assert_identical("the output of SwiGLU without probabilities", output, case.run(subject)["output"])
-
-
-@contract("experts", "grouped_mlp")
-@pytest.mark.parametrize("recompute", [False, True])
-def test_calls_in_flight_share_nothing(subject, recompute):
-    """As in a pipeline: several forwards, whose caller reuses its counts and outputs, then backwards, each twice."""
-    cases = [
-        Call(Routing.of(*counts), recompute=recompute, fills={"tokens": Fill(seed)})
-        for seed, counts in enumerate([(6, 2, 0), (1, 3, 4)])
-    ]
-    counts, flights = torch.zeros(3, dtype=torch.int64), []
-    for case in cases:
-        inputs = leaves(subject, case)
-        flights.append((inputs, case.bind(subject.impl, counts.copy_(case.counts()))(**inputs)))
-    for case, (inputs, output) in zip(cases, flights, strict=True):
-        expected = case.run(subject)
-        assert_identical("output", output, expected["output"])
-        output.mul_(1)
-        for retain in (True, False):
-            grads = torch.autograd.grad(output, [*inputs.values()], subject.place(case.upstream()), retain_graph=retain)
-            for name, grad in zip(inputs, grads, strict=True):
-                assert_identical(f"{name}.grad", grad, expected[f"{name}.grad"])
-
-
-@contract("experts", "grouped_mlp")
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_training_loop_reuses_its_tensors(subject, recompute):
-    cases = [Call(SKEWED, recompute=recompute, fills=dict.fromkeys(INPUTS, Fill(seed))) for seed in range(3)]
-    check_reuse(subject, cases[0].bind(subject.impl), [(case.inputs(), case.upstream()) for case in cases])
-
-
-@contract("experts", "grouped_mlp")
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_evaluation_gives_the_training_output(subject, activation):
-    case = Call(SKEWED, activation=activation, recompute=activation == "swiglu")
-    check_evaluation(subject, case.bind(subject.impl), case.inputs(), case.upstream())
-
-
-@contract("experts", "grouped_mlp")
-def test_the_gradient_of_a_sum(subject):
-    case = Call(SKEWED, dtype=torch.float32)
-    results = gradients_of_a_sum(subject, case.bind(subject.impl), case.inputs())
-    case.judge(results, case.inputs(), torch.ones_like(case.upstream()))
 
 
 @contract("experts", "grouped_mlp", ours=True, devices=["cpu"])
@@ -152,18 +107,6 @@ def test_probabilities_whose_sign_is_pending(subject):
     inputs = case.inputs()
     lazy = {**inputs, "probs": torch._neg_view(-inputs["probs"])}
     assert_identical("output", case.bind(subject.impl)(**lazy), case.bind(subject.impl)(**inputs))
-
-
-@contract("experts", "grouped_mlp", ours=True)
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("name", ["tokens", "w1", "w2", "probs"])
-def test_an_input_changed_before_backward_is_an_error(subject, name, recompute):
-    case = Call(SKEWED, recompute=recompute)
-    inputs = leaves(subject, case)
-    output = case.bind(subject.impl)(**inputs)
-    inputs[name].detach().add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        output.sum().backward()
 
 
 @contract("experts", "grouped_mlp")

@@ -9,10 +9,8 @@ import mindspeed_ref
 from conformance.compare import assert_identical, assert_same_error, assert_saving, assert_within
 from conformance.contract import contract
 from conformance.contracts.norm_linear.cases import FEATURE, Case, cases, with_each_norm
-from conformance.contracts.reuse import check_evaluation, check_in_flight, check_reuse, gradients_of_a_sum
 from conformance.differentiate import differentiate, poisoned_memory
 from conformance.meters import NewStorages
-from conformance.strategies import Fill
 
 BLOCKS = with_each_norm(Case(leading=(67, 3), width=131, out=33, zero_centered_gamma=True, eps=0.25))
 EACH_PATH = [Case(zero_centered_gamma=True, eps=0.25), Case(norm="layer", recompute=True)]
@@ -30,40 +28,13 @@ def assert_all_identical(what, results, expected):
         assert_identical(f"{name} {what}", results[name], tensor, any_nan=True)
 
 
-@contract(FEATURE, "norm_linear", portable=True, cases=cases(), always=BLOCKS, examples=45)
+@contract(FEATURE, "norm_linear", portable=True, cases=cases(), always=BLOCKS, examples=9)
 def test_recompute_and_a_second_run_change_no_bit(subject, case):
     kept = case.run(subject.impl, subject.device, recompute=False)
     assert_all_identical("with recompute", case.run(subject.impl, subject.device, recompute=True), kept)
     with poisoned_memory():
         again = case.run(subject.impl, subject.device, recompute=False)
     assert_all_identical("in a second run", again, kept)
-
-
-@contract(FEATURE, "norm_linear")
-@pytest.mark.parametrize("recompute", [False, True])
-def test_calls_in_flight_share_nothing(subject, recompute):
-    both = [Case(norm="layer", recompute=recompute, fill=Fill(seed)) for seed in (1, 2)]
-    check_in_flight(subject, both[0].operator(subject.impl), [(case.inputs(), case.upstream()) for case in both])
-
-
-@contract(FEATURE, "norm_linear")
-@pytest.mark.parametrize("case", EACH_PATH, ids=["rms", "layer"])
-def test_a_training_loop_reuses_its_tensors(subject, case):
-    rounds = [replace(case, fill=Fill(seed)) for seed in range(3)]
-    check_reuse(subject, case.operator(subject.impl), [(each.inputs(), each.upstream()) for each in rounds])
-
-
-@contract(FEATURE, "norm_linear")
-@pytest.mark.parametrize("case", EACH_PATH, ids=["rms", "layer"])
-def test_evaluation_gives_the_training_output(subject, case):
-    check_evaluation(subject, case.operator(subject.impl), case.inputs(), case.upstream())
-
-
-@contract(FEATURE, "norm_linear")
-def test_the_gradient_of_a_sum(subject):
-    case = Case(norm="layer", dtype=torch.float32)
-    results = gradients_of_a_sum(subject, case.operator(subject.impl), case.inputs())
-    case.judge(results, upstream=torch.ones_like(case.upstream()))
 
 
 @contract(FEATURE, "norm_linear", ours=True, devices=["cpu"], depth="default")

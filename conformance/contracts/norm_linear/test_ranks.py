@@ -10,7 +10,6 @@ from conformance.compare import assert_identical, assert_same_error, assert_savi
 from conformance.contract import contract
 from conformance.contracts.norm_linear.cases import FEATURE, Case, with_each_norm
 from conformance.contracts.norm_linear.parallel import Sharded, sharded_cases
-from conformance.contracts.reuse import check_evaluation, check_in_flight, check_reuse
 from conformance.differentiate import differentiate, poisoned_memory
 from conformance.meters import Collectives, NewStorages
 from conformance.strategies import SPECIALS, Fill
@@ -67,22 +66,6 @@ def test_rows_and_ranks_that_no_chunk_divides(ranks, sequence_parallel):
     for share in (Case(leading=(131, 2), dtype=torch.float32), Case(leading=(1031,), norm="layer")):
         case = Sharded(share, sequence_parallel)
         case.judge(ranks.run(run_part, case))
-
-
-def use_as_training_does(subject, case):
-    group = case.group()
-    operator = case.share.operator(subject.impl, group=group, sequence_parallel=case.sequence_parallel)
-    rounds = [replace(case, share=replace(case.share, fill=Fill(seed))).part(group) for seed in range(2)]
-    check_in_flight(subject, operator, rounds)
-    check_reuse(subject, operator, rounds)
-    check_evaluation(subject, operator, *rounds[0])
-
-
-@contract(FEATURE, "norm_linear", ranks=2)
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_calls_on_several_ranks_share_no_buffer_and_evaluate_as_they_train(ranks, sequence_parallel, recompute):
-    ranks.run(use_as_training_does, Sharded(Case(norm="layer", recompute=recompute), sequence_parallel))
 
 
 def run_without_a_group(subject):

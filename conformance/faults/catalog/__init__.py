@@ -11,6 +11,7 @@ from conformance.faults.catalog import (
     param_sync,
     pipeline,
     router,
+    uses,
 )
 
 _MODULES = (
@@ -24,5 +25,6 @@ _MODULES = (
     models,
     router,
     pipeline,
+    uses,
 )
 FAULTS = tuple(fault for module in _MODULES for fault in module.FAULTS)

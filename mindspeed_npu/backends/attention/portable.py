@@ -36,16 +36,20 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sight: Sight, scale: float
         context: Tensor = run(query, key, value) if is_fused else rerunning(run, query, key, value)
         return context
 
-    def masked(rows: slice, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    # Backward builds the mask again, by when the caller may have refilled its tensors. So the documents are copied,
+    # and the caller's mask is an argument, which autograd guards.
+    sight = sight._replace(documents=None if sight.documents is None else sight.documents.clone())
+
+    def masked(rows: slice, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         columns = sight.reach(queries, keys, rows)
-        visible = ~sight.hidden(queries, keys, query.device, rows, columns)
+        visible = ~sight._replace(mask=mask).hidden(queries, keys, query.device, rows, columns)
         return _attend(query[rows].to(key.dtype), key[columns], value[columns], visible, **terms).to(query.dtype)
 
     tiles = [slice(start, start + _QUERIES_PER_MASK) for start in range(0, queries, _QUERIES_PER_MASK)]
     if len(tiles) > 1:
         # Autograd adds up the tiles' gradients in the dtype of the keys and values.
         key, value = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in (key, value))
-    contexts: list[Tensor] = [rerunning(masked, rows, query, key, value) for rows in tiles]
+    contexts: list[Tensor] = [rerunning(masked, rows, query, key, value, sight.mask) for rows in tiles]
     return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
 
 
