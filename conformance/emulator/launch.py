@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from conformance.emulator import standins
-from conformance.emulator.chips import CHIPS
+from conformance.emulator.cann import standins
+from conformance.emulator.chips import CHIP_VARIABLE, CHIPS
+from conformance.emulator.device.counters import REPORT_VARIABLE
 from conformance.emulator.errors import EmulatorError
-from conformance.emulator.meters import REPORT_VARIABLE
-from conformance.emulator.startup import CHIP_VARIABLE
 from conformance.processes import run_to_end
 
 _RACES_SHOWN = 3

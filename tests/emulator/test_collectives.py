@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance.emulator import RaceError, RefusedError, memory
+from conformance.emulator import RaceError, RefusedError
+from conformance.emulator.device import memory
 
 pytestmark = [pytest.mark.emulator, pytest.mark.ranks(2)]
 

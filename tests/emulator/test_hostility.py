@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from conformance import emulator
-from conformance.emulator import registry, runtime
+from conformance.emulator.cann import runtime
+from conformance.emulator.dispatch import registry
 
 pytestmark = pytest.mark.emulator
 

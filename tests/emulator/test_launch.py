@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from conformance import emulator
-from conformance.emulator import standins
+from conformance.emulator.cann import standins
 
 LLAMA = """
 import copy, torch, transformers

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from conformance.cli import main
-from conformance.emulator.startup import CHIP_VARIABLE
+from conformance.emulator.chips import CHIP_VARIABLE
 from conformance.live.case import Case
 from conformance.live.replay import judge_recorded, judge_replayed
 

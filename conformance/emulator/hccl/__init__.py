@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from conformance.emulator.dispatch.interception import override
+from conformance.emulator.dispatch.operators import host_only
 from conformance.emulator.errors import RefusedError
 from conformance.emulator.hccl.backend import Backend
 from conformance.emulator.hccl.routes import Routes
 from conformance.emulator.hccl.transport import Route
-from conformance.emulator.interception import override
-from conformance.emulator.operators import host_only
 
 # C++ holds a backend without holding its Python half, which has to live as long as the group.
 _backends: WeakKeyDictionary[dist.ProcessGroup, Backend] = WeakKeyDictionary()

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from conformance.emulator.errors import RefusedError
-from conformance.emulator.hccl.flights import Flight, Lane, Work
 from conformance.emulator.hccl.routes import Routes
 from conformance.emulator.hccl.transport import Route, Transport
+from conformance.emulator.hccl.work import Collective, CommStream, Work
 
 _communicators: WeakValueDictionary[str, Backend] = WeakValueDictionary()
 
@@ -39,8 +39,8 @@ class Backend(dist.ProcessGroupGloo):
         options._threads = 1
         super().__init__(group.store, group.group_rank, group.group_size, options)
         self.routes = Routes(group.group_rank, group.group_size)
-        self.lanes: defaultdict[tuple[str, int] | None, Lane] = defaultdict(Lane)
-        self.coalesced: list[Flight] | None = None
+        self.comm_streams: defaultdict[tuple[str, int] | None, CommStream] = defaultdict(CommStream)
+        self.coalesced: list[Collective] | None = None
         self.comm_name = f"group_name_{group.group_id}"
         self.is_connected = False
         _communicators[self.comm_name] = self
@@ -48,11 +48,13 @@ class Backend(dist.ProcessGroupGloo):
     def launch(self, name: str, routes: Sequence[Route], outputs: Sequence[Tensor] = ()) -> Work:
         self.is_connected = True
         peer = routes[0].peer if routes else None
-        flight = Flight(name, routes, Transport(self), self.lanes[None if peer is None else (name, peer)])
+        collective = Collective(
+            name, routes, Transport(self), self.comm_streams[None if peer is None else (name, peer)]
+        )
         if self.coalesced is not None:
-            self.coalesced.append(flight)
-            return Work([flight]).released()
-        return Work([flight], outputs, blocks_host=name == "barrier")
+            self.coalesced.append(collective)
+            return Work([collective]).released()
+        return Work([collective], outputs, blocks_host=name == "barrier")
 
     def get_hccl_comm_name(self, rankid: int, init_comm: bool = True) -> str:
         self.is_connected |= init_comm
@@ -83,8 +85,8 @@ class Backend(dist.ProcessGroupGloo):
         self.coalesced = []
 
     def end_coalescing(self) -> Work:
-        flights, self.coalesced = self.coalesced, None
-        return Work(flights or [])
+        collectives, self.coalesced = self.coalesced, None
+        return Work(collectives or [])
 
 
 def exchange_now(comm_name: str, world_size: int, name: str, route: Route) -> None:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from conformance.emulator import memory
+from conformance.emulator.device import memory
 from conformance.emulator.errors import RefusedError
 
 # Every message starts with a label, and is padded, so that what follows is aligned for any dtype.

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.emulator.memory import poison
+from conformance.emulator.device.memory import poison
+from conformance.emulator.dispatch.registry import built_in, models
 from conformance.emulator.models.limits import HALVES, Limits
-from conformance.emulator.registry import built_in, models
 
 Fill = Callable[[Tensor], object]
 aten = torch.ops.aten

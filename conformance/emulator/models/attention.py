@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.emulator.dispatch.operators import host_seed
+from conformance.emulator.dispatch.registry import models
 from conformance.emulator.models.limits import FLOATS, Limits
-from conformance.emulator.operators import host_seed
-from conformance.emulator.registry import models
 
 _limits = Limits("npu_fusion_attention")
 _UNLIMITED = 2**31 - 1

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformance.emulator.registry import models
+from conformance.emulator.dispatch.registry import models
 
 
 def _apply(x: Tensor, kept: Tensor, scale: float) -> Tensor:

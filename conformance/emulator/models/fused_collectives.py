@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from conformance.emulator.chips import active_chip
+from conformance.emulator.dispatch.registry import models
 from conformance.emulator.hccl.backend import Backend, communicator, exchange_now
 from conformance.emulator.hccl.transport import Route
 from conformance.emulator.models.limits import HALVES, Limits, is_transposed
-from conformance.emulator.registry import models
 
 _MIN_BYTES_MOVED = 2 * 2**20
 _MAX_TOKENS = 52_428_799

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from conformance.emulator.chips import active_chip
+from conformance.emulator.dispatch.registry import models
 from conformance.emulator.models.limits import FLOAT_CODES, FLOATS, HALVES, Limits, is_transposed
-from conformance.emulator.registry import models
 
 _MAX_GROUPS_IN_ONE_WEIGHT = 1024
 _MAX_GROUPS_IN_LISTS = 128

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from conformance.emulator import memory
+from conformance.emulator.device import memory
+from conformance.emulator.dispatch.registry import models
 from conformance.emulator.models.limits import FLOATS, Limits
-from conformance.emulator.registry import models
 
 Bytes = NDArray[np.uint8]
 

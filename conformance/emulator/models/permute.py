@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from conformance.emulator.dispatch.registry import models
 from conformance.emulator.models.limits import FLOATS, Limits
-from conformance.emulator.registry import models
 
 _MAX_TOP_K = 512
 _INDEX_LIMIT = 16_777_215

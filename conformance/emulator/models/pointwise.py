@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from conformance.emulator.dispatch.registry import models
 from conformance.emulator.models.limits import FLOATS, Limits
-from conformance.emulator.registry import models
 
 
 def _normalized_axes(limits: Limits, x: Tensor, gamma: Tensor) -> tuple[int, ...]:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.emulator.models.eight_bit import decode, is_e8m0, powers_of_two
+from conformance.emulator.dispatch.registry import models
+from conformance.emulator.models.formats import decode, is_e8m0, powers_of_two
 from conformance.emulator.models.grouped import group_slices, grouped_matmul
 from conformance.emulator.models.limits import FLOAT_CODES, Limits, is_transposed
 from conformance.emulator.models.quantize import spread
-from conformance.emulator.registry import models
 
 _MX_BLOCK = 32
 _TILE = 128

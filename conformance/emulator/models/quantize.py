@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from conformance.emulator.models.eight_bit import E4M3, E5M2, E8M0_BIAS, E8M0_NAN, INT8, Format, format_named
+from conformance.emulator.dispatch.registry import models
+from conformance.emulator.models.formats import E4M3, E5M2, E8M0_BIAS, E8M0_NAN, INT8, Format, format_named
 from conformance.emulator.models.grouped import group_slices
 from conformance.emulator.models.limits import FLOATS, HALVES, Limits
-from conformance.emulator.registry import models
 
 Fill = Callable[[Tensor], object]
 

@@ -3,7 +3,7 @@
 import ctypes
 from pathlib import Path
 
-from conformance.emulator.standins import LIBRARIES
+from conformance.emulator.cann.standins import LIBRARIES
 
 _SIGNATURES = {
     "emulator_tick": ctypes.c_uint64,

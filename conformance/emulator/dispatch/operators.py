@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.emulator import memory, meters, ordering, runtime
+from conformance.emulator.cann import runtime
+from conformance.emulator.device import counters, memory, races
+from conformance.emulator.device.history import call_site
+from conformance.emulator.device.races import Access
+from conformance.emulator.dispatch.registry import find_model
 from conformance.emulator.errors import MissingModelError, RefusedError
-from conformance.emulator.ordering import Touch
-from conformance.emulator.registry import find_model
 
 _Key = torch._C.DispatchKey
 _CPU = torch.device("cpu")
@@ -136,42 +138,42 @@ class Operator:
     ) -> Any:
         """Checks the order of a call that the real kernel made on `stream`, and returns its result with values."""
         with host_only():
-            touches: list[Touch] = []
+            accesses: list[Access] = []
             written = self.written
-            host_args = [self._on_host(value, index in written, touches) for index, value in enumerate(args)]
-            host_kwargs = {name: self._on_host(value, name in written, touches) for name, value in kwargs.items()}
+            host_args = [self._on_host(value, index in written, accesses) for index, value in enumerate(args)]
+            host_kwargs = {name: self._on_host(value, name in written, accesses) for name, value in kwargs.items()}
             if self.name == "npu_hans_encode" and not (len(args) > 1 and args[1]):
-                touches[1] = (*touches[1][:2], False)  # Without `statistic` the table is only read.
+                accesses[1] = (*accesses[1][:2], False)  # Without `statistic` the table is only read.
             if stream:
-                site = ordering.call_site(self.name)
-                ordering.check(touches, stream, site)
+                site = call_site(self.name)
+                races.check(accesses, stream, site)
             if unmodelled or (self.vendor and find_model(self.name)):
                 result = self._compute(host_args, host_kwargs, result, seed)
             if unmodelled or stream:
-                meters.operators[self.name] += 1
+                counters.operators[self.name] += 1
             if stream:
-                fresh = [] if self.mutates else _fresh(result, touches)
-                ordering.record(touches + fresh, stream, site)
+                fresh = [] if self.mutates else _fresh(result, accesses)
+                races.record(accesses + fresh, stream, site)
                 if fresh and not (isinstance(result, Tensor) and result.is_cpu):
-                    ordering.allocated([block for block, _, _ in fresh], stream)
+                    races.allocated([block for block, _, _ in fresh], stream)
         return result
 
-    def _on_host(self, value: Any, writes: bool, touches: list[Touch]) -> Any:
+    def _on_host(self, value: Any, writes: bool, accesses: list[Access]) -> Any:
         if isinstance(value, Tensor):
             if value.is_cpu or value.is_meta:
                 if _is_pinned(value):
-                    touches.append((*memory.locate(value), writes))
+                    accesses.append((*memory.locate(value), writes))
                 return value
             block, view = memory.locate(value)
             if block.swapped and self.name not in _MAY_TOUCH_SWAPPED:
                 raise RefusedError(
                     f"{self.name} cannot touch swapped memory; only {', '.join(_MAY_TOUCH_SWAPPED)} can."
                 )
-            touches.append((block, view, writes))
+            accesses.append((block, view, writes))
             alias = view.host.conj() if value.is_conj() else view.host
             return alias._neg_view() if value.is_neg() else alias
         if type(value) is list:
-            return [self._on_host(each, writes, touches) for each in value]
+            return [self._on_host(each, writes, accesses) for each in value]
         if type(value) is torch.device:
             return _CPU
         return None if isinstance(value, torch.Generator) else value
@@ -233,11 +235,11 @@ def _is_pinned(tensor: Tensor) -> bool:
     return bool(runtime.library.emulator_is_pinned(ctypes.c_void_p(tensor.data_ptr())))
 
 
-def _fresh(result: Any, touches: list[Touch]) -> list[Touch]:
+def _fresh(result: Any, accesses: list[Access]) -> list[Access]:
     """The results that are new memory, as writes."""
     if isinstance(result, (tuple, list)):
-        return [touch for each in result for touch in _fresh(each, touches)]
+        return [access for each in result for access in _fresh(each, accesses)]
     if not isinstance(result, Tensor) or result.is_meta or (result.is_cpu and not _is_pinned(result)):
         return []
     block, view = memory.locate(result)
-    return [] if any(block is touch[0] for touch in touches) else [(block, view, True)]
+    return [] if any(block is access[0] for access in accesses) else [(block, view, True)]

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 import torch_npu
 
-from conformance.emulator import chips, memory, meters, runtime
-from conformance.emulator.activation import apply_settings
-from conformance.emulator.hccl.flights import land_all
-from conformance.emulator.interception import note_fresh
-from conformance.emulator.operators import host_only
+from conformance.emulator import chips
+from conformance.emulator.cann import runtime
+from conformance.emulator.device import counters, memory
+from conformance.emulator.dispatch.interception import note_fresh
+from conformance.emulator.dispatch.operators import host_only
+from conformance.emulator.hccl.work import complete_all
+from conformance.emulator.startup.settings import apply_settings
 
 
 def install() -> None:
@@ -45,18 +47,18 @@ def _starting() -> Iterator[None]:
     chips.settle()
     yield
     # A child of multiprocessing runs its finalizers but not atexit. A finalizer runs only once.
-    atexit.register(multiprocessing.util.Finalize(None, meters.leave_totals, exitpriority=0))
+    atexit.register(multiprocessing.util.Finalize(None, counters.leave_totals, exitpriority=0))
 
 
 @contextmanager
 def _keeping_peak(*_: Any) -> Iterator[None]:
-    meters.keep_peak()
+    counters.keep_peak()
     yield
 
 
 @contextmanager
 def _finishing_collectives(*_: Any) -> Iterator[None]:
-    land_all()
+    complete_all()
     yield
 
 

@@ -15,8 +15,9 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from conformance.emulator import memory, meters, ordering, runtime
-from conformance.emulator.operators import Operator, host_only
+from conformance.emulator.cann import runtime
+from conformance.emulator.device import counters, memory, races
+from conformance.emulator.dispatch.operators import Operator, host_only
 
 # These neither touch values nor allocate.
 _UNWRAPPED = {
@@ -54,7 +55,7 @@ def note_fresh(storage: torch.UntypedStorage, kept: int = 0) -> None:
     """Poisons new memory past its first `kept` bytes, and notes the allocation."""
     if storage.nbytes():
         memory.poison_from(storage, kept)
-        ordering.allocated([memory.block_of(storage)], current_stream())
+        races.allocated([memory.block_of(storage)], current_stream())
 
 
 def override(name: str, kernel: Kernel, key: str = "PrivateUse1") -> None:
@@ -68,8 +69,6 @@ def override(name: str, kernel: Kernel, key: str = "PrivateUse1") -> None:
 
 
 def install() -> None:
-    import conformance.emulator.models  # noqa: F401
-
     def registered(*keys: str) -> set[str]:
         names = (name for key in keys for name in torch._C._dispatch_get_registrations_for_dispatch_key(key))
         return {name for name in names if name.startswith(("aten::", "npu::"))} & defined
@@ -163,7 +162,7 @@ def _record_stream(real: Kernel) -> Kernel:
         handle = torch_npu.npu.Stream(
             stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
         ).npu_stream
-        history = ordering.history_of(memory.block_of(tensor.untyped_storage()))
+        history = races.history_of(memory.block_of(tensor.untyped_storage()))
         history.protected = (*{*history.protected, handle},)
 
     return kernel
@@ -177,7 +176,7 @@ def _computing(operator: Operator, falls_back: bool) -> Kernel:
         if not operator.prepared:
             operator.prepare()
         if falls_back:
-            meters.fallbacks[operator.name] += 1
+            counters.fallbacks[operator.name] += 1
         outermost = _thread.outermost
         if outermost is not None:
             return _nested(operator, outermost, keys, args, kwargs)

@@ -7,20 +7,10 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from conformance.emulator import runtime, standins
+from conformance.emulator.cann import runtime, standins
+from conformance.emulator.startup.settings import apply_settings
 
-# Kernels must launch on the calling thread, and memory must come from plain allocations. Triton's need a real chip.
-_SETTINGS = {"TASK_QUEUE_ENABLE": "0", "ACL_OP_INIT_MODE": "1", "MINDSPEED_TRITON": "0"}
 _NO_CANN_WARNING = "Warning: ASCEND_HOME_PATH environment variable is not set."
-
-
-def apply_settings() -> None:
-    """Overrides what launch scripts commonly set for speed on a device, and the stand-ins cannot follow."""
-    os.environ.update(_SETTINGS)
-    os.environ.pop("PER_STREAM_QUEUE", None)
-    options = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").split(",")
-    kept = [option for option in options if option and "expandable_segments" not in option]
-    os.environ["PYTORCH_NPU_ALLOC_CONF"] = ",".join([*kept, "expandable_segments:False"])
 
 
 class _WithoutTheWarning:
@@ -58,8 +48,11 @@ def emulating(libraries: str) -> Iterator[None]:
     with redirect_stdout(cast(TextIO, _WithoutTheWarning(sys.stdout))), _without_variable("LD_PRELOAD"):
         yield
 
-    from conformance.emulator import hccl, hooks, interception
+    # These need torch_npu. Importing the models registers them.
+    from conformance.emulator import hccl, models  # noqa: F401
+    from conformance.emulator.dispatch import interception
+    from conformance.emulator.startup import patches
 
     interception.install()
     hccl.install()
-    hooks.install()
+    patches.install()

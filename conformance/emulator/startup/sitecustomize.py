@@ -13,8 +13,6 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-CHIP_VARIABLE = "MINDSPEED_EMULATED_CHIP"
-
 
 class EmulatorFinder:
     """Wraps the import of torch_npu, which `import torch` also triggers."""
@@ -33,7 +31,7 @@ class EmulatorFinder:
 
         def execute_emulated(module: ModuleType) -> None:
             self._import_package()
-            from conformance.emulator.activation import emulating
+            from conformance.emulator.startup.bootstrap import emulating
 
             with emulating(self.stand_in_libraries):
                 execute(module)
@@ -47,21 +45,17 @@ class EmulatorFinder:
             _run(importlib.machinery.PathFinder.find_spec("conformance", [os.path.dirname(self.package)]))
 
 
-def hooked() -> bool:
-    # By attribute, since the class of the running copy is not the one that the project imports.
-    return any(hasattr(finder, "stand_in_libraries") for finder in sys.meta_path)
-
-
 def _run(spec: importlib.machinery.ModuleSpec | None) -> None:
     if spec is not None and spec.loader is not None:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
 
 
-def start(package: str) -> None:
+def start(package: str, chip_variable: str) -> None:
     """Installs the import hook, then runs the sitecustomize that this one hides."""
     here = os.path.dirname(os.path.abspath(__file__))
-    if os.environ.get(CHIP_VARIABLE) and not hooked():
+    hooked = any(hasattr(finder, "stand_in_libraries") for finder in sys.meta_path)  # By another copy.
+    if os.environ.get(chip_variable) and not hooked:
         sys.meta_path.insert(0, EmulatorFinder(os.path.dirname(here), package))
     folders = [os.path.abspath(folder) for folder in sys.path]
     later = [folder for folder in folders[folders.index(here) :] if folder != here]

@@ -1,17 +1,14 @@
 """Device memory as the host sees it: CPU tensors on the same bytes, and poison in bytes that nobody has written."""
 
-from __future__ import annotations
-
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from conformance.emulator.device.history import History
+from conformance.emulator.device.views import View
 from conformance.emulator.errors import RefusedError
-
-if TYPE_CHECKING:
-    from conformance.emulator.ordering import History
 
 # All ones is NaN in fp32, fp16, bf16 and the IEEE-like 8-bit floats, and -1 in the integers.
 POISON = 0xFF
@@ -19,33 +16,6 @@ POISON = 0xFF
 _FIRST_PAGE = 4096
 _ADDRESS_SPACE = (ctypes.c_char * (1 << 56)).from_address(_FIRST_PAGE)
 _MAX_CACHED_VIEWS = 256
-
-
-class View:
-    """Some elements of a block. `host` is a CPU tensor on them."""
-
-    __slots__ = ("host", "start", "stop")
-
-    def __init__(self, host: Tensor, start: int, stop: int) -> None:
-        self.host = host
-        self.start = start
-        self.stop = stop
-
-    def overlaps(self, other: View) -> bool:
-        """Whether two views of one block share a byte. Interleaved views, such as two sets of columns, do not."""
-        if self.stop <= other.start or other.stop <= self.start:
-            return False
-        if self is other or (self.host.is_contiguous() and other.host.is_contiguous()):
-            return True
-        start = min(self.start, other.start)
-        marks = torch.zeros(max(self.stop, other.stop) - start, dtype=torch.bool, device="cpu")
-        self._bytes_in(marks, start).fill_(True)
-        return bool(other._bytes_in(marks, start).any())
-
-    def _bytes_in(self, marks: Tensor, start: int) -> Tensor:
-        width = self.host.element_size()
-        strides = [stride * width for stride in self.host.stride()]
-        return marks.as_strided((*self.host.shape, width), (*strides, 1), self.start - start)
 
 
 class Block:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from conformance.emulator import runtime
+from conformance.emulator.cann import runtime
 from conformance.emulator.chips import active_chip
 from conformance.emulator.errors import EmulatorError
 

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from conformance.emulator.chips import CHIP_VARIABLE
 from conformance.emulator.errors import EmulatorError
 
 TORCH_NPU_VERSION = "2.13.0"
@@ -20,6 +21,7 @@ LIBRARIES = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_t
 HOOK_KEEPER = "keep_hook"
 
 _HERE = Path(__file__).resolve().parent
+_STARTUP = _HERE.parent / "startup"
 _CANN_HOMES = (Path("/usr/local/Ascend"), Path("~/Ascend"))
 _CANN_PACKAGES = ("ascend-toolkit/latest", "nnae/latest", "nnrt/latest", "cann")
 
@@ -48,9 +50,9 @@ def built() -> Path:
     refuse_beside_cann()
     vendor_library = _vendor_library()
     status = vendor_library.stat()
-    digest = hashlib.sha256(f"{_HERE} {vendor_library} {status.st_size} {status.st_mtime_ns}".encode())
-    for name in ("runtime.c", "keep_hook.c", "standins.py", "startup.py"):
-        digest.update((_HERE / name).read_bytes())
+    digest = hashlib.sha256(f"{_HERE} {CHIP_VARIABLE} {vendor_library} {status.st_size} {status.st_mtime_ns}".encode())
+    for source in (_HERE / "runtime.c", _HERE / "standins.py", _STARTUP / "keep_hook.c", _STARTUP / "sitecustomize.py"):
+        digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mindspeed-conformance"
     folder = cache / f"emulator-{digest.hexdigest()[:16]}"
     if folder.is_dir():
@@ -114,7 +116,7 @@ def _source(vendor_library: Path) -> str:
 
 
 def _build(folder: Path, vendor_library: Path, compiler: list[str]) -> None:
-    sources = {LIBRARIES[0]: _source(vendor_library), HOOK_KEEPER: (_HERE / f"{HOOK_KEEPER}.c").read_text()}
+    sources = {LIBRARIES[0]: _source(vendor_library), HOOK_KEEPER: (_STARTUP / f"{HOOK_KEEPER}.c").read_text()}
     for name in (*LIBRARIES, HOOK_KEEPER):
         links = ["-pthread"] if name in sources else ["-Wl,--no-as-needed", "-L.", f"-l{LIBRARIES[0]}"]
         result = subprocess.run(
@@ -132,5 +134,5 @@ def _build(folder: Path, vendor_library: Path, compiler: list[str]) -> None:
             )
     # The libraries stay off PYTHONPATH, where Python would take them for extension modules.
     (folder / "site").mkdir()
-    start = f"\n\nstart({str(_HERE.parent)!r})\n"
-    (folder / "site" / "sitecustomize.py").write_text((_HERE / "startup.py").read_text() + start)
+    start = f"\n\nstart({str(_HERE.parents[1])!r}, {CHIP_VARIABLE!r})\n"
+    (folder / "site" / "sitecustomize.py").write_text((_STARTUP / "sitecustomize.py").read_text() + start)
