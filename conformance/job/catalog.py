@@ -79,7 +79,8 @@ _MODEL = {
     "--untie-embeddings-and-output-weights": _off("tied_embeddings"),
     "--position-embedding-type": Flag("gpt.position_embedding_type", one_of("learned_absolute", "rope", "none")),
     "--use-rotary-position-embeddings": Flag("gpt.position_embedding_type", constant="rope"),
-    **_named_alike("gpt", number, "rotary-base rotary-percent"),
+    "--rotary-base": Flag("gpt.rotary_base", count),
+    "--rotary-percent": Flag("gpt.rotary_percent", number),
     "--use-rope-scaling": Flag("gpt.rope_scaling"),
     "--rotary-seq-len-interpolation-factor": Flag("gpt.seq_len_interpolation_factor", count),
     "--reset-attention-mask": Flag("packed"),
@@ -170,4 +171,6 @@ def _feature_flags() -> dict[str, Flag]:
     }
 
 
+# Megatron lets these win over the other flag for the same value, in whatever order they stand.
+OVERRIDING = ("--recompute-activations", "--use-rotary-position-embeddings", "--grad-reduce-in-bf16")
 MODELLED = {**_LAYOUT, **_MODEL, **_EXPERTS, **_OPTIMIZER, **_feature_flags()}

@@ -128,6 +128,7 @@ def _check(options: argparse.Namespace, words: list[str]) -> JobReport:
     plan = make_plan(job, most_ranks)
     report = blank_report(job, flags, plan, settings)
     print(describe_plan(report), end="\n\n", flush=True)
+    known_notes = len(report.notes)
 
     with mock.patch.dict(os.environ, environment_for(device)), closing(RankPool(ThisHost(settings))) as pool:
         runner = Runner(pool, Subject(settings, options.seed), partial(print, flush=True))
@@ -135,5 +136,5 @@ def _check(options: argparse.Namespace, words: list[str]) -> JobReport:
         runner.train(plan, report)
         runner.measure(job, plan, report)
     report.seconds = time.monotonic() - start
-    print(f"\n{describe_outcome(report)}")
+    print(f"\n{describe_outcome(report, known_notes)}")
     return report

@@ -11,6 +11,7 @@ from conformance.job.settings import megatron_settings
 from conformance.job.spec import COUNTED_AS_LAYERS, Spec
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.compression import parse_layer_ranges
+from mindspeed_npu.megatron.flags.idle import idle_among
 from mindspeed_npu.megatron.flags.models import implied_by_script
 
 # Megatron's command line has other defaults than its config classes.
@@ -137,10 +138,11 @@ def _as_configured(job: Spec) -> Spec:
 
 def _other_arguments(flags: Flags) -> dict[str, Any]:
     """What rules may read of the flags that the check does not follow: a word, a list of words, or True."""
+    idle = idle_among(flags.given)
     others = {
         flag: values if flag == "--spec" else " ".join(values) or True
         for flag, values in flags.given.items()
-        if flag not in MODELLED and not any(name.startswith(f"{flag} ") for name in flags.not_modelled)
+        if flag not in (*MODELLED, *idle) and not any(name.startswith(f"{flag} ") for name in flags.not_modelled)
     }
     others |= {flag: True for flag in ("--finetune", "--no-load-optim") if flag in flags.given}
     return {flag.lstrip("-").replace("-", "_"): value for flag, value in others.items()}

@@ -7,10 +7,10 @@ from difflib import get_close_matches
 from typing import Any
 
 from conformance.job import unmodelled
-from conformance.job.catalog import MODELLED
+from conformance.job.catalog import MODELLED, OVERRIDING
 from conformance.job.errors import ImpossibleJob, JobError
 from conformance.job.report import Unmodelled
-from conformance.job.shell.unresolved import assumed, is_resolved, place, shown
+from conformance.job.shell.unresolved import assumed, is_only_marks, is_resolved, place, shown
 from conformance.job.values import UnmodelledValue
 from mindspeed_npu.megatron.flags.idle import IDLE, describe_idle, idle_among
 from mindspeed_npu.megatron.flags.models import implied_by_script
@@ -21,8 +21,10 @@ _KNOWN = (*MODELLED, *unmodelled.NOT_MODELLED, *unmodelled.PASSED, *IDLE, *REFUS
 _FLAG = re.compile(r"(--[^\s=]+|-[A-Za-z][^\s=]*)(?:=(.*))?", re.DOTALL)
 # Published scripts leave these to be filled in, and the check reads no file and opens no address.
 _NAMES_A_PLACE = re.compile(
-    r"--(save|load|pretrained-checkpoint|tokenizer-model|output-prefix|wandb-.*|.*[-_](path|dir|file|addr|address))"
+    r"--(save|load|pretrained-checkpoint|tokenizer-(model|type)|output-prefix|wandb-.*"
+    r"|.*[-_](path|dir|file|addr|address))"
 )
+_PLACEHOLDER = "<[^<>]*>"
 _NEAR, _VERY_NEAR = 0.8, 0.92
 
 
@@ -53,8 +55,8 @@ class Flags:
         self.not_modelled[flag] = Unmodelled(flag, changes, reason, suggestion)
 
 
-def sort_flags(words: Sequence[str]) -> Flags:
-    flags, problems = Flags(), list[str]()
+def sort_flags(words: Sequence[str], notes: Sequence[str] = ()) -> Flags:
+    flags, problems = Flags(notes=list(notes)), list[str]()
     for flag, arguments in _split(words, flags):
         if flag:
             flags.given.pop(flag, None)
@@ -71,7 +73,7 @@ def sort_flags(words: Sequence[str]) -> Flags:
         flags.modelled.append("--spec")
         flags.replay_words += ["--spec", *flags.given["--spec"]]
     settled = {*flags.modelled, *(name.partition(" ")[0] for name in gaps)}
-    for flag, arguments in flags.given.items():
+    for flag, arguments in sorted(flags.given.items(), key=lambda given: given[0] in OVERRIDING):
         try:
             if flag not in settled:
                 _sort(flag, _without_placeholder(flag, arguments, flags), flags)
@@ -96,7 +98,10 @@ def _split(words: Sequence[str], flags: Flags) -> Iterator[tuple[str, list[str]]
             is_value = bool(arguments)
         elif is_value := is_resolved(word) or is_awaited or text not in ("", word):
             arguments.append(text or word)
-        if not is_resolved(word) and not (is_value and _NAMES_A_PLACE.fullmatch(flag)):
+        # A word of which nothing is known may hold any number of flags, even where a path is due.
+        is_open = is_only_marks(word) and not assumed(word) and not re.match(_PLACEHOLDER, shown(word))
+        is_path = is_value and _NAMES_A_PLACE.fullmatch(flag) and not is_open
+        if not is_resolved(word) and not is_path:
             flags.unresolved.append(f"{place(word)}: {shown(word)} cannot be resolved, and may change the flags")
     yield flag, arguments
 
@@ -121,10 +126,13 @@ def _without_placeholder(flag: str, arguments: list[str], flags: Flags) -> list[
         )
     if not _NAMES_A_PLACE.fullmatch(flag) or _is_switch(flag):
         return arguments
-    is_list = flag.endswith("data-path") and not written.lower().startswith("your ")
-    if not all(map(is_resolved, arguments)):
-        flags.notes.append(f"{flag} is {written}, which cannot be resolved; the check does not need it")
-    elif not written or re.search("<.*>", written) or (" " in written and not is_list):
+    is_list = flag.endswith("data-path") and not re.search(r"(?i)\b(your|path to) ", written)
+    placeholder = re.search(_PLACEHOLDER, written)
+    if placeholder and any(placeholder[0] in note for note in flags.notes):
+        pass  # The reader of the script has named its line.
+    elif not all(map(is_resolved, arguments)):
+        flags.notes.append(f"{flag} is {written}, which cannot be resolved")
+    elif not written or placeholder or (" " in written and not is_list):
         flags.notes.append(f"{flag} is {written!r}: fill it in before you launch")
     return [written or "?"]
 
@@ -132,6 +140,7 @@ def _without_placeholder(flag: str, arguments: list[str], flags: Flags) -> list[
 def _sort(flag: str, arguments: list[str], flags: Flags) -> None:
     written, is_switch = shown(" ".join(arguments)), _is_switch(flag)
     takes_list = flag in unmodelled.LISTS or (flag in MODELLED and MODELLED[flag].takes_list)
+    takes_list = takes_list or (flag in IDLE and not IDLE[flag].is_megatrons)
     if is_switch and arguments:
         raise ImpossibleJob(f"{flag} takes no value, but is followed by {written!r}")
     if is_switch is False and len(arguments) != 1 and not (takes_list and arguments):
@@ -170,9 +179,7 @@ def _set_aside(flag: str, arguments: list[str], flags: Flags) -> None:
         flags.leave_out(flag, effect.reason, changes=effect.changes_computation)
     elif not is_resolved(flag):
         flags.leave_out(shown(flag), "its name cannot be resolved", changes=True)
-    elif (nearest := _nearest(flag, _VERY_NEAR)) in unmodelled.PASSED:
-        flags.leave_out(flag, "it is unknown", changes=False, suggestion=nearest)
-    elif flag.startswith(unmodelled.PASSED_FAMILIES) and not nearest:
+    elif flag.startswith(unmodelled.PASSED_FAMILIES) and not _nearest(flag, _VERY_NEAR):
         flags.passed_over.append(flag)
     else:
         flags.leave_out(flag, "it is unknown, and so is its effect", changes=True, suggestion=_nearest(flag, _NEAR))

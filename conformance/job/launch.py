@@ -62,8 +62,10 @@ def read_launch(arguments: Sequence[str], environment: Mapping[str, str]) -> Lau
 
 def _without_launcher(words: list[str], launch: Launch) -> list[str]:
     if start := arguments_start(words):
-        launch.program = os.path.basename(likely(words[start - 1]))
+        launch.program = likely(words[start - 1])
         launch.world_factors = world_factors(words[:start]) or launch.world_factors
+        if address := re.search(r"--master.addr[ =](?!<)((?:(?!-)\S+ ){2,})-", shown(" ".join(words[:start]))):
+            launch.notes.append(f"the launcher's address is {address[1].strip()!r}: fill it in before you launch")
     return words[start:]
 
 

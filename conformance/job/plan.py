@@ -11,9 +11,9 @@ from conformance.job.features import features_of
 from conformance.job.flags import Flags, sort_flags
 from conformance.job.launch import Launch, read_launch
 from conformance.job.layouts import axes_of, choose_layouts, name_of
-from conformance.job.program import unchecked_options
+from conformance.job.program import is_other_work, unchecked_options
 from conformance.job.report import FlagList, JobReport, LayoutResult
-from conformance.job.rules import problems_of
+from conformance.job.rules import problems_of, refused_by_0_12
 from conformance.job.shrink import differences, shrink
 from conformance.job.spec import Spec
 from conformance.settings import Settings
@@ -46,13 +46,16 @@ def read_job(arguments: Sequence[str], world_size: int | None, environment: Mapp
 
 
 def job_of(launch: Launch, arguments: Sequence[str], world_size: int | None) -> tuple[Spec, Flags]:
-    flags = sort_flags(launch.words)
-    flags.notes[:0] = launch.notes
+    flags = sort_flags(launch.words, launch.notes)
+    if launch.program and is_other_work(launch.program):
+        flags.leave_out(launch.program, "the check trains Megatron's GPT on its next-token loss", changes=True)
     folders = [Path(), *(Path(word[1:]).parent for word in arguments if word.startswith("@"))]
     flags.unresolved[:0] = [*launch.unresolved, *unchecked_options(launch.program, folders, flags.given)]
     job = describe(flags, world_size or launch.world_size())
     if problems := problems_of(job, flags):
         raise ImpossibleJob("\n".join([*flags.refusals, *problems, *flags.unresolved]), flags.partial)
+    if refused := refused_by_0_12(job):
+        flags.notes.append(f"the job needs a later Megatron than 0.12.1, which refuses {', and '.join(refused)}")
     if job.optimizer == "sgd" and job.checkpoint_format == "torch_dist":
         flags.notes.append("Megatron cannot load SGD's state from --ckpt-format torch_dist, so the check uses torch")
         job = replace(job, checkpoint_format="torch")

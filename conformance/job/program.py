@@ -1,6 +1,8 @@
-"""Finds the options that a training program gives to `enable()`, which its command line does not show."""
+"""What a training program's command line does not show: its kind of model, and the options it gives to `enable()`."""
 
 import ast
+import os.path
+import re
 import shlex
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
@@ -8,11 +10,21 @@ from pathlib import Path
 from mindspeed_npu.megatron.features import DEFAULTS, written
 
 _MOST_BYTES = 2**20
+# As words of a program's name: other architectures, other losses, and no training.
+_OTHER_WORK = re.compile(
+    r"(?<![a-z])(bert|t5|mamba|hybrid|retro|ict|vision|vlm|llava|mimo|deepseek4|rl|rlhf|dpo|ppo|grpo"
+    r"|convert|preprocess|inference|evaluat[a-z]+|generat[a-z]+)(?![a-z])"
+)
+
+
+def is_other_work(program: str) -> bool:
+    return bool(_OTHER_WORK.search(Path(program).name))
 
 
 def unchecked_options(program: str | None, folders: Sequence[Path], given: Container[str]) -> Iterator[str]:
     """A sentence for each call with options that are not among the `given` flags. The program is only parsed."""
-    path = next((path for folder in folders if program and (path := folder / program).is_file()), None)
+    names = (program, Path(program).name) if program else ()
+    path = next((path for folder in folders for name in names if os.path.isfile(path := folder / name)), None)
     try:
         tree = ast.parse(path.read_bytes()) if path and path.stat().st_size <= _MOST_BYTES else None
     except (OSError, SyntaxError, ValueError, RecursionError):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from conformance.job.flags import Flags
+from conformance.job.schedule import schedule_problems
 from conformance.job.settings import megatron_settings
 from conformance.job.spec import COUNTED_AS_LAYERS, STAGE_ENDS, Spec
 
@@ -13,9 +14,22 @@ Size = tuple[str, int]
 def problems_of(job: Spec, flags: Flags) -> list[str]:
     """Each names its flags."""
     settings = megatron_settings(job)
-    megatrons = (*_layout(job, flags), *_model(job, flags), *_experts(job), *_combinations(job))
+    megatrons = (*_layout(job, flags), *_model(job, flags), *_experts(job), *_combinations(job, flags))
     ours = (*job.options.problems_with_model(settings), *job.options.problems_with_run(settings))
-    return list(dict.fromkeys(filter(None, (*megatrons, *ours))))
+    return list(dict.fromkeys(filter(None, (*megatrons, *schedule_problems(flags), *ours))))
+
+
+def refused_by_0_12(job: Spec) -> list[str]:
+    """Later releases take these, but MindSpeed-LLM's scripts are written for this one."""
+    rules = {
+        "experts without --disable-bias-linear": job.experts and job.bias,
+        "--moe-grouped-gemm without --bf16": job.options.moe_grouped_gemm and job.dtype != "bfloat16",
+        "--fp16 with expert parallelism": job.dtype == "float16" and job.ep > 1,
+        "fewer query groups than tensor-parallel ranks": job.query_groups < job.tp,
+        "a first and a last stage of their own sizes with none between": job.pp == 2
+        and job.config.keys() >= {*STAGE_ENDS},
+    }
+    return list(filter(rules.get, rules))
 
 
 def _multiple(whole: Size, *factors: Size) -> str | None:
@@ -51,6 +65,8 @@ def _layout(job: Spec, flags: Flags) -> Iterator[str | None]:
     chunks = (per_stage, flags.values["layers_per_virtual_stage"]) if per_stage in flags.modelled else None
     chunks = chunks or (stages, job.virtual_stages)
     yield _needs(chunks[0], job.virtual_stages > 1, f"{pp[0]} above 1", job.pp > 1)
+    if job.pp == 2 and job.virtual_stages > 1 and stages in flags.modelled:
+        yield _needs(stages, "--no-overlap-p2p-communication" in flags.given, f"overlapped sends at {pp[0]} 2", False)
     if not job.options.stages() and "--pipeline-model-parallel-layout" not in flags.not_modelled:
         yield from _stages(job, pp, chunks)
     if not misfit and "batch_size" in flags.values and not flags.world_size_assumed:
@@ -72,6 +88,10 @@ def _stages(job: Spec, pp: Size, chunks: Size) -> Iterator[str | None]:
         yield f"{flags} cannot be combined with --account-for-embedding/loss-in-pipeline-split"
     if stages < 0 or (left <= 0 or left % stages if stages else left):
         yield f"{flags} leave {left} of --num-layers {job.layers} for {stages} other stages"
+    elif chunks[0] == "--num-layers-per-virtual-pipeline-stage":
+        yield f"{flags} cannot be combined with {chunks[0]}: use --num-virtual-stages-per-pipeline-rank"
+    else:
+        yield from (_multiple(("a stage's layer count", size), chunks) for size in (*ends, left // max(stages, 1)))
 
 
 def _model(job: Spec, flags: Flags) -> Iterator[str | None]:
@@ -127,7 +147,7 @@ def _experts(job: Spec) -> Iterator[str | None]:
     )
 
 
-def _combinations(job: Spec) -> Iterator[str | None]:
+def _combinations(job: Spec, flags: Flags) -> Iterator[str | None]:
     gathers = job.ddp.get("overlap_param_gather")
     yield _needs("--overlap-param-gather", gathers, "--use-distributed-optimizer", job.distributed)
     yield _needs("--overlap-param-gather", gathers, "--overlap-grad-reduce", job.ddp.get("overlap_grad_reduce"))
@@ -140,5 +160,22 @@ def _combinations(job: Spec) -> Iterator[str | None]:
     yield _needs(
         "--recompute-method uniform", is_full and method == "uniform", "--recompute-num-layers above 0", layers != 0
     )
-    if granularity == "selective" and layers is not None:
-        yield "--recompute-num-layers cannot be combined with --recompute-granularity selective"
+    for flag in ("--recompute-num-layers", "--recompute-method"):
+        if granularity == "selective" and flag in flags.given:
+            yield f"{flag} cannot be combined with --recompute-granularity selective, or --recompute-activations"
+    if is_full and job.config.get("moe_layer_recompute"):
+        yield "--moe-layer-recompute cannot be combined with --recompute-granularity full"
+
+    for flag, (needed, is_met) in {
+        "--distribute-saved-activations": (
+            "--recompute-granularity full, and tensor parallelism without --sequence-parallel",
+            is_full and job.tp > 1 and not job.sequence_parallel,
+        ),
+        "--overlap-param-gather-with-optimizer-step": (
+            "--overlap-param-gather, virtual stages and --ckpt-format torch",
+            gathers and job.virtual_stages > 1 and job.checkpoint_format == "torch",
+        ),
+        "--overlap-p2p-communication-warmup-flush": ("virtual stages", job.virtual_stages > 1),
+        "--no-position-embedding": ("--position-embedding-type rope", job.gpt["position_embedding_type"] == "rope"),
+    }.items():
+        yield _needs(flag, flag in flags.given, needed, is_met)

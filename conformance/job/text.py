@@ -22,13 +22,14 @@ def describe_plan(report: JobReport, *, trains: bool = True) -> str:
     return _paragraphs(title, _lines(*lists), _not_modelled(report), _shrunk(report), _notes(report))
 
 
-def describe_outcome(report: JobReport) -> str:
+def describe_outcome(report: JobReport, known_notes: int = 0) -> str:
+    """The first `known_notes` were printed with the plan."""
     rows = [(layout.name, _losses(layout), _worst_error(layout), layout.verdict) for layout in report.layouts]
     return _paragraphs(
         *(_failure(layout, report.replay) for layout in report.layouts),
         _table([("layout", "loss", "worst error / bound", "verdict"), *rows]),
         _savings(report.savings),
-        _notes(report),
+        _lines(*(_wrapped("Note", note) for note in report.notes[known_notes:])),
         f"{report.headline} ({report.seconds:.0f} s)",
     )
 

@@ -23,12 +23,12 @@ PASSED_SWITCHES = _flags("""
     no-initialization init-method-xavier-uniform data-parallel-random-init deterministic-mode no-position-embedding
     enable-experimental no-masked-softmax-fusion no-rope-fusion no-persist-layer-norm
     no-async-tensor-model-parallel-allreduce no-overlap-p2p-communication no-use-tokenizer-model-from-checkpoint-args
-    no-chat-template full-validation multiple-validation-sets allow-ambiguous-pad-tokens mmap-warmup fim-data
+    no-chat-template full-validation multiple-validation-sets allow-ambiguous-pad-tokens fim-data
     no-pad-vocab-size calc-ft-timeouts disable-straggler-on-startup run-workload-inspector-server nvtx-ranges
     record-shapes
 """)
 PASSED_WITH_VALUES = _flags("""
-    data-path train-data-path valid-data-path test-data-path data-cache-path data-args-path data-impl split
+    data-path train-data-path valid-data-path test-data-path data-cache-path data-args-path split
     dataloader-type num-workers num-dataset-builder-threads tokenizer-type tokenizer-model tokenizer-kwargs vocab-file
     merge-file vocab-extra-ids make-vocab-size-divisible-by log-interval logging-level timing-log-level
     timing-log-option tensorboard-dir tensorboard-log-interval tensorboard-queue-size wandb-project wandb-exp-name
@@ -43,16 +43,17 @@ PASSED_WITH_VALUES = _flags("""
     object-storage-cache-path mid-level-dataset-surplus chat-template special-tokens override-ckpt-iteration
     dist-ckpt-workers async-strategy short-seq-prob mask-prob s3-cache-path config-logger-dir local_rank
     step-batch-size-schedule iterations-to-skip train-sync-interval start-eval-at-iter max-tokens-to-oom
+    persistent-save-interval non-persistent-save-interval
 """)
 PASSED = (*PASSED_SWITCHES, *PASSED_WITH_VALUES)
 # Of all flags that the check does not follow, these take several values.
 LISTS = _flags("""
     spec rampup-batch-size profile-ranks iterations-to-skip tiktoken-special-tokens special-tokens tokenizer-kwargs
-    hierarchical-context-parallel-sizes virtual-optimizer datasets reward-tokens merge-group-keys
+    hierarchical-context-parallel-sizes
 """)
 PASSED_FAMILIES = tuple(
     _flags("""
-        lr- log- wandb- tensorboard- profile- tokenizer- tiktoken- dataloader- eval- exit- one-logger- inprocess-
+        log- wandb- tensorboard- profile- tokenizer- tiktoken- dataloader- eval- exit- one-logger- inprocess-
         save- ckpt- async-ckpt- non-persistent- fim- app-tag- adlr- straggler- flight-recorder- pytorch-profiler-
     """)
 )

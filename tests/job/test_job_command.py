@@ -34,14 +34,16 @@ def test_megatron_flags_before_the_dashes_are_explained(capsys):
 def test_a_launch_script_gets_a_verdict_and_reports(tmp_path):
     (tmp_path / "launch.sh").write_text(
         'TP=8\nARGS="--num-layers 40 --hidden-size 5120 --num-attention-heads 40 --seq-length 4096 --bf16"\n'
+        'ARGS+=" --position-embedding-type rope --rotary-base 500000"\n'
         "torchrun --nproc_per_node $TP pretrain_gpt.py $ARGS --tensor-model-parallel-size $TP --ckpt-format torch \\\n"
-        "  --recompute-activation-function --qk-clip --recompute-norms --lr 1e-4\n"
+        "  --recompute-activation-function --qk-clip --recompute-norms --lr 1e-4 --load your weights\n"
     )
     reports = ("--json", tmp_path / "job.json", "--html", tmp_path / "job.html")
     done = run("--device", "cpu", "--max-ranks", 2, *reports, "--", f"@{tmp_path}/launch.sh")
     assert done.returncode == 3, done.stdout + done.stderr
     for expected in ("Did you mean --recompute-norm?", "5120", "estimated at full size", "identical bits"):
         assert expected in done.stdout
+    assert done.stdout.count("your weights") == 1
     assert "partial" in done.stdout.splitlines()[-1]
     document = json.loads((tmp_path / "job.json").read_text())
     assert (document["verdict"], document["world_size"], document["device"]) == ("partial", 8, "cpu")

@@ -46,7 +46,7 @@ def read(tmp_path, monkeypatch):
 def test_the_launcher_gives_the_world_size(read, launcher, world_size):
     command = f"{launcher} {SIZES}"
     for launch in (read(command), read_launch(shlex.split(command), {}), read_launch([command], {})):
-        assert (launch.words, launch.program, launch.world_size()) == (SIZES.split(), "pretrain_gpt.py", world_size)
+        assert (launch.words, launch.program, launch.world_size()) == (SIZES.split(), launcher.split()[-1], world_size)
         assert not launch.unresolved
 
 

@@ -88,6 +88,7 @@ def test_no_flag_is_dropped_or_fatal():
     assert harmless.flags.passed_over == [word for word in others.split() if word[:2] == "--" and "sharp" not in word]
 
     changing = ["--qk-clip", "--brand-new", "--position-embedding-type"]
+    assert report_of(f"{SIZES} --lr-of-experts 1").partial == ["--lr-of-experts"]
     report = report_of(f"{SIZES} {others} {changing[0]} {changing[1]} 1 2 {changing[2]} mrope")
     assert report.partial == changing
     assert [flag.flag for flag in report.flags.not_modelled] == ["--use-sharp", *changing]
@@ -95,19 +96,19 @@ def test_no_flag_is_dropped_or_fatal():
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant", "is_partial"),
+    ("typed", "meant"),
     [
-        ("--reuse-fp32-params", "--reuse-fp32-param", True),
-        ("--moe-group-gemm", "--moe-grouped-gemm", True),
-        ("--tensor_model_parallel_size 2", "--tensor-model-parallel-size", True),
-        ("-swiglu", "--swiglu", True),
-        ("--normalization rmsnorm", "--normalization RMSNorm", True),
-        ("--log-intervall 5", "--log-interval", False),
+        ("--reuse-fp32-params", "--reuse-fp32-param"),
+        ("--moe-group-gemm", "--moe-grouped-gemm"),
+        ("--tensor_model_parallel_size 2", "--tensor-model-parallel-size"),
+        ("-swiglu", "--swiglu"),
+        ("--normalization rmsnorm", "--normalization RMSNorm"),
+        ("--log-intervall 5", "--log-interval"),
     ],
 )
-def test_a_near_miss_gets_a_suggestion(typed, meant, is_partial):
+def test_a_near_miss_gets_a_suggestion(typed, meant):
     (flag,) = report_of(f"{SIZES} {typed}").flags.not_modelled
-    assert (flag.suggestion, flag.changes_computation) == (meant, is_partial)
+    assert (flag.suggestion, flag.changes_computation) == (meant, True)
 
 
 def test_the_replay_command_describes_the_same_job_and_holds_no_path():

@@ -183,12 +183,10 @@ def test_a_start_from_weights_and_each_8_bit_matmul_are_judged(ranks, fault, tex
 
 
 def test_a_job_that_stock_cannot_train_gets_no_verdict(ranks):
-    report = check(
-        ranks,
-        f"{MOE} --moe-layer-recompute --recompute-granularity full --recompute-method block --recompute-num-layers 1",
-    )
+    shared = "--moe-shared-expert-intermediate-size 64 --moe-shared-expert-overlap"
+    report = check(ranks, f"{MOE} {shared} --recompute-activations --recompute-modules shared_experts")
     assert report.verdict == "not run"
-    assert "moe-layer-recompute" in report.layouts[0].message
+    assert "shared_experts" in report.layouts[0].message
 
 
 def pretend(subject, name):

@@ -110,8 +110,10 @@ class Script:
             case "(":
                 return self._apart(parts[0])[0]
             case "pipeline":
+                before = state.get(OUTPUT)
                 for part in parts:
                     self._apart(part)
+                state.set(OUTPUT, before)
                 builtins.write(mark(node.text, node.place), state)
                 return mark(node.text, node.place)
             case _:

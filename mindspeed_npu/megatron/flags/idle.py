@@ -38,6 +38,7 @@ class Idle(Row):
 
 ROWS = (
     Idle("MindSpeed's own modes", "jit-compile enable-share-memory", "te-gmm-mode optimization-level ai-framework"),
+    Idle("FP8's cache and self-checks", "fp8-reuse-quantized-weight te-comparison-with-cpu te-comparison-with-bf16"),
     Idle("other kernels of AdamW", with_values="optimizer-selection"),
     Idle(
         "the NPU's profiler and counters",

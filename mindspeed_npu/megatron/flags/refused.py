@@ -33,7 +33,7 @@ GAPS = (
         """enable-dsa-indexer use-sparse-flash-attn use-fused-lightning-indexer use-fused-lightning-indexer-loss
         use-fused-lightning-indexer-kl-loss use-fused-sparse-flash-attention use-dsa-absorb init-norm-weight-in-fp32
         kv-compress index-share-for-mtp-iteration apply-rope-no-in-complex no-use-sparse-c8-indexer
-        enable-mla-absorb enable-mla-scale-q-lora enable-mla-scale-kv-lora""",
+        enable-mla-absorb enable-mla-scale-q-lora enable-mla-scale-kv-lora use-moba-attn""",
         """index-n-heads index-head-dim index-topk index-topk-freq index-topk-pattern index-skip-topk-offset scale-fmt
         indexer-loss-coeff indexer-qk-quant-scheme compress-ratios max-batch-size original-seq-len compress-rope-theta
         rope-theta rope-factor o-groups o-lora-rank sliding-window-size mtp-spec""",
