@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 F = TypeVar("F", bound=type[torch.autograd.Function])
 Grads = tuple[Tensor | None, ...]
@@ -42,7 +43,9 @@ def first_order(name: str) -> Callable[[F], F]:
 
 
 def first_order_result(name: str, result: Tensor, *inputs: Tensor) -> Tensor:
-    """The same for a vendor's operator with a backward of its own, through which torch would only warn."""
+    """The same for a vendor's operator with a backward of its own, which drops tangents and second derivatives."""
+    if any(unpack_dual(each).tangent is not None for each in inputs):
+        raise NotImplementedError(f"{name} has no forward-mode derivative on this device")
     if result.grad_fn is not None:
         link = _link(name, inputs)
         result.grad_fn.register_hook(
