@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_npu.master_weights.moments import CompressedMoment
+from mindspeed_npu.master_weights.movable import Movable
 from mindspeed_npu.master_weights.pieces import LARGEST_PIECE, SMALLEST_PIECE, ceil_div
 
 
@@ -22,7 +23,14 @@ def host_pieces(count: int, most: int) -> list[slice]:
     return spans
 
 
-class PinnedTensor:
+class _StaysOnHost(Movable):
+    """Wherever a script moves it."""
+
+    def _resting_place(self, wanted: torch.device) -> torch.device:
+        return self.device
+
+
+class PinnedTensor(_StaysOnHost):
     """Starts as zeros, with one value for each `unit` elements of `shape`.
 
     It is no Tensor, which loading a torch optimizer would move to the device.
@@ -31,7 +39,8 @@ class PinnedTensor:
     def __init__(
         self, shape: torch.Size, spans: list[slice], dtype: torch.dtype, device: torch.device, unit: int = 1
     ) -> None:
-        self.shape, self.spans = shape, spans
+        self.shape, self.spans, self.device = shape, spans, torch.device("cpu")
+        self._form = dtype, device, unit
         self._pieces = {s.start: _pinned(ceil_div(s.stop - s.start, unit), dtype, device).zero_() for s in spans}
         weakref.finalize(self, _unpin, self._pieces, device).atexit = False
 
@@ -43,8 +52,11 @@ class PinnedTensor:
         if values is not self._pieces[span.start]:
             self._pieces[span.start].copy_(values)
 
+    def _blank(self, device: torch.device) -> Movable:
+        return PinnedTensor(self.shape, self.spans, *self._form)
 
-class CompressedOnHost(CompressedMoment):
+
+class CompressedOnHost(_StaysOnHost, CompressedMoment):
     """Coded by the host, into ordinary memory of the exact size. Only a piece that travels is pinned.
 
     Ascend's codec would save no host memory: it pins room for the worst case, and never gives that back.
@@ -54,6 +66,9 @@ class CompressedOnHost(CompressedMoment):
         super().__init__(shape, torch.device("cpu"), spans)
         self._bound_for = device
         weakref.finalize(self, _unpin, {}, device).atexit = False
+
+    def _blank(self, device: torch.device) -> Movable:
+        return CompressedOnHost(self.shape, self.spans, self._bound_for)
 
     def _new_piece(self, count: int) -> Tensor:
         return _pinned(count, torch.float32, self._bound_for)

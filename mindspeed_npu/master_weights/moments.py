@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_npu.compression import Compressed, SymbolTable, compress_with, decompress_into, is_refresh_step
+from mindspeed_npu.master_weights.movable import Movable
 from mindspeed_npu.master_weights.pieces import pieces
 from mindspeed_npu.master_weights.split import flat
 
@@ -40,7 +41,7 @@ class _Piece:
         self._fitted_nbytes: int = self.compressed.device_nbytes
 
 
-class CompressedMoment:
+class CompressedMoment(Movable):
     """An fp32 tensor that is held compressed. It starts as zeros, which take no memory."""
 
     def __init__(self, shape: torch.Size, device: torch.device, spans: list[slice]) -> None:
@@ -63,6 +64,9 @@ class CompressedMoment:
             self._pieces[span.start].write(values)
         else:
             self._pieces[span.start] = _Piece(values)
+
+    def _blank(self, device: torch.device) -> Movable:
+        return CompressedMoment(self.shape, device, self.spans)
 
     def _new_piece(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.float32, device=self.device)

@@ -171,7 +171,7 @@ def test_a_gathered_state_is_assembled_on_the_host_in_fp32_under_any_defaults():
         with torch.device("meta"):
             shards = gathered._zero_shards(2)
             masters, weight = Masters(), torch.ones(2, dtype=torch.bfloat16, device="cpu")
-            masters.add_unaliased(weight, weight)
+            masters.add_unaliased(weight, lambda: weight)
             tensors = [*shards.values(), masters.read(weight) - 1]
     finally:
         torch.set_default_dtype(torch.float32)
@@ -301,7 +301,7 @@ def test_a_strided_parameter_and_moments_from_a_stock_step_are_stepped_in_pieces
         return param, adam.state[param]
 
     (param, state), (expected, _) = (
-        stepped(lambda adam: update.step_in_pieces(adam, compressed, None)),
+        stepped(lambda adam: update.step_in_pieces(adam, compressed, {}, False)),
         stepped(torch.optim.AdamW.step),
     )
     assert (torch.equal(param, expected), state["step"]) == (True, 2)

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mindspeed_npu.master_weights.pieces import LARGEST_PIECE, piece_size, pieces
-from mindspeed_npu.megatron.optimizer.layout import cut, first_borrowed_shard, resting_block
+from mindspeed_npu.megatron.optimizer.layout import cut, first_borrowed_shard
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
@@ -51,13 +51,6 @@ def test_pieces_tile_the_region_and_overwrite_no_weight_before_it_is_merged(worl
             # Its own weights and those of the pieces still to be merged, which lie in one run.
             waiting = min(parts[0].weight.start, part.weight.start), max(parts[0].weight.stop, part.weight.stop)
             assert part.master.start >= waiting[1] or part.master.stop <= waiting[0]
-
-
-@seeded
-@given(st.integers(1, 2000))
-def test_low_halves_come_to_rest_behind_the_weights_one_to_a_block(num_pieces):
-    blocks = sorted(resting_block(index, num_pieces) for index in range(num_pieces))
-    assert blocks == list(range(num_pieces, 2 * num_pieces))
 
 
 @seeded

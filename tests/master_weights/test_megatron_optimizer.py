@@ -28,15 +28,15 @@ def test_flat_buffers_hold_the_weights_and_can_be_offloaded(ranks):
     ranks.run(offload)
 
 
-def move_a_parameter(subject):
-    bench = Bench(subject, Setup(SETUP.chunks, REUSE, distributed=False))
-    bench.params[0].data = bench.params[0].data.clone()
-    with pytest.raises(RuntimeError, match="moved"):
-        bench.train(0)
+def free_the_weights(subject):
+    bench = Bench(subject, SETUP).train(0)
+    bench.chunks[0].buffers[0].param_data.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="bring the model back"):
+        bench.members[0].get_parameter_state_dp_zero()
 
 
-def test_a_parameter_that_left_its_region_is_an_error(ranks):
-    ranks.run(move_a_parameter)
+def test_masters_cannot_be_read_while_their_weights_are_freed(ranks):
+    ranks.run(free_the_weights)
 
 
 def look_at_main_parameters(subject):

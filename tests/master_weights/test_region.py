@@ -1,5 +1,6 @@
 """Regions on real memory, cut into many small pieces."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -28,18 +29,22 @@ def test_any_bits_survive_merging_and_splitting_and_so_do_the_neighbours(world_s
     rank, border = data.draw(st.integers(0, world_size - 1)), data.draw(st.integers(1, count - 1))
     bucket = random_bits(count * world_size, torch.bfloat16, 0)
     with mock.patch.object(pieces, "LARGEST_PIECE", 64):
-        region, bucket = Region.around(bucket) if world_size == 1 else (Region.within(bucket, rank, world_size), bucket)
-    bucket = bucket[: count * world_size]
+        region = Region(lambda: bucket, rank, world_size) if world_size > 1 else None
     expected_weights, own = bucket.clone(), slice(rank * count, (rank + 1) * count)
     masters, spans = Masters(), (slice(0, border), slice(border, count))
     mains = [torch.empty(span.stop - span.start) for span in spans]
-    masters.add_aliased(region, zip(mains, spans, strict=True))
+    shards = [(main, partial(bucket[own].__getitem__, span), span) for main, span in zip(mains, spans, strict=True)]
+    if region:
+        masters.add_aliased(region, shards)
+    else:
+        for main, weights, _ in shards:
+            masters.add_unaliased(main, weights)
     assert same_bits(torch.cat([masters.read(main) for main in mains]), bucket[own].float())
 
     written, stepped = (random_bits(count, torch.float32, seed) for seed in (1, 2))
     for main, span in zip(mains, spans, strict=True):
         masters.write(main, written[span])
-    with masters.stepping():
+    with masters.stepping(merge_all=True):
         assert same_bits(torch.cat(mains), written)
         for main, span in zip(mains, spans, strict=True):
             main.copy_(stepped[span])
@@ -51,5 +56,4 @@ def test_any_bits_survive_merging_and_splitting_and_so_do_the_neighbours(world_s
 @pytest.mark.parametrize(("among", "count"), [(0, 2), (2**20, 1)])
 def test_a_region_that_is_small_among_the_others_is_one_piece(among, count):
     weights = torch.zeros(2**18, dtype=torch.bfloat16)
-    for region in (Region.around(weights[: 2**17], among)[0], Region.within(weights, 1, 2, among)):
-        assert len(region.runs(slice(0, 2**17))) == count
+    assert len(Region(lambda: weights, 1, 2, among).runs(slice(0, 2**17))) == count

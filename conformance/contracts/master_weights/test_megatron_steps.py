@@ -89,10 +89,10 @@ def watch_the_inner_step(subject, setup):
 
 @contract("master-weights", ranks=(2, 1))
 @pytest.mark.parametrize("distributed", [True, False])
-def test_the_inner_optimizer_steps_on_the_weights_own_storage(ranks, distributed):
+def test_a_hook_sees_one_whole_step_which_borrows_a_neighbours_shard_if_there_is_one(ranks, distributed):
     for count, is_shared in ranks.run(watch_the_inner_step, Setup(((Param(500), Param(300)),), REUSE, distributed)):
-        assert count
-        assert is_shared
+        assert 0 < count <= 2
+        assert is_shared == (distributed and ranks.size > 1)
 
 
 def fail_in_the_step(subject, setup, failing):
@@ -102,6 +102,8 @@ def fail_in_the_step(subject, setup, failing):
     if failing == "inner step":
         failure = mock.patch.object(bench.members[0].optimizer, "step", side_effect=MemoryError)
     else:
+        # With a hook, all masters are merged before any is updated, on one rank too.
+        bench.members[0].optimizer.register_step_pre_hook(lambda *_: None)
         outcomes = [mock.DEFAULT, MemoryError]
         failure = mock.patch.object(kernels, "merge", wraps=kernels.merge, side_effect=outcomes)
     with failure, pytest.raises(MemoryError):

@@ -136,7 +136,7 @@ FAULTS = (
     fault(
         "megatron-reload-keeps-old-residuals",
         "Megatron's reload_model_params does nothing",
-        {"megatron/optimizer/distributed.py": {"self._masters.reset()": "pass"}},
+        {"megatron/optimizer/distributed.py": {"self._reset_masters()": "pass"}},
         "test_any_order.py::test_every_event_in_one_run",
     ),
     fault(
@@ -162,7 +162,7 @@ FAULTS = (
         "with tensor parallelism, masters lie over another rank's shard",
         {
             "megatron/optimizer/masters.py": {
-                "param_data, group.rank(),": "param_data, torch.distributed.get_rank() % group.size(),"
+                "bucket), group.rank(),": "bucket), torch.distributed.get_rank() % group.size(),"
             }
         },
         "test_strided_groups.py::test_masters_lie_in_their_own_ranks_shard",
@@ -178,25 +178,25 @@ FAULTS = (
         "test_megatron_steps.py::test_training_is_bit_identical_to_stock",
     ),
     fault(
-        "only-the-last-buffer-is-repointed",
+        "only-the-last-buffer-is-taken-over",
         "a stale loop variable leaves all buffers but one without their masters",
         {
             "megatron/optimizer/masters.py": {
-                "_move_buffer(optimizer, buffer, slots)": (
-                    "buffer is buffers[-1][0] and _move_buffer(optimizer, buffer, slots)"
-                )
+                "for buffer, bucket_ranges in buffers:": "for buffer, bucket_ranges in buffers[-1:]:"
             }
         },
         "test_megatron_steps.py::test_training_is_bit_identical_to_stock",
     ),
     fault(
+        "parked-fp32-parameters-stop-training",
+        "once a trainer has moved the optimizer, updates of fp32 parameters never reach the model",
+        {"megatron/optimizer/distributed.py": {"weights.copy_(shard)": "pass"}},
+        "test_parking.py::test_training_goes_on_as_if_nothing_had_been_parked",
+    ),
+    fault(
         "checkpoint-drops-residuals",
         "a checkpoint holds the weights in place of the masters",
-        {
-            "megatron/optimizer/adapted.py": {
-                "self._masters.read(value)": "self._masters.read(value).bfloat16().float()"
-            }
-        },
+        {"megatron/optimizer/adapted.py": {"self._ties.read(value)": "self._ties.read(value).bfloat16().float()"}},
         "test_checkpoints.py::test_files_cross_both_ways_without_data_parallelism",
     ),
     fault(
@@ -215,8 +215,8 @@ FAULTS = (
         "fp32 masters are read as if their halves were a weight and a residual",
         {
             "megatron/optimizer/adapted.py": {
-                "self._masters.write(main, master)": (
-                    "self._masters.write(main, master.contiguous().view(-1, "
+                "self._ties.write(main, master)": (
+                    "self._ties.write(main, master.contiguous().view(-1, "
                     "1).view(torch.int16).flip(1).view(torch.float32))"
                 )
             }

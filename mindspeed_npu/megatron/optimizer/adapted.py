@@ -10,12 +10,15 @@ from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 from torch import Tensor
 
 from mindspeed_npu.master_weights.moments import InPieces, plain_moment, stored_moment
+from mindspeed_npu.master_weights.movable import Movable
 from mindspeed_npu.master_weights.pieces import elements_of
 from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.optimizer import parking
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing
-from mindspeed_npu.megatron.optimizer.masters import Masters
+from mindspeed_npu.megatron.optimizer.masters import Masters, stand_in
 from mindspeed_npu.megatron.optimizer.swapped import SwappedState
-from mindspeed_npu.megatron.optimizer.update import step_in_pieces
+from mindspeed_npu.megatron.optimizer.ties import Ties
+from mindspeed_npu.megatron.optimizer.update import is_plain_adam, is_unobserved, step_in_pieces
 
 # Checkpoints are assembled here, so that saving and loading cost the device no more than a piece.
 HOST = torch.device("cpu")
@@ -45,7 +48,26 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
         self._masters = SwappedState(self.optimizer, options) if options.swap_optimizer else Masters()
         # Else they stay in Megatron's main parameters.
         self._takes_masters = options.reuse_fp32_param or options.swap_optimizer
-        self._aliases_masters = not (options.fused_adamw or options.swap_optimizer)
+        self._ties = Ties(self._masters)
+        if self._takes_masters:
+            self._take_masters()
+        if self._takes_masters or options.compress_optimizer:
+            for main in self.get_parameters():
+                # A model's own fp32 parameter stays what it is.
+                if type(main) is Tensor:
+                    parking.watch(main, self._follow)
+
+    def _take_masters(self) -> None:
+        """An fp32 model has none."""
+
+    def _follow(self, main: Tensor, value: Tensor) -> Tensor:
+        """What a trainer cannot see goes wherever it moves the main parameter. Returns that parameter's new data."""
+        state = self.optimizer.state.get(main, {})
+        state.update({name: each.to(value.device) for name, each in state.items() if isinstance(each, Movable)})
+        if main not in self._masters:
+            return value
+        self._masters.move(main, value.device)
+        return stand_in(main.shape, value.device)
 
     @cached_property
     def _elements(self) -> int:
@@ -66,11 +88,14 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
 
     def _step_inner(self) -> None:
         compressed, fused = self._options.compress_optimizer, self._options.fused_adamw
-        with self._masters.stepping():
+        self._ties.settle()
+        inner, apart = self.optimizer, self._masters.apart
+        in_pieces = compressed or fused or (bool(apart) and is_plain_adam(inner) and is_unobserved(inner))
+        with self._masters.stepping(merge_all=not in_pieces):
             if isinstance(self._masters, SwappedState):
-                self._masters.step(self.optimizer)
-            elif compressed or fused:
-                step_in_pieces(self.optimizer, compressed, self._masters if fused else None)
+                self._masters.step(inner)
+            elif in_pieces:
+                step_in_pieces(inner, compressed, apart, fused)
             else:
                 self.optimizer.step()
 
@@ -80,7 +105,7 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
         Always a copy: a distributed checkpoint is read into it, and a failed read must not reach the optimizer.
         """
         if isinstance(value, Tensor) and value in self._masters:
-            return self._masters.read(value)
+            return self._ties.read(value)
         return plain_moment(value, HOST) if isinstance(value, Tensor | InPieces) else value
 
     def _stored_moment(self, main: Tensor, values: Tensor) -> Tensor | InPieces:
@@ -88,9 +113,13 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
             return self._masters.moment(main, values)
         return stored_moment(values, main.device, self._options.compress_optimizer, self._elements)
 
+    def _reset_masters(self) -> None:
+        self._ties.forget()
+        self._masters.reset()
+
     def _write_master(self, main: Tensor, master: Tensor) -> None:
         if main in self._masters:
-            self._masters.write(main, master)
+            self._ties.write(main, master)
         else:
             main.data.copy_(master)
 

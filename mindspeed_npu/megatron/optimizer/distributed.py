@@ -11,22 +11,19 @@ from megatron.core.optimizer import DistributedOptimizer
 from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
-from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer import gathered, parameter_order
 from mindspeed_npu.megatron.optimizer.adapted import HOST, Adapted
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing, current_load
-from mindspeed_npu.megatron.optimizer.masters import bucket_groups, take_distributed
+from mindspeed_npu.megatron.optimizer.masters import bucket_groups, paired, span_of, take_distributed
 from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_buffers
 from mindspeed_npu.megatron.optimizer.swapped import SwappedState
 from mindspeed_npu.megatron.optimizer.update import started_state
 
 
 class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
-    def adapt(self, options: Options) -> None:
-        super().adapt(options)
-        if self._takes_masters:
-            self._wait_for_gathers()
-            take_distributed(self, self._masters, self._aliases_masters)
+    def _take_masters(self) -> None:
+        self._wait_for_gathers()
+        take_distributed(self, self._masters, not (self._options.fused_adamw or self._options.swap_optimizer))
 
     def _wait_for_gathers(self) -> None:
         """A gather is still in flight if the forward pass never reached its bucket. It would write over masters."""
@@ -40,15 +37,26 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
         super()._step_inner()
 
     def _copy_main_params_to_model_params(self) -> None:
-        # The step has written the weights, and an fp32 parameter is its own master.
+        # Otherwise the step has written the 16-bit weights.
         if not self._takes_masters:
             super()._copy_main_params_to_model_params()
+        for shard, weights in self._parted_fp32_shards():
+            weights.copy_(shard)
+
+    def _parted_fp32_shards(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """An fp32 parameter is its own master, until a trainer moves the optimizer and so makes that a copy."""
+        for param, shard in paired(self.model_fp32_groups, self.shard_fp32_groups).items():
+            weights = param.detach().view(-1)[span_of(self._get_model_param_range_map(param)["param"])]
+            if self._takes_masters and shard.data_ptr() != weights.data_ptr():
+                yield shard.detach(), weights
 
     def _copy_model_params_to_main_params(self, state_dict: Any = None) -> None:
         if not self._takes_masters:
             super()._copy_model_params_to_main_params(*(() if state_dict is None else (state_dict,)))
         elif state_dict is None:
-            self._masters.reset()
+            self._reset_masters()
+            for shard, weights in self._parted_fp32_shards():
+                shard.copy_(weights)
         else:
             values = self._build_model_param_to_state_dict_param_map(state_dict)
             self._wait_for_gathers()

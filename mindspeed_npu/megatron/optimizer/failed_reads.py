@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import WeakSet
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-_storages_of_masters: WeakSet[UntypedStorage] = WeakSet()
+_protected: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def protect(weights: Iterable[Tensor]) -> None:
     """From now on, a read that fails leaves these weights as they were."""
-    _storages_of_masters.update(weight.untyped_storage() for weight in weights)
+    _protected.update(dict.fromkeys(weights))
 
 
 def restoring_weights(load: Callable[..., Any]) -> Callable[..., Any]:
     def read(strategy: Any, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         from megatron.core.dist_checkpointing.dict_utils import nested_values
 
+        storages = {weight.untyped_storage() for weight in _protected}
         targets = (getattr(entry, "data", None) for entry in nested_values(sharded_state_dict))
-        weights = [t.detach() for t in targets if isinstance(t, Tensor) and t.untyped_storage() in _storages_of_masters]
+        weights = [t.detach() for t in targets if isinstance(t, Tensor) and t.untyped_storage() in storages]
         copies = [weight.to("cpu", copy=True) for weight in weights]
         try:
             return load(strategy, sharded_state_dict, *args, **kwargs)

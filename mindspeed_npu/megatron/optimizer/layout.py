@@ -1,11 +1,11 @@
 """Where n masters lie in a region of 2n 16-bit slots, whether split or merged. Integers only.
 
-Split, one half of the region holds the weights. The other half holds either the masters' low halves or, in a
-data-parallel bucket, a neighbour's weights. Merged, the whole region holds fp32 masters.
+Split, one half of the region holds the weights. The other half holds a neighbour's weights, from the same
+data-parallel bucket. Merged, the whole region holds fp32 masters.
 
 The region changes form a piece at a time, starting far from the weights. The slots that a piece's masters will
-cover are two runs as long as the piece, and both are emptied first: the `seat` holds the piece's low halves or trades
-places with them, and whatever is in `passing` moves to where the piece's weights were.
+cover are two runs as long as the piece, and both are emptied first: the `seat` trades places with the piece's low
+halves, and whatever is in `passing` moves to where the piece's weights were.
 """
 
 from typing import NamedTuple
@@ -32,17 +32,6 @@ def cut(count: int, size: int, weights_first: bool) -> list[Piece]:
         Piece(span(a, b, count), span(2 * a, 2 * b), span(a, b), span(2 * a, a + b), span(a + b, 2 * b))
         for a, b in bounds
     ]
-
-
-def resting_block(index: int, num_pieces: int) -> int:
-    """The piece-sized block where a piece's low halves come to rest, in a region of equal pieces that holds them.
-
-    They start in their seat, and are passed on each time that a later piece's weights need their place.
-    """
-    block = 2 * index + 1
-    while block < num_pieces:
-        block *= 2
-    return block
 
 
 def first_borrowed_shard(rank: int, world_size: int) -> int:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBuffer
 from torch import Tensor
 
 from mindspeed_npu.backends.masters import CARRIES_PER_WORD
-from mindspeed_npu.master_weights.split import SplitMaster, flat, zero_residual
-from mindspeed_npu.megatron.optimizer import failed_reads
-from mindspeed_npu.megatron.optimizer.region import Region
+from mindspeed_npu.master_weights.split import SplitMaster, flat
+from mindspeed_npu.megatron.optimizer import failed_reads, parking
+from mindspeed_npu.megatron.optimizer.region import Apart, Region, Weights
 
 
 class Masters:
@@ -27,119 +27,127 @@ class Masters:
     live_in_weights = True
 
     def __init__(self) -> None:
-        self._runs: dict[Tensor, list[tuple[SplitMaster, slice]]] = {}
-        self._views: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.weights: dict[Tensor, Weights] = {}
+        self.apart: dict[Tensor, Apart] = {}
         self._regions: list[Region] = []
-        self._addresses: list[tuple[Tensor, Tensor]] = []
+        self._places: dict[Tensor, tuple[Apart | Region, slice]] = {}
 
     def __contains__(self, main: Tensor) -> bool:
-        return main in self._runs
+        return main in self.weights
 
-    def add_aliased(self, region: Region, mains: Iterable[tuple[Tensor, slice]]) -> None:
+    def add_aliased(self, region: Region, mains: Iterable[tuple[Tensor, Weights, slice]]) -> None:
         self._regions.append(region)
-        for main, elements in mains:
-            self._runs[main] = region.runs(elements)
-            self._views.append((main, main.detach(), region.masters(elements).view(main.shape)))
+        for main, weights, elements in mains:
+            self.weights[main], self._places[main] = weights, (region, elements)
 
-    def add_unaliased(self, main: Tensor, weight: Tensor) -> None:
-        """For masters that are never merged, and so need no common storage."""
-        self._runs[main] = [(SplitMaster.over(weight, zero_residual(weight)), slice(0, weight.numel()))]
+    def add_unaliased(self, main: Tensor, weights: Weights) -> None:
+        self.weights[main], self.apart[main] = weights, Apart(weights)
+        self._places[main] = self.apart[main], slice(0, main.numel())
 
-    def pin(self, param: Tensor) -> None:
-        """Notes where `param` lies. Were it moved, steps would go on changing memory that nobody reads."""
-        self._addresses.append((param, param.detach()))
-
-    def unaliased(self, main: Tensor) -> SplitMaster:
-        ((master, _),) = self._runs[main]
-        return master
+    def move(self, main: Tensor, device: torch.device) -> None:
+        """Moves what is kept of this master besides its weight."""
+        home, _ = self._places[main]
+        home.residual = home.residual.to(device)
 
     def read(self, main: Tensor) -> Tensor:
         """A copy on the host."""
         values = torch.empty(main.numel(), dtype=torch.float32, device="cpu")
         for window, inside, outside in self._windows(main):
-            values[outside] = window.read()[inside]
+            values[outside] = _beside_weights(window).read()[inside]
         return values.view(main.shape)
 
     def write(self, main: Tensor, values: Tensor) -> None:
         """Sets the masters, and with them the weights."""
         values = flat(values)
         for window, inside, outside in self._windows(main):
-            master = window.read()
+            master = (near := _beside_weights(window)).read()
             master[inside] = values[outside]
-            window.write(master)
+            near.write(master)
+            window.low.copy_(near.low)
+            window.carries.copy_(near.carries)
 
     def reset(self) -> None:
         """Makes every master equal to its weight."""
-        for part in {id(part): part for runs in self._runs.values() for part, _ in runs}.values():
-            part.low.zero_()
-            part.carries.zero_()
+        for home in (*self._regions, *self.apart.values()):
+            home.residual.zero_()
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Aliased main parameters are real inside. However it is left, the model reads weights again."""
-        if any(param.data_ptr() != pinned.data_ptr() for param, pinned in self._addresses):
-            raise RuntimeError("a parameter was moved after the optimizer took over its master; use copy_()")
+    def stepping(self, merge_all: bool = False) -> Iterator[None]:
+        """Aliased main parameters, or all, are real inside. However it is left, the model reads weights again."""
+        homes: list[Apart | Region] = [*self._regions, *(self.apart.values() if merge_all else ())]
+        stand_ins = {main: main.detach() for main in self._places if merge_all or main not in self.apart}
+        for main, weights in self.weights.items():
+            self.move(main, weights().device)
         try:
-            for region in self._regions:
-                region.merge()
-            for main, _, merged in self._views:
-                main.data = merged
+            for home in homes:
+                home.merge()
+            for main in stand_ins:
+                home, elements = self._places[main]
+                parking.point(main, home.masters(elements).view(main.shape), watched=False)
             yield
         finally:
-            for main, stand_in, _ in self._views:
-                main.data = stand_in
-            for region in self._regions:
-                region.split()
+            for main, stand_in in stand_ins.items():
+                parking.point(main, stand_in, watched=True)
+            for home in homes:
+                home.split()
 
     def _windows(self, main: Tensor) -> Iterator[tuple[SplitMaster, slice, slice]]:
         """Each run, widened to start and end on whole words of carries; its place in that, and its place in `main`."""
-        done = 0
-        for part, span in self._runs[main]:
+        done, (home, elements) = 0, self._places[main]
+        for part, span in home.runs(elements):
             lead, count = span.start % CARRIES_PER_WORD, span.stop - span.start
             stop = min(span.stop + -span.stop % CARRIES_PER_WORD, len(part.weight))
             yield part.part(slice(span.start - lead, stop)), slice(lead, lead + count), slice(done, done + count)
             done += count
 
 
+def _beside_weights(master: SplitMaster) -> SplitMaster:
+    """Either the model or the optimizer may be parked on the host."""
+    return SplitMaster(*(part.to(master.weight.device) for part in master))
+
+
+def stand_in(shape: torch.Size, device: torch.device) -> Tensor:
+    return torch.full((), torch.nan, dtype=torch.float32, device=device).expand(shape)
+
+
 def _release(params: Iterable[Tensor], mains: Iterable[Tensor]) -> None:
     """Frees the main parameters, which so far only repeat the weights. Doing it first keeps the peak near stock's."""
-    not_a_number: dict[torch.device, Tensor] = {}
     for main in mains:
-        if main.device not in not_a_number:
-            not_a_number[main.device] = main.new_full((), torch.nan)
-        main.data = not_a_number[main.device].expand(main.shape)
+        main.data = stand_in(main.shape, main.device)
     for param in params:
         # Megatron's parameter norm and QK clipping use the weight where this attribute is absent.
         vars(param).pop("main_param", None)
 
 
-def _paired(first: list[list[Tensor]], second: list[list[Tensor]]) -> dict[Tensor, Tensor]:
+def paired(first: list[list[Tensor]], second: list[list[Tensor]]) -> dict[Tensor, Tensor]:
     return {a: b for groups in zip(first, second, strict=True) for a, b in zip(*groups, strict=True)}
 
 
-def take_replicated(optimizer: Any, masters: Masters, aliased: bool) -> None:
-    """From a Float16OptimizerWithFloat16Params, whose parameters each move into a region of their own."""
-    pairs = _paired(optimizer.float16_groups, optimizer.fp32_from_float16_groups)
+def _flat_weights(tensor: Tensor, elements: slice = slice(None)) -> Tensor:
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("the weights' storage has been emptied, and masters need it: bring the model back first")
+    return tensor.detach().view(-1)[elements]
+
+
+def _bucket_weights(bucket: Any) -> Tensor:
+    return _flat_weights(bucket.param_data)
+
+
+def take_replicated(optimizer: Any, masters: Masters) -> None:
+    """From a Float16OptimizerWithFloat16Params."""
+    pairs = paired(optimizer.float16_groups, optimizer.fp32_from_float16_groups)
     main_of = {param: main for param, main in pairs.items() if param.dtype in masters.dtypes}
     _release(main_of, main_of.values())
-    among = sum(param.numel() for param in main_of)
     for param, main in main_of.items():
-        if aliased and param.numel():
-            region, slots = Region.around(param.detach(), among)
-            param.data = slots[: param.numel()].view(param.shape)
-            masters.add_aliased(region, [(main, slice(0, param.numel()))])
-        else:
-            param.data = param.detach().contiguous()
-            masters.add_unaliased(main, param)
-        masters.pin(param)
+        param.data = param.detach().contiguous()
+        masters.add_unaliased(main, partial(_flat_weights, param))
     if masters.live_in_weights:
         failed_reads.protect(main_of)
 
 
 def take_distributed(optimizer: Any, masters: Masters, aliased: bool) -> None:
-    """From a DistributedOptimizer. Parameters move only without data parallelism, when there is no neighbour."""
-    main_of = _paired(optimizer.model_float16_groups, optimizer.shard_fp32_from_float16_groups)
-    shard_of = _paired(optimizer.model_float16_groups, optimizer.shard_float16_groups)
+    """From a DistributedOptimizer. Aliasing needs a neighbour, and so data parallelism."""
+    main_of = paired(optimizer.model_float16_groups, optimizer.shard_fp32_from_float16_groups)
     buffers = [
         (buffer, [bucket["param_map"] for bucket in ranges[buffer.param_dtype, buffer.grad_dtype]])
         for buffer, ranges in zip(optimizer.buffers, optimizer.gbuf_ranges, strict=True)
@@ -150,44 +158,23 @@ def take_distributed(optimizer: Any, masters: Masters, aliased: bool) -> None:
 
     among = sum(main.numel() for main in main_of.values())
     for buffer, bucket_ranges in buffers:
-        group, ranges = buffer.data_parallel_group, {p: r for ranges in bucket_ranges for p, r in ranges.items()}
-        if not aliased:
-            for param in ranges:
-                masters.add_unaliased(main_of[param], shard_of[param])
-        elif group.size() == 1:
-            region, slots = Region.around(buffer.param_data, among)
-            _move_buffer(optimizer, buffer, slots)
-            for param in ranges:
-                _move(shard_of[param], slots[_span(ranges[param]["gbuf_world"])])
-            masters.add_aliased(region, [(main_of[p], _span(r["gbuf_world"])) for p, r in ranges.items()])
-        else:
-            for bucket, ranges in zip(buffer.buckets, bucket_ranges, strict=True):
-                if ranges:
-                    region = Region.within(bucket.param_data, group.rank(), group.size(), among)
-                    masters.add_aliased(region, [(main_of[p], _span(r["gbuf_local"])) for p, r in ranges.items()])
+        group = buffer.data_parallel_group
+        for bucket, ranges in zip(buffer.buckets, bucket_ranges, strict=True):
+            shards = [
+                (main_of[param], partial(_flat_weights, param, span_of(each["param"])), span_of(each["gbuf_local"]))
+                for param, each in ranges.items()
+            ]
+            if aliased and group.size() > 1 and shards:
+                masters.add_aliased(Region(partial(_bucket_weights, bucket), group.rank(), group.size(), among), shards)
+            else:
+                for main, weights, _ in shards:
+                    masters.add_unaliased(main, weights)
     if masters.live_in_weights:
         failed_reads.protect(params)
 
 
-def _span(megatron_range: Any) -> slice:
+def span_of(megatron_range: Any) -> slice:
     return slice(megatron_range.start, megatron_range.end)
-
-
-def _move(tensor: Tensor, target: Tensor) -> None:
-    """Repoints a tensor, and the base that it would otherwise keep alive with the old memory."""
-    if tensor._base is not None:
-        tensor._base.data = tensor.new_empty(0)
-    tensor.data = target
-
-
-def _move_buffer(optimizer: Any, buffer: Any, slots: Tensor) -> None:
-    for param, (start, stop, _) in buffer.param_index_map.items():
-        param.data = slots[start:stop].view(param.shape)
-    for bucket in buffer.buckets:
-        bucket.param_data = slots[bucket.offset : bucket.offset + len(bucket.param_data)]
-    buffer.__class__, buffer.slots, buffer.param_data = _BufferWithResiduals, slots, slots[: buffer.numel]
-    for bucket_group in bucket_groups(optimizer):
-        bucket_group.cached_param_buffer_shard_list = [None] * len(bucket_group.buckets)
 
 
 def bucket_groups(optimizer: Any) -> list[Any]:
@@ -199,24 +186,3 @@ def bucket_groups(optimizer: Any) -> list[Any]:
         for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)
         if own.intersection(group.buckets)
     ]
-
-
-class _BufferWithResiduals(_ParamAndGradBuffer):  # type: ignore[misc]
-    """Offloading saves `param_data` and frees its whole storage, so it has to be shown the residuals as well."""
-
-    def offload_to_cpu(self, *args: Any, **kwargs: Any) -> None:
-        with self._whole_storage():
-            super().offload_to_cpu(*args, **kwargs)
-
-    def reload_from_cpu(self, *args: Any, **kwargs: Any) -> None:
-        with self._whole_storage():
-            super().reload_from_cpu(*args, **kwargs)
-
-    @contextmanager
-    def _whole_storage(self) -> Iterator[None]:
-        weights: Tensor = vars(self)["param_data"]
-        self.param_data = self.slots
-        try:
-            yield
-        finally:
-            self.param_data = weights

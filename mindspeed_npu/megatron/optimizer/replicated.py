@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
 from mindspeed_npu.master_weights.moments import MOMENTS
-from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer import parameter_order
 from mindspeed_npu.megatron.optimizer.adapted import Adapted
 from mindspeed_npu.megatron.optimizer.masters import take_replicated
@@ -70,10 +69,8 @@ class AdaptedFP32(_Replicated, FP32Optimizer):  # type: ignore[misc]
 
 
 class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: ignore[misc]
-    def adapt(self, options: Options) -> None:
-        super().adapt(options)
-        if self._takes_masters:
-            take_replicated(self, self._masters, self._aliases_masters)
+    def _take_masters(self) -> None:
+        take_replicated(self, self._masters)
 
     def _get_model_and_main_params_data_float16(self) -> tuple[list[Tensor], list[Tensor]]:
         """Both copies between weights and masters take their work from here. Those that we hold need neither."""
@@ -82,7 +79,7 @@ class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: i
 
     def _copy_model_params_to_main_params(self, *args: Any, **kwargs: Any) -> None:
         super()._copy_model_params_to_main_params(*args, **kwargs)
-        self._masters.reset()
+        self._reset_masters()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         state_dict = super().state_dict(*args, **kwargs)

@@ -4,7 +4,6 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, FP32Optimizer
 
 from mindspeed_npu.megatron import versions
@@ -14,6 +13,7 @@ from mindspeed_npu.megatron.flags.optimizer import OptimizerFlags
 from mindspeed_npu.megatron.optimizer.adapted import AdaptedChain
 from mindspeed_npu.megatron.optimizer.distributed import AdaptedDistributed
 from mindspeed_npu.megatron.optimizer.replicated import AdaptedFloat16, AdaptedFP32
+from mindspeed_npu.megatron.optimizer.update import is_plain_adam
 
 
 def adapt_optimizer(optimizer: Any, options: Options) -> None:
@@ -47,12 +47,7 @@ def _refuse_conflicts(optimizer: Any, options: Options) -> None:
     settings = SimpleNamespace(**{**vars(optimizer.config), **switched_on})
     refuse(OptimizerFlags.run_problems(options, settings))
     for flag in ("fused_adamw", "compress_optimizer", "swap_optimizer"):
-        if getattr(options, flag) and not _is_plain_adam(inner):
+        if getattr(options, flag) and not is_plain_adam(inner):
             raise ValueError(f"{spell(flag)} needs {spell('optimizer')} adam from torch, not {type(inner).__name__}")
     if options.fused_adamw and not all(group["decoupled_weight_decay"] for group in inner.param_groups):
         raise ValueError(f"{spell('fused_adamw')} needs {spell('decoupled_weight_decay')}")
-
-
-def _is_plain_adam(inner: torch.optim.Optimizer) -> bool:
-    variants = ("amsgrad", "maximize", "capturable", "fused")
-    return isinstance(inner, torch.optim.Adam) and not any(g[name] for g in inner.param_groups for name in variants)

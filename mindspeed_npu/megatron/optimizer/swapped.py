@@ -16,6 +16,7 @@ from mindspeed_npu.master_weights.swapping import PIECES_ON_DEVICE, Visit, visit
 from mindspeed_npu.master_weights.updates import fused_update
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer.masters import Masters
+from mindspeed_npu.megatron.optimizer.region import Weights
 from mindspeed_npu.megatron.optimizer.update import step_alone
 
 _HOST = torch.device("cpu")
@@ -24,8 +25,8 @@ _HOST = torch.device("cpu")
 class _WholeMaster:
     """As in stock, the weight is a copy that each update overwrites."""
 
-    def __init__(self, weight: Tensor, spans: list[slice]) -> None:
-        self.weight, self.spans = weight, spans
+    def __init__(self, weights: Weights, spans: list[slice]) -> None:
+        self._weights, weight = weights, weights()
         self.stores = [PinnedTensor(weight.shape, spans, torch.float32, weight.device)]
         self.reset()
 
@@ -36,19 +37,19 @@ class _WholeMaster:
         _fill(self.stores[0], values)
 
     def reset(self) -> None:
-        _fill(self.stores[0], self.weight)
+        _fill(self.stores[0], self._weights())
 
 
 class _Residual:
     """Under master reuse the weight is the master's upper half, so only the rest is on the host."""
 
-    def __init__(self, weight: Tensor, spans: list[slice]) -> None:
-        self.weight, self.spans = weight, spans
+    def __init__(self, weights: Weights, spans: list[slice]) -> None:
+        self._weights, self.spans, weight = weights, spans, weights()
         units = (1, CARRIES_PER_WORD)
         self.stores = [PinnedTensor(weight.shape, spans, torch.int16, weight.device, unit) for unit in units]
 
     def read(self) -> Tensor:
-        values = torch.empty(len(self.weight), dtype=torch.float32, device=_HOST)
+        values = torch.empty(len(self._weights()), dtype=torch.float32, device=_HOST)
         for span in self.spans:
             values[span] = self._fetch(span).read()
         return values
@@ -66,7 +67,8 @@ class _Residual:
                 store.read(span).zero_()
 
     def _fetch(self, span: slice) -> SplitMaster:
-        return SplitMaster(self.weight[span], *(store.read(span).to(self.weight.device) for store in self.stores))
+        weight = self._weights()[span]
+        return SplitMaster(weight, *(store.read(span).to(weight.device) for store in self.stores))
 
 
 class SwappedState(Masters):
@@ -75,16 +77,18 @@ class SwappedState(Masters):
     def __init__(self, adam: torch.optim.Optimizer, options: Options) -> None:
         super().__init__()
         self._options, self._elements = options, elements_of(adam)
+        # Not a main parameter's own, which may be parked on the host.
+        self._device = next((main.device for group in adam.param_groups for main in group["params"]), _HOST)
         self._on_host: dict[Tensor, _WholeMaster | _Residual] = {}
         if not options.reuse_fp32_param:
             self.dtypes, self.live_in_weights = (torch.bfloat16, torch.float16), False
 
-    def __contains__(self, main: Tensor) -> bool:
-        return main in self._on_host
-
-    def add_unaliased(self, main: Tensor, weight: Tensor) -> None:
+    def add_unaliased(self, main: Tensor, weights: Weights) -> None:
         kind = _Residual if self.live_in_weights else _WholeMaster
-        self._on_host[main] = kind(weight.detach().view(-1), self._spans(main))
+        self.weights[main], self._on_host[main] = weights, kind(weights, self._spans(main))
+
+    def move(self, main: Tensor, device: torch.device) -> None:
+        """It stays on the host."""
 
     def read(self, main: Tensor) -> Tensor:
         return self._on_host[main].read().view(main.shape)
@@ -100,16 +104,16 @@ class SwappedState(Masters):
         """A copy of `values`, or zeros, in the form that it keeps between steps."""
         moment: OnHost
         if self._options.compress_optimizer:
-            moment = CompressedOnHost(main.shape, self._spans(main), main.device)
+            moment = CompressedOnHost(main.shape, self._spans(main), self._device)
         else:
-            moment = PinnedTensor(main.shape, self._spans(main), torch.float32, main.device)
+            moment = PinnedTensor(main.shape, self._spans(main), torch.float32, self._device)
         if values is not None:
             _fill(moment, flat(values))
         return moment
 
     def started_state(self, adam: torch.optim.Optimizer, main: Tensor) -> dict[str, Any]:
         state: dict[str, Any] = adam.state[main]
-        state.setdefault("step", torch.tensor(0.0, device=_HOST))
+        state["step"] = state["step"].cpu() if "step" in state else torch.tensor(0.0, device=_HOST)
         for name in MOMENTS:
             if not isinstance(state.get(name), OnHost):
                 state[name] = self.moment(main, state.get(name))
@@ -129,7 +133,7 @@ class SwappedState(Masters):
     def _visits(self, adam: torch.optim.Optimizer, main: Tensor, group: dict[str, Any]) -> Iterator[Visit]:
         assert main.grad is not None
         state, grad, master = self.started_state(adam, main), flat(main.grad), self._on_host.get(main)
-        weight = flat(main) if master is None else master.weight
+        weight = flat(main) if master is None else self.weights[main]()
 
         def update(span: slice, pieces: list[Tensor]) -> None:
             first, second, *rest = pieces

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_npu.megatron.optimizer import failed_reads, parameter_order
+from mindspeed_npu.megatron.optimizer import failed_reads, parameter_order, parking
 from mindspeed_npu.megatron.optimizer.subclasses import adapt_optimizer
-from mindspeed_npu.megatron.patches import Patch, active, require, wrap
+from mindspeed_npu.megatron.patches import Patch, active, add, require, wrap
 
 Function = Callable[..., Any]
 
@@ -64,6 +64,11 @@ def patches() -> Iterator[Patch]:
         "initialize_model_parallel",
         building_groups,
         "creates no gloo group under --disable-gloo-group",
+    )
+    yield add(
+        f"{_OPTIMIZERS}:MegatronOptimizer",
+        {"offload_to_cpu": parking.offload_to_cpu, "restore_from_cpu": parking.restore_from_cpu},
+        "Megatron's move only CUDA tensors, and 0.12 has none",
     )
     yield from _PARAMETER_ORDER
 

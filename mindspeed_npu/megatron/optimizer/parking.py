@@ -1,0 +1,60 @@
+"""RL trainers park the optimizer on the host while they generate, by moving its main parameters and its moments."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakMethod
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mindspeed_npu.master_weights.movable import Movable
+
+_DATA: Any = vars(torch._C.TensorBase)["data"]
+_followers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+class _Watched(Tensor):
+    """A plain tensor in all but an assignment to `data`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def _assign(self, value: Tensor) -> None:
+        follow = _followers[self]() if self in _followers else None
+        _DATA.__set__(self, follow(self, value) if follow else value)
+
+    data = property(_DATA.__get__, _assign)  # type: ignore[assignment]
+
+
+def watch(main: Tensor, follow: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """From now on, `main.data = value` assigns `follow(main, value)`. That is a method, whose object may be dropped."""
+    main.__class__, _followers[main] = _Watched, WeakMethod(follow)
+
+
+def point(main: Tensor, value: Tensor, *, watched: bool) -> None:
+    """Assigns unseen. torch's optimizers batch their work only for tensors of no subclass."""
+    _DATA.__set__(main, value)
+    main.__class__ = _Watched if watched and main in _followers else Tensor
+
+
+def offload_to_cpu(optimizer: Any) -> None:
+    _move(optimizer, torch.device("cpu"))
+    torch.cuda.empty_cache()
+
+
+def restore_from_cpu(optimizer: Any) -> None:
+    _move(optimizer, torch.cuda.current_device())
+
+
+def _move(optimizer: Any, device: Any) -> None:
+    if hasattr(optimizer, "chained_optimizers"):
+        for member in optimizer.chained_optimizers:
+            _move(member, device)
+    elif not optimizer.is_stub_optimizer:
+        for main in optimizer.get_parameters():
+            main.data = main.data.to(device)
+        for state in optimizer.optimizer.state.values():
+            # Adam reads the step count on the host.
+            for name in state.keys() - {"step"}:
+                if isinstance(state[name], Tensor | Movable):
+                    state[name] = state[name].to(device)
