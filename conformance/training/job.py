@@ -24,6 +24,7 @@ from conformance.training.atlas import Atlas, Part
 from conformance.training.description import Run
 from conformance.training.models import build_model, transformer_config
 from mindspeed_npu import megatron as adaptor
+from mindspeed_npu.megatron.optimizer import parameter_order
 
 LEARNING_RATE = 1e-2
 # Enough to change some of a router's choices, but not to make them all.
@@ -187,7 +188,7 @@ class Job:
             parts[param] = Part(optimizer._get_main_param_and_optimizer_states(param)[name], own.start)
         for optimizer in self._optimizers():
             if not isinstance(optimizer, DistributedOptimizer):
-                parts |= {param: Part(state[name]) for param, state in _saved_states(optimizer)}
+                parts |= {param: Part(state[name]) for param, state in saved_states(optimizer)}
         return parts
 
     def _place(self) -> None:
@@ -277,10 +278,10 @@ def _drop_graphs(models: list[Any]) -> None:
         kept.update({name: value.detach() for name, value in kept.items() if isinstance(value, Tensor)})
 
 
-def _saved_states(optimizer: Any) -> Iterator[tuple[Any, dict[str, Tensor]]]:
+def saved_states(optimizer: Any) -> Iterator[tuple[Any, dict[str, Tensor]]]:
     """Each model parameter of a non-distributed optimizer, with what `state_dict()` holds for it."""
     saved = optimizer.state_dict()
-    inner = saved.get("optimizer", saved)
+    inner = parameter_order.opened(saved.get("optimizer", saved))
     masters = saved.get("fp32_from_fp16_params") or [group["params"] for group in optimizer.param_groups]
     params = getattr(optimizer, "float16_groups", masters)
     for group, group_params, group_masters in zip(inner["param_groups"], params, masters, strict=True):

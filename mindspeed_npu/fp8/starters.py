@@ -40,6 +40,9 @@ class Starter(torch.nn.Module):
     def extra_repr(self) -> str:
         return repr(self.recipe)
 
+    def histories(self) -> list[AmaxHistory]:
+        return list(self._histories.values())
+
     def scaling_state(self) -> dict[str, Any] | None:
         """What a checkpoint must keep, as plain numbers; None unless scaling is delayed."""
         if not self._histories:

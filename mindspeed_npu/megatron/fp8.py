@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+from mindspeed_npu.fp8.delayed import AmaxHistory
 from mindspeed_npu.matmuls import StartDense, StartGrouped, replayable
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags import spell
@@ -30,7 +31,15 @@ class _ClaimedFormat(str):
 
 def patches() -> list[Patch]:
     function = "megatron.core.tensor_parallel.random:CheckpointFunction"
-    return [wrap(function, "forward", replaying_scales, "a rerun must see the 8-bit scales of its first run")]
+    return [
+        wrap(function, "forward", replaying_scales, "a rerun must see the 8-bit scales of its first run"),
+        wrap(
+            "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel",
+            "finish_grad_sync",
+            sharing_histories,
+            "under tp_only_amax_red each replica has its own amax history, and only one replica saves",
+        ),
+    ]
 
 
 def recipe_of(config: Any, options: Options) -> Recipe | None:
@@ -64,14 +73,14 @@ def dense_starter(config: Any, options: Options, plain: StartDense) -> StartDens
     """The starter for a norm + linear layer: `plain`, unless 8-bit floats are asked for."""
     if (recipe := _recipe_of_our_layer(config, options)) is None:
         return plain
-    return DenseStarter(recipe, _amax_group(config, recipe), None if config.fp8_wgrad else plain)
+    return DenseStarter(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
 
 
 def grouped_starter(config: Any, options: Options, plain: StartGrouped) -> StartGrouped:
     """The starter for one projection of the grouped experts: `plain`, unless 8-bit floats are asked for."""
     if (recipe := _recipe_of_our_layer(config, options)) is None or not options.use_gmm_fp8 or options.moe_bmm_mc2:
         return plain
-    return GroupedStarter(recipe, _amax_group(config, recipe), None if config.fp8_wgrad else plain)
+    return GroupedStarter(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
 
 
 def adapt_layer(layer: Any, options: Options) -> None:
@@ -84,6 +93,12 @@ def adapt_layer(layer: Any, options: Options) -> None:
     ):
         _make_plain(layer)
         return
+    if config.tp_only_amax_red:
+        from megatron.core import parallel_state
+
+        if parallel_state.model_parallel_is_initialized() and parallel_state.get_data_parallel_world_size() > 1:
+            for history in _histories(layer):
+                history.replicas = parallel_state.get_data_parallel_group()
     experts = getattr(layer.mlp, "experts", None)
     if experts is not None and options.use_gmm_fp8:
         _quantize_sequential(experts, recipe)
@@ -98,6 +113,22 @@ def adapt_layer(layer: Any, options: Options) -> None:
 def replaying_scales(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps the forward of Megatron's checkpoint function, whose first argument is what it will rerun."""
     return lambda ctx, run_function, *args: forward(ctx, replayable(run_function), *args)
+
+
+def sharing_histories(finish_grad_sync: Callable[..., None]) -> Callable[..., None]:
+    """All replicas come here once a step, however many calls each has made."""
+
+    def finish(chunk: Any, *args: Any, **kwargs: Any) -> None:
+        finish_grad_sync(chunk, *args, **kwargs)
+        if chunk.config.tp_only_amax_red and (apart := [each for each in _histories(chunk) if each.replicas]):
+            AmaxHistory.share(apart, next(chunk.parameters()).device)
+
+    return finish
+
+
+def _histories(module: torch.nn.Module) -> list[AmaxHistory]:
+    starters = (each for each in module.modules() if isinstance(each, DenseStarter | GroupedStarter))
+    return [history for starter in starters for history in starter.histories()]
 
 
 def _recipe_of_our_layer(config: Any, options: Options) -> Recipe | None:
@@ -116,17 +147,12 @@ def _setting(name: str, config: Any, options: Options) -> Any:
     return getattr(value, "value", value)
 
 
-def _amax_group(config: Any, recipe: Recipe) -> Any:
+def _amax_group(config: Any) -> Any:
     """All ranks that run this layer: TP x CP x DP, which also spans its experts. Or TP x CP, if the config says so."""
     from megatron.core import parallel_state
 
     if not parallel_state.model_parallel_is_initialized():
         return None
-    if config.tp_only_amax_red and recipe.recipe == "delayed" and parallel_state.get_data_parallel_world_size() > 1:
-        _warn_once(
-            f"under {spell('tp_only_amax_red')} each data-parallel rank has its own amax history, and a checkpoint "
-            f"keeps only one: a run with {spell('fp8_format')} will not resume bit for bit"
-        )
     return parallel_state.get_amax_reduction_group(with_context_parallel=True, tp_only_amax_red=config.tp_only_amax_red)
 
 

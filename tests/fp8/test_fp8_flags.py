@@ -14,7 +14,7 @@ from torch import nn
 
 from conformance.compare import assert_identical
 from conformance.contracts.fp8.test_training import starters_of
-from conformance.training import Job, Layout, Model, Run
+from conformance.training import Job, Model, Run
 from mindspeed_npu.fp8 import Recipe
 from mindspeed_npu.megatron import fp8
 from mindspeed_npu.megatron.features import Options
@@ -114,20 +114,6 @@ def test_sequential_experts_keep_no_history(given, used):
     with mock.patch("mindspeed_npu.megatron.experts.quantized.quantize_linears") as quantize:
         fp8._quantize_sequential(SimpleNamespace(config=config()), Recipe("hybrid", given))
     assert repr(quantize.call_args.args[1]()) == f"DenseStarter({Recipe('hybrid', used)!r})"
-
-
-def warnings_of_local_histories(subject, layout, recipe):
-    run = Run(layout, Model(layers=1, config={"tp_only_amax_red": True}), ON | {"fp8_recipe": recipe})
-    return ["resume" in message for message in with_warnings(Job, subject, run)[1]]
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.depth("default")
-@pytest.mark.parametrize(
-    ("tp", "recipe", "expected"), [(1, "delayed", [True]), (2, "delayed", []), (1, "tensorwise", [])]
-)
-def test_histories_that_a_checkpoint_would_lose_are_announced(ranks, tp, recipe, expected):
-    assert ranks.run(warnings_of_local_histories, Layout(tp=tp), recipe) == 2 * [expected]
 
 
 def build(subject, model, options):

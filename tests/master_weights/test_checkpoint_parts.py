@@ -12,16 +12,17 @@ from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer import (
     failed_reads,
     gathered,
+    guards,
+    intake,
     loading,
-    mindspeed_format,
-    parameter_order,
     replicated,
     update,
 )
 from mindspeed_npu.megatron.optimizer.distributed import AdaptedDistributed
+from mindspeed_npu.megatron.optimizer.foreign import halves
 from mindspeed_npu.megatron.optimizer.masters import Masters
 from mindspeed_npu.megatron.patches import repairs
-from mindspeed_npu.megatron.versions import form_by_bucket
+from mindspeed_npu.megatron.versions import form_by_bucket, fsdp_flag
 
 KEYS, DTYPES = ("param", "exp_avg", "exp_avg_sq"), (torch.bfloat16, torch.float32)
 MARK = "mindspeed_npu_parameter_order"
@@ -61,6 +62,8 @@ def optimizer_over(buffer, rank=0):
         data_parallel_group=group(rank, 2),
         config=SimpleNamespace(bf16=True),
         is_stub_optimizer=False,
+        optimizer=SimpleNamespace(param_groups=[]),
+        ddp_config=SimpleNamespace(bucket_size=None, **{fsdp_flag(): False}),
     )
 
 
@@ -93,7 +96,7 @@ def in_form(form, masters):
             [padding, *({"padding": False, "param": next(shards)[1:]} for _ in b.params_list)] for b in BUFFER.buckets
         ]
         state = {0: {DTYPES: buckets}}
-    return {"optimizer": {}, "param_state_sharding_type": form, "param_state": state}
+    return {"optimizer": {"param_groups": []}, "param_state_sharding_type": form, "param_state": state}
 
 
 @pytest.mark.parametrize("form", ["dp_zero_gather_scatter", form_by_bucket()])
@@ -104,9 +107,9 @@ def test_an_unmarked_state_is_judged_to_its_last_master_and_every_replica_learns
 
     def attempt(masters):
         if chained:
-            parameter_order.checking_chain(load)(chain, {1: in_form(form, masters), 0: None})
+            guards.loading_chain(load)(chain, {1: in_form(form, masters), 0: None})
         else:
-            parameter_order.checking(load)(member, in_form(form, masters))
+            guards.loading(load)(member, in_form(form, masters))
 
     attempt(torch.arange(1.0, 13))
     assert agreements.groups == [member.data_parallel_group]
@@ -122,26 +125,31 @@ def test_an_unmarked_state_is_judged_to_its_last_master_and_every_replica_learns
 def test_only_the_first_rank_judges_a_gathered_state(agreements, legacy):
     state, load = state_of(BUFFER, param=list(WRONG.split([5, 3, 4])) if legacy else WRONG), mock.Mock()
     with pytest.raises(ValueError, match="not this model's weights"):
-        parameter_order.checking_gathered(load)(optimizer_over(BUFFER), state)
-    parameter_order.checking_gathered(load)(second := optimizer_over(BUFFER, rank=1), state, keyword=1)
-    load.assert_called_once_with(second, state, keyword=1)
+        guards.loading_gathered(load)(optimizer_over(BUFFER), state, update_legacy_format=legacy)
+    guards.loading_gathered(load)(second := optimizer_over(BUFFER, rank=1), state, update_legacy_format=legacy)
+    load.assert_called_once_with(second, state, update_legacy_format=legacy)
 
 
-@pytest.mark.parametrize(("members", "rank", "is_read"), [(2, 0, True), (2, 1, False), (1, 0, False)])
-def test_a_chains_file_is_read_as_data_before_any_member_loads(agreements, members, rank, is_read):
-    chain = SimpleNamespace(chained_optimizers=[None, *[optimizer_over(BUFFER, rank)] * members])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_chains_file_is_read_once_as_data_and_judged_before_any_member_loads(agreements, rank):
+    member = optimizer_over(BUFFER, rank)
+    member.load_parameter_state_from_dp_zero = mock.Mock()
+    chain, load = SimpleNamespace(chained_optimizers=[None, member, member]), guards.loading_chain_file(None)
     with mock.patch.object(torch, "load", return_value=[None, state_of(BUFFER), state_of(BUFFER)]) as read:
-        parameter_order.checking_chain_file(load := mock.Mock())(chain, "file", keyword=1)
-    assert read.mock_calls == [mock.call("file", map_location="cpu", weights_only=True, mmap=True)] * is_read
-    assert len(agreements.groups) == (2 if members > 1 else 0)
-    load.assert_called_once_with(chain, "file", keyword=1)
+        load(chain, "file")
+        assert read.mock_calls == [mock.call("file", map_location="cpu", weights_only=True)] * (1 - rank)
+        read.return_value[-1] = state_of(BUFFER, param=WRONG)
+        agreements.theirs.append("not this model's weights" if rank else None)
+        with pytest.raises(ValueError, match="not this model's weights"):
+            load(chain, "file")
+    assert member.load_parameter_state_from_dp_zero.call_count == 2
 
 
 def test_the_mark_of_a_named_state_stays_with_the_loader_and_a_rank_without_a_state_gets_none():
     member = optimizer_over(BUFFER)
-    saved = parameter_order.unmarking_named(parameter_order.marking(lambda _: {}))(member)
-    assert saved[MARK].unwrap() == {"version": 1, "flags": ["flag"]}
-    assert parameter_order.marking_gathered(lambda _: None)(member) is None
+    saved = guards.sharding(lambda member, *_: guards.saving(lambda _: {})(member))(member)
+    assert saved[MARK].unwrap() == {"version": 2, "flags": ["flag"]}
+    assert guards.saving_gathered(lambda _: None)(member) is None
 
 
 def test_a_reshardable_state_is_cut_at_offsets_without_padding():
@@ -179,31 +187,33 @@ def test_a_gathered_state_is_assembled_on_the_host_in_fp32_under_any_defaults():
 
 
 @pytest.mark.parametrize(
-    ("residuals", "world_size", "cause"),
-    [
-        ([], 2, "0 entries for 1 buffers"),
-        ([None], 2, "16-bit"),
-        ([torch.ones(25).half()], 2, "does not fit"),
-        ([torch.ones(24).half()], 1, "does not fit"),
-    ],
+    ("residuals", "cause"), [([], "0 entries for 1 buffers"), ([None], "16-bit"), ([torch.ones(25).half()], "split")]
 )
-def test_mindspeeds_residuals_must_be_one_of_the_buffers_size_each(residuals, world_size, cause):
-    buffer, state = buffer_of([2, 3], [3], [2, 2], world_size=world_size), {"shard_main_param_res": residuals}
+def test_mindspeeds_residuals_must_be_one_of_the_buffers_size_each(residuals, cause):
     with pytest.raises(ValueError, match=cause):
-        mindspeed_format.imported_buffers([state_of(buffer)[0][DTYPES]], state, [buffer], False)
+        intake.own_gathered(optimizer_over(BUFFER), {**state_of(BUFFER), "shard_main_param_res": residuals})
 
 
-def test_zeros_read_the_same_in_both_forms_and_an_fp32_parameter_is_never_split():
-    zeros = [torch.zeros(2)]
-    assert mindspeed_format.imported_parameters(zeros, [zeros[0].bfloat16()], False) is zeros
-    with pytest.raises(ValueError, match=r"import_mindspeed_checkpoint \(--import-mindspeed-checkpoint\)"):
-        mindspeed_format.imported_parameters(zeros, [zeros[0].half()], True)
+def test_zeros_a_lone_value_and_an_fp16_parameter_are_never_split():
+    split = torch.tensor([0, 0, 1, 1], dtype=torch.bfloat16).view(torch.float32)
+    assert halves.is_split([(torch.ones(2).bfloat16(), split)])
+    assert not halves.is_split([(torch.ones(2).bfloat16().view(torch.float16), split)])
+    for master in (torch.zeros(2), torch.ones(1)):
+        assert not halves.is_split([(master.bfloat16(), master)])
+
+
+@pytest.mark.parametrize("lr", [0, 1e-6, 3e-5, 1e-4, 1e-3, 0.0016])
+def test_masters_after_one_step_do_not_look_like_split_memory(lr):
+    weights = 0.02 * torch.randn(2**14, generator=torch.Generator().manual_seed(0))
+    for start in (weights.bfloat16(), torch.ones(2**14), torch.zeros(2**14)):
+        assert not halves.looks_split(start.float() + lr * weights.flip(0).sign())
+    assert halves.looks_split(weights.bfloat16().view(torch.float32))
 
 
 @pytest.mark.parametrize(("second", "units"), [([0.0, 2.0], [0, 0]), ([-0.5, 0.0, 0.5], [0, 0, 1])])
 def test_ties_are_restored_only_where_a_negative_moment_shows_that_they_were_marked(second, units):
     master, state = torch.zeros(len(second)), {"exp_avg_sq": torch.tensor(second)}
-    mindspeed_format.restore_ties([(master, state)])
+    halves.restore_ties([master], [state])
     assert (master.view(torch.int32).tolist(), state["exp_avg_sq"].tolist()) == (units, list(map(abs, second)))
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from mindspeed_npu.megatron.optimizer import parameter_order
+from mindspeed_npu.megatron.optimizer import guards, parameter_order
 from mindspeed_npu.megatron.versions import fsdp_flag
 
 KEY, FLAG = "mindspeed_npu_parameter_order", "fused_norm_linear"
@@ -27,16 +27,16 @@ def optimizer(*flags, bf16=True, fp16=False, frozen=False, stub=False, fsdp=Fals
 
 
 def saved_by(saver):
-    return parameter_order.marking(lambda _: {"optimizer": {}})(saver)["optimizer"]
+    return guards.saving(lambda _: {"optimizer": {"param_groups": []}})(saver).get("optimizer", {})
 
 
 def test_the_mark_has_this_form():
-    assert saved_by(optimizer("b", "a", "b")) == {KEY: {"version": 1, "flags": ["a", "b"]}}
+    assert saved_by(optimizer("b", "a", "b")) == {KEY: {"version": 2, "flags": ["a", "b"], "param_groups": []}}
 
 
 @pytest.mark.parametrize("why", ["frozen", "stub", "fsdp"])
 def test_state_that_has_no_order_gets_no_mark(why):
-    assert saved_by(optimizer(FLAG, **{why: True})) == saved_by(optimizer()) == {}
+    assert KEY not in saved_by(optimizer(FLAG, **{why: True})) | saved_by(optimizer())
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_state_that_has_no_order_gets_no_mark(why):
     [
         (optimizer(FLAG), saved_by(optimizer(FLAG)), WEIGHT + 1, None),
         (optimizer(), {}, WEIGHT + 1, None),
-        (optimizer(FLAG), {KEY: {"version": 2, "flags": [FLAG]}}, WEIGHT, "version 2"),
+        (optimizer(FLAG), {KEY: {"version": 3, "flags": [FLAG]}}, WEIGHT, "version 3"),
         (optimizer(), saved_by(optimizer(FLAG, "x")), WEIGHT, r"\(--fused-norm-linear\) with x .* stock Megatron"),
         (optimizer(FLAG, bf16=False), {}, WEIGHT, "not saved with fused_norm_linear"),
         (optimizer(FLAG, bf16=False, fp16=True), {}, WEIGHT, None),
@@ -67,7 +67,10 @@ def test_the_mark_decides_and_else_the_masters(loader, saved, master, cause):
 def test_state_that_is_stored_by_name_loads_under_any_order(form):
     loader, load = optimizer(), mock.Mock()
     loader.gbuf_ranges, loader.model_chunks = [], []
-    state = {"optimizer": saved_by(optimizer(FLAG)), "param_state_sharding_type": form}
-    with nullcontext() if form else pytest.raises(ValueError, match="by position"):
-        parameter_order.checking(load)(loader, state)
+    state = {"optimizer": saved_by(optimizer(FLAG)), **({"param_state_sharding_type": form} if form else {})}
+    state["param_state"], loader.optimizer = {}, SimpleNamespace(param_groups=[])
+    loader.data_parallel_group = mock.Mock(size=lambda: 1)
+    outcome = nullcontext() if form else pytest.raises(ValueError, match="by position")
+    with mock.patch("torch.distributed.all_gather_object"), outcome:
+        guards.loading(load)(loader, state)
     assert load.call_count == bool(form)

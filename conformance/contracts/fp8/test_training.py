@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from megatron.core import dist_checkpointing, parallel_state
 
 from conformance.compare import assert_identical
@@ -11,6 +12,7 @@ from conformance.contracts.fp8.recipes import BOTH_LAYERS
 from conformance.training import Job, Layout, Model, Run, versions
 from conformance.training.comparison import Comparison
 from conformance.training.formulas.fp8 import Matmuls, starters_of, with_its_baseline
+from conformance.training.groups import from_every_rank
 from mindspeed_npu.backends import kernel_usage
 
 DENSE = Model(norm="LayerNorm", bias=True)
@@ -163,6 +165,25 @@ def resume(subject, run, folder):
     assert_identical("losses", second.forward_backward(1), first.forward_backward(1))
     assert_identical("gradients", second.gradients(), first.gradients())
     assert scaling_states(second) == scaling_states(first)
+
+
+def resume_from_the_first_replica(subject, run):
+    first, second = Job(subject, run), Job(subject, run)
+    for batch in range(2):
+        first.train(batch)
+    saved = {
+        name: value.cpu() if torch.is_tensor(value) else value for name, value in first.models[0].state_dict().items()
+    }
+    second.models[0].load_state_dict(from_every_rank(saved)[0])
+    assert scaling_states(second) == scaling_states(first)
+    assert_identical("losses", second.forward_backward(2), first.forward_backward(2))
+    assert_identical("gradients", second.gradients(), first.gradients())
+
+
+@contract(BOTH_LAYERS, ranks=2, depth="default")
+def test_histories_that_each_replica_keeps_apart_resume_from_one_replicas_file(ranks):
+    model = replace(MOE, layers=1, config={"tp_only_amax_red": True})
+    ranks.run(resume_from_the_first_replica, Run(model=model, options=DELAYED | GROUPED))
 
 
 def start_from_16_bits(subject, run, folder):

@@ -149,6 +149,24 @@ def test_the_legacy_format_loads_on_request(ranks):
     ranks.run(load_old_format, Setup(((Param(1500), Param(2100)),), BOTH, bucket_size=1000))
 
 
+def load_into_other_buckets(subject):
+    params = (Param(100), Param(64), Param(164), Param(100))
+    source, bench = (Bench(subject, Setup((params,), bucket_size=size, seed=size)) for size in (100, 290))
+    (saved,) = gathered_state(source.train(0))
+    bench.optimizer.load_state_dict(source.optimizer.state_dict())
+    bench.members[0].load_parameter_state_from_dp_zero(saved)
+    for theirs, ours in zip(source.params, bench.params, strict=True):
+        states = [
+            each.members[0]._get_main_param_and_optimizer_states(p) for each, p in ((bench, ours), (source, theirs))
+        ]
+        assert_same_state("in other buckets", *states)
+
+
+@contract(FEATURES, ranks=1)
+def test_a_gathered_state_loads_into_other_buckets(ranks):
+    ranks.run(load_into_other_buckets)
+
+
 def largest_transfers(subject, setup):
     (member,) = Bench(subject, setup).train(0).members
     assert member.data_parallel_group_gloo is None

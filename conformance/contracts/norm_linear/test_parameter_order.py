@@ -15,7 +15,7 @@ from conformance.contracts.master_weights import checkpoints
 from conformance.contracts.master_weights.checkpoints import FILES
 from conformance.contracts.norm_linear.cases import FEATURE
 from conformance.training import Job, Layout, Model, Run
-from mindspeed_npu.megatron.optimizer import parameter_order
+from mindspeed_npu.megatron.optimizer import intake, parameter_order
 
 FUSED, GROUPED, REUSE = {"fused_norm_linear": True}, {"moe_grouped_gemm": True}, {"reuse_fp32_param": True}
 # The bias of `linear_proj` has the norm's shape, so not even the shapes tell the two orders apart.
@@ -35,7 +35,7 @@ def checkpoint(source, job, folder, form, marked=True):
     folder.mkdir(exist_ok=True)
     gathered = folder / f"{torch.distributed.get_rank()}.pt"
     source.activate()
-    with nullcontext() if marked else mock.patch.object(parameter_order, "_mark_of", return_value={}):
+    with nullcontext() if marked else mock.patch.object(parameter_order, "mark_of", return_value={}):
         if form == FILES:
             saved = copy.deepcopy(source.optimizer.state_dict())
             if source.run.distributed:
@@ -66,10 +66,14 @@ def refuses(subject, run, flag, both, form, folder):
     for name, saving, loading in (("on", both, both | flag), ("off", both | flag, both)):
         source, job = trained(subject, run, saving), Job(subject, replace(run, options=loading))
         job.train(1)
-        load = checkpoint(source, job, folder / name, form)[-1]
+        before = state_of(job)
+        *_, load = checkpoint(source, job, folder / name, form)
         # Weights are stored by name, so they load either way.
         job.atlas.fill(job.weight_parts(), source.weights())
-        before = state_of(job)
+        if name == "on" and form in (FILES, "dp_zero_gather_scatter") and run.model.dtype != torch.float32:
+            load()
+            assert_identical("stock's state, put in our order", state_of(job), state_of(source))
+            continue
         with pytest.raises(ValueError, match=next(iter(flag)).replace("_", "-")):
             load()
         assert_identical("the state after a refused load", state_of(job), before)
@@ -92,8 +96,35 @@ def refuses(subject, run, flag, both, form, folder):
         case("gather-scatter-reuse", DENSE, FUSED, REUSE, "dp_zero_gather_scatter", depth="deep"),
     ],
 )
-def test_state_in_another_order_is_refused(ranks, tmp_path, run, flag, both, form):
+def test_state_in_another_order_is_reordered_or_refused(ranks, tmp_path, run, flag, both, form):
     ranks.run(refuses, run, flag, both, form, tmp_path)
+
+
+def load_in_stock(subject, run, form, folder):
+    source, job = trained(subject, run, FUSED), trained(subject, run, {})
+    # Each of our wrappers of a loader begins there.
+    unguarded = dict.fromkeys(("own_state_dict", "own_gathered"), lambda _, saved, *__: saved)
+    before = state_of(job)
+    with mock.patch.multiple(intake, **unguarded):
+        for load in checkpoint(source, job, folder, form):
+            with pytest.raises((KeyError, AssertionError), match=r"param_groups|fused-norm-linear"):
+                load()
+            assert_identical("the state after a refused load", state_of(job), before)
+
+
+@contract(FEATURE, ranks=1)
+@pytest.mark.parametrize(
+    ("run", "form"),
+    [
+        case("gathered", DENSE, FILES),
+        case("dp-reshardable", DENSE, "dp_reshardable"),
+        case("replicated", REPLICATED, FILES),
+        case("fp32", FP32, FILES, depth="deep"),
+        case("gather-scatter", DENSE, "dp_zero_gather_scatter", depth="deep"),
+    ],
+)
+def test_megatrons_own_loaders_refuse_our_order(ranks, tmp_path, run, form):
+    ranks.run(load_in_stock, run, form, tmp_path)
 
 
 def loads(subject, run, saving, loading, marked, form, folder):

@@ -117,16 +117,20 @@ def scaling_entries(experts: Any, prefix: str) -> dict[str, object]:
 
 
 def regroup(experts: Any, state: dict[str, Any], prefix: str) -> None:
-    """Rewrites SequentialMLP's entries of a state dict as ours. Any that do not fit stay, for torch to report."""
+    """Rewrites SequentialMLP's or TEGroupedMLP's entries as ours. Any that do not fit stay, for torch to report."""
     for linear in _linears(experts):
         count, inputs, outputs = linear.stacked_shape
         extras = [state.pop(_sequential_key(prefix, index, linear, "_extra_state"), None) for index in range(count)]
         restore_state(linear.starter, extras[0])
-        keys = [_sequential_key(prefix, index, linear, "weight") for index in range(count)]
-        if prefix + linear.parameter not in state and all(
-            key in state and state[key].shape == (outputs, inputs) for key in keys
-        ):
-            state[prefix + linear.parameter] = linear.join([state.pop(key).detach() for key in keys])
+        ours, stem = prefix + linear.parameter, prefix + linear.name
+        state.pop(f"{stem}._extra_state", None)
+        sequential = [_sequential_key(prefix, index, linear, "weight") for index in range(count)]
+        for keys in (sequential, [f"{stem}.weight{index}" for index in range(count)]):
+            if ours not in state and all(key in state and state[key].shape == (outputs, inputs) for key in keys):
+                state[ours] = linear.join([state.pop(key).detach() for key in keys])
+        # Despite this shape, MindSpeed's --te-gmm-mode performance reads the memory as we do.
+        if ours not in state and getattr(state.get(f"{stem}.weight"), "shape", None) == (count, outputs, inputs):
+            state[ours] = state.pop(f"{stem}.weight").reshape(linear.flat_shape)
 
 
 def _linears(experts: Any) -> tuple[_Linear, _Linear]:

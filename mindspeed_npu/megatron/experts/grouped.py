@@ -63,6 +63,8 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         dense_like = size_of(self.ep_group) == 1 and tp_size == config.tensor_model_parallel_size
         self.weight1 = self._parameter(hidden, num_local_experts * self.halves * inner, 1, dense_like)
         self.weight2 = self._parameter(num_local_experts * inner, hidden, 0, dense_like)
+        # For optimizer state that was saved with one parameter an expert.
+        vars(self.weight1)["stacked_shape"], vars(self.weight2)["stacked_shape"] = self.shape1, self.shape2
         if config.perform_initialization:
             self.reset_parameters()
 

@@ -36,7 +36,7 @@ class OptimizerFlags(FlagGroup):
         int, "elements of a checkpoint that cross the device group at once", Effect.SAME_BITS, 10 * 2**20, least=1
     )
     import_mindspeed_checkpoint: bool = switch(
-        "the checkpoint is MindSpeed's, with reused masters at DP 1", Effect.SAME_BITS
+        "load on every rank or on none; MindSpeed's checkpoints are recognized without it", Effect.SAME_BITS
     )
 
     @staticmethod

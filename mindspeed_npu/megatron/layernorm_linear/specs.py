@@ -75,7 +75,7 @@ def _computes_our_formula(norm: Any, linear: Any) -> bool:
 
 
 def adapt_layer(layer: Any, options: Options) -> None:
-    """Lets a built layer load a `state_dict()` that was saved with its norms apart."""
+    """Lets a built layer load a `state_dict()` that was saved with its norms apart, or fused."""
     for site in _SITES if options.fused_norm_linear else ():
         block = getattr(layer, site.block)
         is_stock = type(block) is site.block_class and type(getattr(block, site.column, None)) is ColumnParallelLinear
@@ -84,6 +84,7 @@ def adapt_layer(layer: Any, options: Options) -> None:
                 f"{spell('fused_norm_linear')} cannot read the spec of {site.block}, which builds a stock "
                 f"{site.block_class.__name__}: give it as Megatron's own specs do"
             )
+    layer.register_load_state_dict_pre_hook(_rename_fused_keys)
     if _fused_sites(layer):
         layer.register_load_state_dict_pre_hook(_rename_stock_keys)
     elif options.fused_norm_linear:
@@ -106,6 +107,20 @@ def _rename_stock_keys(layer: torch.nn.Module, state_dict: dict[str, Any], prefi
             stock, ours = f"{site.holder(prefix, block)}{site.norm}.{name}", f"{block}{site.column}.layer_norm_{name}"
             if stock in state_dict and ours not in state_dict:
                 state_dict[ours] = state_dict.pop(stock)
+
+
+def _rename_fused_keys(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    """MindSpeed's default layers are fused."""
+    for site in _SITES:
+        block = getattr(layer, site.block)
+        norm = getattr(site.holder(layer, block), site.norm, None)
+        for name, param in norm.named_parameters() if isinstance(norm, torch.nn.Module) else ():
+            stem = f"{prefix}{site.block}."
+            own, fused = f"{site.holder(prefix, stem)}{site.norm}.{name}", f"{stem}{site.column}.layer_norm_{name}"
+            # An fp32 optimizer has no masters by which to tell the order of its state.
+            vars(param)["was_fused"] = fused in state_dict and own not in state_dict
+            if vars(param)["was_fused"]:
+                state_dict[own] = state_dict.pop(fused)
 
 
 @cache

@@ -1,6 +1,14 @@
 """Aliased masters, compressed moments, swapped state and safe checkpoints for Megatron's optimizers."""
 
+from typing import Any
+
+from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.optimizer.foreign.orders import name_parameters
 from mindspeed_npu.megatron.optimizer.subclasses import adapt_optimizer
 from mindspeed_npu.megatron.optimizer.table import patches
 
-__all__ = ["adapt_optimizer", "patches"]
+__all__ = ["adapt_layer", "adapt_optimizer", "patches"]
+
+
+def adapt_layer(layer: Any, options: Options) -> None:
+    name_parameters(layer)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 from torch import Tensor
 
@@ -41,6 +42,8 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
     """
 
     optimizer: Any
+    # The ranks that load a checkpoint together, unless all do.
+    loaders: dist.ProcessGroup | None = None
 
     def adapt(self, options: Options) -> None:
         """Takes the place of a constructor."""
@@ -138,7 +141,7 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
             if scaler:
                 vars(scaler).update(scaler_state)
 
-        with all_or_nothing() as load:
+        with all_or_nothing(self.loaders) as load:
             load.undo.append(undo)
             yield load
 
@@ -146,10 +149,12 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
 class AdaptedChain(ChainedOptimizer):  # type: ignore[misc]
     """Loads all members or none."""
 
+    loaders: dist.ProcessGroup | None = None
+
     def load_state_dict(self, state_dict: Any) -> None:
-        with all_or_nothing():
+        with all_or_nothing(self.loaders):
             super().load_state_dict(state_dict)
 
     def load_parameter_state(self, filename: str, *, update_legacy_format: bool = False) -> None:
-        with all_or_nothing():
+        with all_or_nothing(self.loaders):
             super().load_parameter_state(filename, update_legacy_format=update_legacy_format)

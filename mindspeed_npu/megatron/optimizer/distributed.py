@@ -11,11 +11,10 @@ from megatron.core.optimizer import DistributedOptimizer
 from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
-from mindspeed_npu.megatron.optimizer import gathered, parameter_order
+from mindspeed_npu.megatron.optimizer import gathered, intake
 from mindspeed_npu.megatron.optimizer.adapted import HOST, Adapted
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing, current_load
 from mindspeed_npu.megatron.optimizer.masters import bucket_groups, paired, span_of, take_distributed
-from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_buffers
 from mindspeed_npu.megatron.optimizer.swapped import SwappedState
 from mindspeed_npu.megatron.optimizer.update import started_state
 
@@ -120,7 +119,7 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
         return state
 
     def load_parameter_state(self, filename: str, *, update_legacy_format: bool = False) -> None:
-        with all_or_nothing():
+        with all_or_nothing(self.loaders):
             state = None
             if self.data_parallel_group.rank() == 0:
                 state = torch.load(filename, map_location=HOST, weights_only=True)
@@ -130,14 +129,8 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
         with self._loading_masters() as load:
             tensors = None
             if self.data_parallel_group.rank() == 0:
-                if not isinstance(state_dict, dict):
-                    raise ValueError(f"the gathered state must be a dict, got {type(state_dict).__name__}")
-                if not update_legacy_format:
-                    self.split_state_dict_if_needed(state_dict)
+                state_dict = intake.own_gathered(self, state_dict, update_legacy_format)
                 tensors = gathered.checked_tensors(state_dict, self.buffers, update_legacy_format)
-                tensors = imported_buffers(tensors, state_dict, self.buffers, self._options.import_mindspeed_checkpoint)
-                masters = (saved["param"] for saved in tensors)
-                parameter_order.check(self, state_dict, parameter_order.gathered_pairs(self, masters))
             load.commit.append(partial(gathered.scatter, self, tensors, self._channel(self._has_gloo())))
 
     def _has_gloo(self) -> bool:

@@ -21,8 +21,8 @@ current_load: ContextVar[Load | None] = ContextVar("current_load", default=None)
 
 
 @contextmanager
-def all_or_nothing() -> Iterator[Load]:
-    """A collective over all ranks. If the body raises anywhere, all undo it and raise ValueError with the cause.
+def all_or_nothing(group: dist.ProcessGroup | None = None) -> Iterator[Load]:
+    """A collective over `group`. If the body raises anywhere, all undo it and raise ValueError with the cause.
 
     Otherwise all run `commit` and then `finish`. A nested use joins the outer one, so chained optimizers load together.
     """
@@ -38,9 +38,10 @@ def all_or_nothing() -> Iterator[Load]:
     finally:
         current_load.reset(token)
 
-    causes: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(causes, None if error is None else f"{type(error).__name__}: {error}")
-    for rank, cause in enumerate(causes):
+    ranks = dist.get_process_group_ranks(group) if group else range(dist.get_world_size())
+    causes: list[str | None] = [None] * len(ranks)
+    dist.all_gather_object(causes, None if error is None else f"{type(error).__name__}: {error}", group=group)
+    for rank, cause in zip(ranks, causes, strict=True):
         if cause is not None:
             for undo in reversed(load.undo):
                 undo()

@@ -9,13 +9,10 @@ from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
 from mindspeed_npu.master_weights.moments import MOMENTS
-from mindspeed_npu.megatron.optimizer import parameter_order
+from mindspeed_npu.megatron.optimizer import intake
 from mindspeed_npu.megatron.optimizer.adapted import Adapted
+from mindspeed_npu.megatron.optimizer.foreign.groups import MASTERS
 from mindspeed_npu.megatron.optimizer.masters import take_replicated
-from mindspeed_npu.megatron.optimizer.mindspeed_format import imported_parameters, restore_ties
-
-_MASTERS = "fp32_from_fp16_params"
-_OLD_NAMES = {"optimizer_state_dict": "optimizer", "fp32_from_fp16": _MASTERS}
 
 
 def _checked(
@@ -63,7 +60,7 @@ class AdaptedFP32(_Replicated, FP32Optimizer):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self._loading():
-            inner, entries = _checked(state_dict, self.optimizer)
+            inner, entries = _checked(intake.own_state_dict(self, state_dict), self.optimizer)
             self._store(entries)
             super().load_state_dict(inner)
 
@@ -83,20 +80,16 @@ class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: i
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         state_dict = super().state_dict(*args, **kwargs)
-        masters = [[self._plain(main) for main in group] for group in state_dict[_MASTERS]]
-        return {**state_dict, "optimizer": self._snapshot(state_dict["optimizer"]), _MASTERS: masters}
+        masters = [[self._plain(main) for main in group] for group in state_dict[MASTERS]]
+        return {**state_dict, "optimizer": self._snapshot(state_dict["optimizer"]), MASTERS: masters}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self._loading() as load:
-            state_dict = {_OLD_NAMES.get(name, name): value for name, value in state_dict.items()}
-            masters = self._checked_masters(state_dict[_MASTERS])
-            pairs = ((param, masters[main]) for param, main in self._pairs())
-            parameter_order.check(self, state_dict["optimizer"], pairs)
+            state_dict = intake.own_state_dict(self, state_dict)
+            masters = self._checked_masters(state_dict[MASTERS])
             inner, entries = _checked(state_dict["optimizer"], self.optimizer)
-            if self._options.import_mindspeed_checkpoint and isinstance(self.optimizer, torch.optim.Adam):
-                restore_ties([(master, entries[main]) for main, master in masters.items() if main in entries])
             self._store(entries)
-            super().load_state_dict({**state_dict, "optimizer": inner, _MASTERS: []})
+            super().load_state_dict({**state_dict, "optimizer": inner, MASTERS: []})
             load.commit += [partial(self._write_master, main, master) for main, master in masters.items()]
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
@@ -106,9 +99,8 @@ class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: i
     def _checked_masters(self, saved_groups: list[list[Tensor]]) -> dict[Tensor, Tensor]:
         sizes = [len(group) for group in self.float16_groups]
         if (saved_sizes := [len(group) for group in saved_groups]) != sizes:
-            raise ValueError(f"{_MASTERS} has groups of {saved_sizes} masters, and this optimizer has {sizes}")
+            raise ValueError(f"{MASTERS} has groups of {saved_sizes} masters, and this optimizer has {sizes}")
         masters, params = [master for group in saved_groups for master in group], [param for param, _ in self._pairs()]
         for index, (param, master) in enumerate(zip(params, masters, strict=True)):
-            require_saved(f"master {index} of {_MASTERS}", master, param.shape)
-        masters = imported_parameters(masters, params, self._options.import_mindspeed_checkpoint)
+            require_saved(f"master {index} of {MASTERS}", master, param.shape)
         return {main: master for (_, main), master in zip(self._pairs(), masters, strict=True)}

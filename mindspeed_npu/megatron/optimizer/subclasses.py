@@ -4,6 +4,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, FP32Optimizer
 
 from mindspeed_npu.megatron import versions
@@ -19,7 +20,11 @@ from mindspeed_npu.megatron.optimizer.update import is_plain_adam
 def adapt_optimizer(optimizer: Any, options: Options) -> None:
     """Turns a newly built optimizer into a subclass of its own class that applies `options`."""
     if isinstance(optimizer, ChainedOptimizer):
-        optimizer.__class__ = _subclass(AdaptedChain, optimizer.__class__)
+        loaders = _loaders(optimizer)
+        if not optimizer.is_stub_optimizer:
+            optimizer.__class__ = _subclass(AdaptedChain, optimizer.__class__)
+            for each in (optimizer, *optimizer.chained_optimizers):
+                each.loaders = loaders
         return
     if optimizer.is_stub_optimizer:
         return
@@ -32,6 +37,16 @@ def adapt_optimizer(optimizer: Any, options: Options) -> None:
         adapted = AdaptedFP32 if isinstance(optimizer, FP32Optimizer) else AdaptedFloat16
     optimizer.__class__ = _subclass(adapted, optimizer.__class__)
     optimizer.adapt(options)
+
+
+def _loaders(chain: Any) -> dist.ProcessGroup | None:
+    """A collective. Megatron loads no stub, so the others agree on a checkpoint without the ranks that have one."""
+    if not versions.may_have_stub_stages():
+        return None
+    is_stub = [False] * dist.get_world_size()
+    dist.all_gather_object(is_stub, chain.is_stub_optimizer)
+    ranks = [rank for rank, each in enumerate(is_stub) if not each]
+    return dist.new_group(ranks) if 0 < len(ranks) < len(is_stub) else None
 
 
 @cache

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_npu.megatron.optimizer import failed_reads, parameter_order, parking
+from mindspeed_npu.megatron.optimizer import failed_reads, guards, parking
 from mindspeed_npu.megatron.optimizer.subclasses import adapt_optimizer
 from mindspeed_npu.megatron.patches import Patch, active, add, require, wrap
 
@@ -34,16 +34,17 @@ _NEEDED = [
 ]
 
 _REPLICATED_OPTIMIZERS = (f"{_OPTIMIZERS}:Float16OptimizerWithFloat16Params", f"{_OPTIMIZERS}:FP32Optimizer")
-_PARAMETER_ORDER = [
-    wrap(optimizer, method, wrapper, "state that is stored by position must not load under another parameter order")
+_ALL_OPTIMIZERS, _CHAIN = (_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), f"{_OPTIMIZERS}:ChainedOptimizer"
+_GUARDS = [
+    wrap(optimizer, method, wrapper, "Megatron loads state by position, whatever order and form it was saved in")
     for optimizers, method, wrapper in (
-        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "state_dict", parameter_order.marking),
-        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "sharded_state_dict", parameter_order.unmarking_named),
-        ((_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS), "load_state_dict", parameter_order.checking),
-        ((_DISTRIBUTED_OPTIMIZER,), "get_parameter_state_dp_zero", parameter_order.marking_gathered),
-        ((_DISTRIBUTED_OPTIMIZER,), "load_parameter_state_from_dp_zero", parameter_order.checking_gathered),
-        ((f"{_OPTIMIZERS}:ChainedOptimizer",), "load_state_dict", parameter_order.checking_chain),
-        ((f"{_OPTIMIZERS}:ChainedOptimizer",), "load_parameter_state", parameter_order.checking_chain_file),
+        (_ALL_OPTIMIZERS, "state_dict", guards.saving),
+        (_ALL_OPTIMIZERS, "sharded_state_dict", guards.sharding),
+        (_ALL_OPTIMIZERS, "load_state_dict", guards.loading),
+        ((_DISTRIBUTED_OPTIMIZER,), "get_parameter_state_dp_zero", guards.saving_gathered),
+        ((_DISTRIBUTED_OPTIMIZER,), "load_parameter_state_from_dp_zero", guards.loading_gathered),
+        ((_CHAIN,), "load_state_dict", guards.loading_chain),
+        ((_CHAIN,), "load_parameter_state", guards.loading_chain_file),
     )
     for optimizer in optimizers
 ]
@@ -51,7 +52,7 @@ _PARAMETER_ORDER = [
 
 def patches() -> Iterator[Patch]:
     yield from _NEEDED
-    for optimizer in (_DISTRIBUTED_OPTIMIZER, *_REPLICATED_OPTIMIZERS, f"{_OPTIMIZERS}:ChainedOptimizer"):
+    for optimizer in (*_ALL_OPTIMIZERS, _CHAIN):
         yield wrap(optimizer, "__init__", building_optimizer, "aliases, compresses and swaps its state")
     yield wrap(
         "megatron.core.dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy",
@@ -70,7 +71,7 @@ def patches() -> Iterator[Patch]:
         {"offload_to_cpu": parking.offload_to_cpu, "restore_from_cpu": parking.restore_from_cpu},
         "Megatron's move only CUDA tensors, and 0.12 has none",
     )
-    yield from _PARAMETER_ORDER
+    yield from _GUARDS
 
 
 def building_optimizer(init: Function) -> Function:

@@ -166,6 +166,32 @@ def sharding_unpadded(shard_state: Function) -> Function:
     return shard
 
 
+def reducing_tied_embeddings(all_reduce: Function) -> Function:
+    def call(model: list[Any], *args: Any, **kwargs: Any) -> None:
+        from megatron.core import parallel_state
+
+        if not hasattr(model[0], "tied_copies"):
+            copies = [p for chunk in model for p in chunk.parameters() if getattr(p, "shared_embedding", False)]
+            if parallel_state.is_rank_in_embedding_group(ignore_virtual=True):
+                _require_frozen_alike(copies, parallel_state.get_embedding_group())
+            model[0].tied_copies = copies
+        if not model[0].tied_copies or any(param.requires_grad for param in model[0].tied_copies):
+            all_reduce(model, *args, **kwargs)
+
+    return call
+
+
+def _require_frozen_alike(copies: list[Tensor], group: Any) -> None:
+    found = [[param.requires_grad for param in copies]] * group.size()
+    if group.size() > 1:
+        torch.distributed.all_gather_object(found, found[0], group=group)
+    if len({is_trained for stage in found for is_trained in stage}) > 1:
+        raise ValueError(
+            "a tied embedding is frozen on one pipeline stage and trained on another: freeze both copies or neither, "
+            "or give --untie-embeddings-and-output-weights"
+        )
+
+
 def returning_own_output(forward: Function) -> Function:
     def call(linear: Any, *args: Any, **kwargs: Any) -> Any:
         output, bias = forward(linear, *args, **kwargs)

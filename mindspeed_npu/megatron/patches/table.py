@@ -61,6 +61,12 @@ _REPAIRS = [
         "loading looks for a step count among the per-element tensors, and changes fp32 parameters under autograd",
     ),
     wrap(
+        "megatron.core.distributed.finalize_model_grads",
+        "_allreduce_word_embedding_grads",
+        repairs.reducing_tied_embeddings,
+        "a stage whose copy of a tied embedding is frozen fails, or leaves the other waiting for ever",
+    ),
+    wrap(
         "megatron.core.tensor_parallel.layers:RowParallelLinear",
         "forward",
         repairs.returning_own_output,

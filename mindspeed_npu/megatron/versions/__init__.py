@@ -46,6 +46,11 @@ def uses_fsdp(optimizer: Any) -> bool:
     return ddp_config is not None and bool(getattr(ddp_config, fsdp_flag()))
 
 
+def may_have_stub_stages() -> bool:
+    """0.12 gives a frozen pipeline stage a stub for an optimizer. Later releases give it empty groups."""
+    return is_0_12() and _parallel_state().get_pipeline_model_parallel_world_size() > 1
+
+
 def fsdp_flag() -> str:
     return "use_custom_fsdp" if is_0_12() else "use_megatron_fsdp"
 
