@@ -59,7 +59,7 @@ class PinnedTensor(_StaysOnHost):
 class CompressedOnHost(_StaysOnHost, CompressedMoment):
     """Coded by the host, into ordinary memory of the exact size. Only a piece that travels is pinned.
 
-    Ascend's codec would save no host memory: it pins room for the worst case, and never gives that back.
+    Ascend's codec would save no host memory: it pins room for the worst case.
     """
 
     def __init__(self, shape: torch.Size, spans: list[slice], device: torch.device) -> None:

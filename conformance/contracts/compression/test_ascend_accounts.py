@@ -1,6 +1,7 @@
 """What the vendor's codec is given room for, and reports, against the definition of each figure."""
 
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 
 from conformance.compare import assert_identical
 from conformance.contract import contract
-from mindspeed_npu.compression import Compressed, compress, decompress
+from conformance.meters import collect_garbage
+from mindspeed_npu.compression import Compressed, SymbolTable, compress, compress_with, decompress
 
 COUNT, HEADER, HISTOGRAM = 3 * 32768, 512, 1024
 
@@ -27,7 +29,7 @@ def encode_and_watch(subject, values):
     from mindspeed_npu.backends.codec import swapped
 
     with (
-        mock.patch.dict(swapped._free, clear=True),
+        mock.patch.dict(swapped._pools, clear=True),
         mock.patch.object(torch_npu, "npu_hans_encode", wraps=torch_npu.npu_hans_encode) as encode,
         mock.patch.object(torch_npu, "empty_with_swapped_memory", wraps=torch_npu.empty_with_swapped_memory) as borrow,
     ):
@@ -38,6 +40,33 @@ def encode_and_watch(subject, values):
     assert compressed.nbytes == compressed.device_nbytes + compressed.host_nbytes
     sizes = [[buffer.nbytes for buffer in call.kwargs["out"]] for call in encode.call_args_list]
     return sizes, compressed.device_nbytes, compressed.host_nbytes
+
+
+def borrow_and_drop(subject):
+    """The host buffers that are alive after each of two tensors, and after their table is dropped."""
+    import torch_npu
+
+    from mindspeed_npu.backends.codec import swapped
+
+    allocate, alive, table, counts = torch_npu.empty_with_swapped_memory, weakref.WeakSet(), SymbolTable(), []
+
+    def borrow(*args, **kwargs):
+        alive.add((buffer := allocate(*args, **kwargs)).untyped_storage())
+        return buffer
+
+    with mock.patch.dict(swapped._pools, clear=True), mock.patch.object(torch_npu, "empty_with_swapped_memory", borrow):
+        for _ in range(2):
+            compress_with(subject.place(with_top_bytes(3, torch.bfloat16, 1)), table)
+            counts.append(len(alive))
+        del table
+        collect_garbage()
+        return [*counts, len(alive)], bool(swapped._kept_for_good)
+
+
+@contract("compression", chip="a2", ranks=1)
+def test_host_buffers_are_freed_with_the_last_table_that_could_use_them(ranks):
+    ((counts, cannot_free),) = ranks.run(borrow_and_drop)
+    assert counts == [1, 1, int(cannot_free)]
 
 
 def buffers_for(bits, itemsize):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mindspeed_npu.backends.ascend_operators import HANS_FEWEST_ELEMENTS, objection
 from mindspeed_npu.backends.codec.payloads import VendorPayload
-from mindspeed_npu.backends.codec.swapped import SwappedBuffer
+from mindspeed_npu.backends.codec.swapped import Pool, SwappedBuffer, pool_of
 from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
 from mindspeed_npu.backends.dispatch import unless
 
@@ -31,6 +31,8 @@ class _Statistics(NamedTuple):
     histogram: Tensor
     device_bits: float
     widened: bool
+    # More tensors will come from this source, so free host buffers are worth keeping.
+    pool: Pool
 
 
 def _objection(values: Tensor, table: SymbolTable) -> str | None:
@@ -51,7 +53,7 @@ def _fit(values: Tensor) -> _Statistics:
     # The room that an ideal code would need, so a tensor takes as little of the device here as in our own format.
     entropy = torch.special.entr(counts / len(sample)).sum().item() / math.log(2)
     widened = values.dtype == torch.float32 and not sample.view(torch.int16)[::2].any()
-    return _Statistics(counts.int().to(values.device), min(entropy, _MOST_DEVICE_BITS), widened)
+    return _Statistics(counts.int().to(values.device), min(entropy, _MOST_DEVICE_BITS), widened, pool_of(values.device))
 
 
 class _Hans(VendorPayload):
