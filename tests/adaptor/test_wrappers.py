@@ -12,7 +12,7 @@ from mindspeed_npu.megatron import compression, experts, layernorm_linear, param
 from mindspeed_npu.megatron.attention import fusions
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.layernorm_linear import deferred_wgrad
-from mindspeed_npu.megatron.optimizer import failed_reads, parameter_order
+from mindspeed_npu.megatron.optimizer import failed_reads, guards
 from mindspeed_npu.megatron.optimizer import table as optimizers
 from mindspeed_npu.megatron.patches import active, device, observed, repairs
 from mindspeed_npu.megatron.script import loop
@@ -43,6 +43,7 @@ PLAIN = SimpleNamespace(
     is_expert=False,
     experts=None,
 )
+OPTIMIZER = SimpleNamespace(is_stub_optimizer=False, buffers=[], get_parameters=list)
 RETURNING = [
     (compression.compressing_checkpoints, [PLAIN], None),
     (lambda forward: compression._LayerCompressor(SimpleNamespace(forward=forward)), [X], None),
@@ -57,9 +58,9 @@ RETURNING = [
     (fusions.fusing_rotary, [X, "angles", CONFIG], None),
     (observed._announcing_step, [PLAIN], None),
     (observed._announcing_replicas, [PLAIN], None),
-    (parameter_order.marking, [PLAIN], {"a": 1}),
-    (parameter_order.marking_gathered, [PLAIN], {"a": 1}),
-    (parameter_order.unmarking_named, [PLAIN], {"optimizer": None}),
+    (guards.saving, [OPTIMIZER], {"a": 1}),
+    (guards.saving_gathered, [OPTIMIZER], {"a": 1}),
+    (guards.sharding, [PLAIN], {"optimizer": None}),
     (repairs.building_norm, [type, CONFIG], torch.nn.Identity()),
     (repairs.sharding_unpadded, [PLAIN], None),
     (repairs.returning_own_output, [PLAIN], (X, "bias")),

@@ -44,7 +44,10 @@ def test_the_weights_carry_megatrons_marks(ep, tp, dense_tp, is_dense_like):
     layer = experts(groups((0, ep), (0, tp)), tensor_model_parallel_size=dense_tp, params_dtype=torch.float16)
     marks = {"tensor_model_parallel": True, "partition_stride": 1, "allreduce": is_dense_like}
     marks["reordered_by"] = "moe_grouped_gemm"
-    assert [vars(weight) for weight in layer.parameters()] == [marks | {"partition_dim": axis} for axis in (1, 0)]
+    assert [vars(weight) for weight in layer.parameters()] == [
+        marks | {"partition_dim": axis, "stacked_shape": shape}
+        for axis, shape in ((1, layer.shape1), (0, layer.shape2))
+    ]
     assert [(weight.shape, weight.dtype) for weight in layer.parameters()] == [
         (shape, torch.float16) for shape in ((HIDDEN, 2 * FFN // tp), (2 * FFN // tp, HIDDEN))
     ]

@@ -44,7 +44,7 @@ def saving_gathered(get_state: Function) -> Function:
     def save(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if optimizer.is_stub_optimizer or (saved := get_state(optimizer, *args, **kwargs)) is None:
             return None
-        saved = {**saved, **parameter_order.mark_of(optimizer), **buffers.recorded_starts(optimizer)}
+        saved = {**saved, **parameter_order.mark_of(optimizer), **buffers.recorded_places(optimizer)}
         if not _is_sharding.get():
             parameter_order.seal_gathered(saved)
         return saved
@@ -53,26 +53,32 @@ def saving_gathered(get_state: Function) -> Function:
 
 
 def sharding(sharded_state_dict: Function) -> Function:
-    def save(optimizer: Any, model_state: Any = None, is_loading: bool = False, *args: Any, **kwargs: Any) -> Any:
+    def save(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
 
         token = _is_sharding.set(True)
         try:
-            model_state = kwargs.pop("model_sharded_state_dict", model_state)
-            saved = sharded_state_dict(optimizer, model_state, is_loading, *args, **kwargs)
+            saved = sharded_state_dict(optimizer, *args, **kwargs)
         finally:
             _is_sharding.reset(token)
         if isinstance(inner := _inner(saved), ShardedObject):
             parameter_order.seal(inner.data)
-        elif KEY in inner:
+        elif isinstance(inner, dict) and KEY in inner:
             # State that is stored by name arrives in the loader's order, so the loader's own mark goes with it.
             inner[KEY] = LocalNonpersistentObject(inner[KEY])
-        # An adapted optimizer hands out copies anyway.
-        if is_loading and "param_state" in saved and not (versions.uses_fsdp(optimizer) or hasattr(optimizer, "adapt")):
+        is_loading = args[1] if len(args) > 1 else kwargs.get("is_loading")
+        if is_loading and _is_read_in_place(optimizer, saved.get(intake.FORM)):
             _read_into_copies(saved["param_state"])
         return saved
 
     return save
+
+
+def _is_read_in_place(optimizer: Any, form: str | None) -> bool:
+    """An adapted optimizer hands out copies anyway, and one that offloads would keep those that it is given."""
+    if form in (None, "fully_reshardable") or hasattr(optimizer, "adapt"):
+        return False
+    return isinstance(optimizer.optimizer, torch.optim.Adam) and not versions.uses_fsdp(optimizer)
 
 
 def _read_into_copies(param_state: Any) -> None:

@@ -14,7 +14,7 @@ from mindspeed_npu.megatron.optimizer.foreign.halves import RESIDUALS, bits_of
 from mindspeed_npu.megatron.optimizer.foreign.orders import Piece, orders
 
 # Megatron does not say where its buckets ended, and each drops the gap after its last parameter.
-STARTS = "mindspeed_npu_parameter_starts"
+PLACES = "mindspeed_npu_parameter_places"
 # Of a parameter's start. Under reuse, MindSpeed rounds every count of units up to an even one.
 _ALIGNMENTS = (64, 128)
 _DEFAULT_BUCKET_SIZE, _MOST_RANKS = 40_000_000, 4096
@@ -41,11 +41,14 @@ def own_layout(buffer: Any) -> Layout:
     return Layout(list(map(Piece, buffer.param_index_map)), starts, sizes)
 
 
-def recorded_starts(optimizer: Any) -> dict[str, Any]:
+def recorded_places(optimizer: Any) -> dict[str, Any]:
     """An entry for a gathered state, if other buckets would put a parameter elsewhere."""
-    layouts = {index: own_layout(buffer) for index, buffer in enumerate(optimizer.buffers)}
-    starts = {i: own.starts for i, own in layouts.items() if own.starts != _layout(own.pieces, 64, None).starts}
-    return {STARTS: starts} if starts else {}
+    places = {
+        index: [(start, piece.size) for piece, start in zip(own.pieces, own.starts, strict=True)]
+        for index, own in enumerate(map(own_layout, optimizer.buffers))
+        if own.starts != _layout(own.pieces, 64, None).starts
+    }
+    return {PLACES: places} if places else {}
 
 
 def converted(optimizer: Any, state: dict[Any, Any], is_ours: bool) -> dict[Any, Any]:
@@ -53,7 +56,7 @@ def converted(optimizer: Any, state: dict[Any, Any], is_ours: bool) -> dict[Any,
     residuals = state.get(RESIDUALS, [None] * len(optimizer.buffers))
     if len(residuals) != len(optimizer.buffers):
         raise ValueError(f"{RESIDUALS} has {len(residuals)} entries for {len(optimizer.buffers)} buffers")
-    result = {key: value for key, value in state.items() if key not in (RESIDUALS, STARTS)}
+    result = {key: value for key, value in state.items() if key not in (RESIDUALS, PLACES)}
     for index, buffer in enumerate(optimizer.buffers):
         dtypes = buffer.param_dtype, buffer.grad_dtype
         saved = dict(state.get(index, {}).get(dtypes, {}))
@@ -62,9 +65,9 @@ def converted(optimizer: Any, state: dict[Any, Any], is_ours: bool) -> dict[Any,
         if "param" not in names or forms != {(torch.float32, (saved.get("numel_unpadded"),))}:
             continue
         own, size = own_layout(buffer), saved["numel_unpadded"]
-        if starts := state.get(STARTS, {}).get(index):
-            layout = Layout(own.pieces, starts, [size])
-            if len(starts) != len(own.pieces) or max(place.stop for _, place in layout.places()) > size:
+        if places := state.get(PLACES, {}).get(index):
+            layout = Layout(own.pieces, [start for start, _ in places], [size])
+            if [count for _, count in places] != [piece.size for piece in own.pieces] or sum(places[-1]) > size:
                 raise ValueError(f"buffer {index} was saved for other parameters")
         elif buffer.param_dtype.itemsize > 1:
             is_split = RESIDUALS in state and buffer.param_dtype == torch.bfloat16

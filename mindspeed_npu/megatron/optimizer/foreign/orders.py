@@ -25,7 +25,11 @@ class Piece(NamedTuple):
 
     @property
     def weight(self) -> Tensor:
-        return self.of(self.param.detach())
+        weights = self.param.detach()
+        # A parked model has none to go by.
+        if not weights.untyped_storage().nbytes():
+            weights = torch.full_like(weights, torch.nan, device="cpu")
+        return self.of(weights)
 
     @property
     def size(self) -> int:
