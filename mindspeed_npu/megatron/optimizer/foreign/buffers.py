@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import accumulate, product
+from itertools import accumulate, chain, product
 from typing import Any, NamedTuple
 
 import torch
@@ -62,27 +62,25 @@ def converted(optimizer: Any, state: dict[Any, Any], is_ours: bool) -> dict[Any,
         saved = dict(state.get(index, {}).get(dtypes, {}))
         names = [name for name, value in saved.items() if isinstance(value, Tensor)]
         forms = {(saved[name].dtype, saved[name].shape) for name in names}
-        if "param" not in names or forms != {(torch.float32, (saved.get("numel_unpadded"),))}:
+        is_whole = "param" in names and forms == {(torch.float32, (saved.get("numel_unpadded"),))}
+        # Megatron itself deals with the state of 8-bit parameters.
+        if not is_whole or any(each.param_dtype.itemsize == 1 for each in optimizer.buffers):
             continue
         own, size = own_layout(buffer), saved["numel_unpadded"]
+        presumed = own if size == buffer.numel_unpadded else None
         if places := state.get(PLACES, {}).get(index):
-            layout = Layout(own.pieces, [start for start, _ in places], [size])
-            if [count for _, count in places] != [piece.size for piece in own.pieces] or sum(places[-1]) > size:
-                raise ValueError(f"buffer {index} was saved for other parameters")
-        elif buffer.param_dtype.itemsize > 1:
-            is_split = RESIDUALS in state and buffer.param_dtype == torch.bfloat16
-            if is_split and not (isinstance(residuals[index], Tensor) and residuals[index].element_size() == 2):
-                raise ValueError(f"{RESIDUALS} must hold one 16-bit tensor a buffer; converting it changes its bits")
-            layouts = _layouts(optimizer, buffer, size, is_ours)
-            found = _recognized(layouts, saved, residuals[index] if is_split else None, buffer)
-            if found is None and size != buffer.numel_unpadded:
-                raise ValueError(
-                    f"buffer {index} has numel_unpadded {size}, expected {buffer.numel_unpadded}, and is no other "
-                    "layout of the model's weights. Load the model first"
-                )
-            layout = found or own
-        else:
-            continue
+            fits = [count for _, count in places] == [piece.size for piece in own.pieces] and sum(places[-1]) <= size
+            presumed = Layout(own.pieces, [start for start, _ in places], [size]) if fits else None
+        is_split = RESIDUALS in state and buffer.param_dtype == torch.bfloat16
+        if is_split and not (isinstance(residuals[index], Tensor) and residuals[index].element_size() == 2):
+            raise ValueError(f"{RESIDUALS} must hold one 16-bit tensor a buffer; converting it changes its bits")
+        layouts = chain([presumed] if presumed else [], _layouts(optimizer, buffer, size, is_ours))
+        layout = _recognized(layouts, saved, residuals[index] if is_split else None, buffer) or presumed
+        if layout is None:
+            raise ValueError(
+                f"buffer {index} has numel_unpadded {size}, expected {buffer.numel_unpadded}, and is no other layout "
+                "of the model's weights. Load the model first"
+            )
         if layout.identity() != own.identity():
             saved |= {name: _moved(saved[name], layout, own) for name in names}
         result[index] = {dtypes: {**saved, "numel_unpadded": buffer.numel_unpadded}}
@@ -124,8 +122,6 @@ def _moved(values: Tensor, layout: Layout, own: Layout) -> Tensor:
 
 def _layouts(optimizer: Any, buffer: Any, size: int, is_ours: bool) -> Iterator[Layout]:
     """Those of that size."""
-    if size == buffer.numel_unpadded:
-        yield own_layout(buffer)
     limits = dict.fromkeys([optimizer.ddp_config.bucket_size, None, _DEFAULT_BUCKET_SIZE])
     params = list(buffer.param_index_map)[::-1]
     for (pieces,) in [[list(map(Piece, params))]] if is_ours else orders([params]):
