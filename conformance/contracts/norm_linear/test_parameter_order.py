@@ -66,10 +66,10 @@ def refuses(subject, run, flag, both, form, folder):
     for name, saving, loading in (("on", both, both | flag), ("off", both | flag, both)):
         source, job = trained(subject, run, saving), Job(subject, replace(run, options=loading))
         job.train(1)
-        before = state_of(job)
-        *_, load = checkpoint(source, job, folder / name, form)
         # Weights are stored by name, so they load either way.
         job.atlas.fill(job.weight_parts(), source.weights())
+        before = state_of(job)
+        *_, load = checkpoint(source, job, folder / name, form)
         if name == "on" and form in (FILES, "dp_zero_gather_scatter") and run.model.dtype != torch.float32:
             load()
             assert_identical("stock's state, put in our order", state_of(job), state_of(source))
