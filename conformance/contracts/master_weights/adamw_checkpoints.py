@@ -10,7 +10,7 @@ from hypothesis.stateful import initialize, invariant, rule
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from conformance.compare import Mismatch, assert_identical
-from conformance.contracts.master_weights.adamw_shadow import flat
+from conformance.contracts.master_weights.adamw_shadow import MOMENTS, flat
 from conformance.contracts.master_weights.adamw_training import Training, one_of, setups
 
 DAMAGES = {
@@ -112,11 +112,9 @@ class BesideAdamW(Training):
     def load_torchs(self, dtype):
         """AdamW still holds any masters that it was given, as they were then."""
         saved = self.shadow.optimizer.state_dict()
-        dropped = None if self.subject.is_ours else "master"
+        kept = (*MOMENTS, "master") if self.subject.is_ours else MOMENTS
         saved["state"] = {
-            key: {
-                name: value if name == "step" else value.to(dtype) for name, value in entry.items() if name != dropped
-            }
+            key: {"step": entry["step"], **{name: entry[name].to(dtype) for name in kept if name in entry}}
             for key, entry in saved["state"].items()
         }
         self.optimizer.load_state_dict(self.watch("loaded", copy.deepcopy(saved)))

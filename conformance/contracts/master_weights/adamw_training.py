@@ -34,7 +34,7 @@ SCHEDULERS = {
 class Setup:
     compress_state: bool = False
     mixed: bool = False
-    # Each holds for the first group only.
+    # Given to the constructor, and turned off in the second group.
     options: tuple[str, ...] = ()
     named: bool = False
     tensor_lr: bool = False
@@ -50,6 +50,10 @@ setups = st.builds(
 indices, variants = st.sampled_from(ALL), st.integers(0, 4)
 GRADIENTS = ("new", "refilled", "main_grad", "refilled main_grad", "zero", "left")
 CALLS = ("plain", "closure", "under no_grad", "with hooks")
+
+
+def _gradient_of(param):
+    return param.grad if getattr(param, "main_grad", None) is None else param.main_grad
 
 
 def _settings(variant):
@@ -77,12 +81,10 @@ class Training(RuleBasedStateMachine):
         return {"params": listed, **copy.deepcopy(settings)}
 
     def build(self, make, params, variant, **options):
-        first = dict.fromkeys(self.setup.options, True)
-        first |= {"lr": torch.tensor(0.125, dtype=torch.float64)} if self.setup.tensor_lr else {}
-        groups = [
-            self.group(params, (0, 1), **first),
-            self.group(params, (2, 3), **_settings(1 - variant), tag=variant),
-        ]
+        first = {"lr": torch.tensor(0.125, dtype=torch.float64)} if self.setup.tensor_lr else {}
+        second = {**_settings(1 - variant), **dict.fromkeys(self.setup.options, False), "tag": variant}
+        groups = [self.group(params, (0, 1), **first), self.group(params, (2, 3), **second)]
+        options |= dict.fromkeys(self.setup.options, True)
         groups += [self.group(params, (4, 5))] if len(params) > 4 else []
         return make(groups, **_settings(variant), **options)
 
@@ -95,6 +97,7 @@ class Training(RuleBasedStateMachine):
     def start(self, setup):
         self.setup, self.compress_state = setup, setup.compress_state
         self.params = [self.new_param(index) for index in range(4)]
+        self.params[1].requires_grad_(False)
         self.optimizer = self.build(self.package.MasterAdamW, self.params, 0, compress_state=setup.compress_state)
         self.masters = self.weights()
         doubles = [master.double().requires_grad_() for master in self.masters]
@@ -139,8 +142,8 @@ class Training(RuleBasedStateMachine):
                     self.give_gradient(param, gradient, scale)
                 else:
                     param.grad = param.main_grad = None
-                if (grad := getattr(param, "main_grad", None)) is not None or (grad := param.grad) is not None:
-                    given[index] = grad, grad.to("cpu", copy=True)
+                if (grad := _gradient_of(param)) is not None:
+                    given[index] = grad.to("cpu", copy=True)
             return loss
 
         def late_backward(*_):
@@ -160,14 +163,22 @@ class Training(RuleBasedStateMachine):
             raise Mismatch(f"a step ({call}) returned {returned!r}")
         if [name for name in calls if name != "hook"] != ["closure"] or (call == "with hooks") != ("hook" in calls):
             raise Mismatch(f"a step ({call}) must run its closure and its hooks, but ran {calls}")
-        for index, (grad, before) in given.items():
-            assert_identical(f"gradient {index} after the step", grad, before)
+        for index, before in given.items():
+            assert_identical(f"gradient {index} after the step", _gradient_of(self.params[index]), before)
         if given:
-            oracle, bound = self.shadow.step(self.masters, {index: before for index, (_, before) in given.items()})
+            oracle, bound = self.shadow.step(self.masters, given)
             for index in given:
                 self.masters[index] = self.optimizer.master(self.params[index]).detach().to("cpu", copy=True)
             masters = flat(self.masters[index] for index in given)
             assert_within(f"masters {list(given)}, end to end", masters, oracle, bound, torch.float32)
+
+    @rule()
+    def fail_in_closure(self):
+        try:
+            self.optimizer.step({}.popitem)
+        except KeyError:
+            return
+        raise Mismatch("a step hid the error of its closure")
 
     @rule(set_to_none=st.booleans())
     def zero_grad(self, set_to_none):
@@ -205,8 +216,11 @@ class Training(RuleBasedStateMachine):
             self.params += [self.new_param(index) for index in (4, 5)]
             self.masters += self.weights()[4:]
             self.shadow.params += [master.double().requires_grad_() for master in self.masters[4:]]
+            # A zero or a False is a setting, and lr is left to the default.
+            own = {name: name not in self.setup.options for name in ("amsgrad", "maximize")}
+            own |= {"betas": (0.0, 0.6), "eps": 1e-3, "weight_decay": 0.0}
             for params, optimizer in self.both():
-                optimizer.add_param_group(self.group(params, (4, 5), **(_settings(3) if own_settings else {})))
+                optimizer.add_param_group(self.group(params, (4, 5), **(own if own_settings else {})))
 
     # Parameters and live state
 
@@ -236,6 +250,14 @@ class Training(RuleBasedStateMachine):
         param.data.copy_(self.values(param.shape, param.dtype))
         self.masters = self.weights()
         self.optimizer.reload_weights()
+
+    @rule(index=indices)
+    def write(self, index):
+        """As clipping or swapping in an average does. The new master is anything that rounds to the new weight."""
+        param = self.params[index := index % len(self.params)]
+        param.detach().copy_(written := self.values(param.shape, param.dtype))
+        self.masters[index] = self.optimizer.master(param).detach().to("cpu", copy=True)
+        assert_identical(f"master {index} after a write, rounded", self.masters[index].to(param.dtype), written)
 
     @rule(index=indices)
     def forget(self, index):

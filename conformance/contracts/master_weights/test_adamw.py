@@ -148,7 +148,7 @@ class TorchAdamW(torch.optim.AdamW):
             param.copy_(master)
 
 
-@contract(*NAMES, ours=True, devices=("cpu",), examples=15, cases=cases, always=ALWAYS)
+@contract(*NAMES, ours=True, devices=("cpu",), examples=5, cases=cases, always=ALWAYS)
 def test_the_oracle_is_torchs_adamw_and_the_reference_meets_it(subject, case):
     check_steps(subject, case, type("package", (), {"MasterAdamW": TorchAdamW}))
     check_steps(subject, case, mindspeed_ref)

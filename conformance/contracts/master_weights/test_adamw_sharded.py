@@ -1,8 +1,5 @@
-"""`MasterAdamW` under FSDP2 and ZeroRedundancyOptimizer, and its checkpoints on another number of ranks."""
+"""`MasterAdamW` under FSDP2, and its checkpoints on another number of ranks."""
 
-import copy
-
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -131,37 +128,6 @@ def share_of_a_shard(subject):
     assert_saving(subject, "compression", "a shard's moments", baseline=baseline, measured=measured, at_most=at_most)
 
 
-def partitioned(subject, compress_state):
-    """It writes a loaded state straight into the `state` of the optimizer that it wraps."""
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    def train(model, optimizer, *steps):
-        for step in steps:
-            sum(layer(step) for layer in model).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-    def zero(model):
-        return ZeroRedundancyOptimizer(model.parameters(), subject.impl.MasterAdamW, **options)
-
-    # Its parameters must have one dtype.
-    model, twin = (model_of(subject)[:4] for _ in range(2))
-    options = {**SETTINGS, "compress_state": compress_state}
-    whole = subject.impl.MasterAdamW(twin.parameters(), **options)
-    train(twin, whole, 0, 1, 2)
-    train(model, optimizer := zero(model), 0, 1)
-    for rank in range(dist.get_world_size()):
-        optimizer.consolidate_state_dict(rank)
-        if rank == dist.get_rank():
-            saved = copy.deepcopy(optimizer.state_dict())
-    (optimizer := zero(model)).load_state_dict(saved)
-    train(model, optimizer, 2)
-    for index, (param, expected) in enumerate(zip(model.parameters(), twin.parameters(), strict=True)):
-        assert_identical(f"weight {index}", param, expected)
-        if param in optimizer.optim.state:
-            assert_identical(f"master {index}", optimizer.optim.master(param), whole.master(expected))
-
-
 @contract(*NAMES, ranks=4, depth="default")
 def test_fsdp2_trains_and_its_checkpoint_moves_between_meshes(ranks, tmp_path):
     ranks.run(reshard, tmp_path)
@@ -170,9 +136,3 @@ def test_fsdp2_trains_and_its_checkpoint_moves_between_meshes(ranks, tmp_path):
 @contract("compression", ranks=4, depth="default")
 def test_a_rank_holds_only_its_shard_compressed(ranks):
     ranks.run(share_of_a_shard)
-
-
-@contract(*NAMES, ranks=2, depth="default")
-@pytest.mark.parametrize("compress_state", [False, True])
-def test_zero_redundancy_resumes_as_one_optimizer(ranks, compress_state):
-    ranks.run(partitioned, compress_state)

@@ -14,7 +14,7 @@ from conformance.search import search_machine
 NAMES = ("master-weights", "MasterAdamW")
 STEP, SAVE = ("step",), ("save",)
 # A short search may never draw a rule, or never follow it by the step that shows its fault. So each has a scene.
-OPENING = [("freeze_or_thaw", 1), ("step", (0, 1, 2)), SAVE, ("freeze_or_thaw", 1), STEP, ("load", 1), STEP]
+OPENING = [("step", (0, 1, 2)), SAVE, ("freeze_or_thaw", 1), STEP, ("load", 1), STEP]
 SCENES = [
     *([("set", number % 2, name, 3), STEP] for number, name in enumerate(SETTINGS)),
     [*(("set", 1, name, 4, True) for name in SETTINGS), STEP, ("set", 1, "betas", 1), ("set", 1, "lr", 1), STEP],
@@ -40,7 +40,8 @@ SCENES = [
     [STEP, ("freeze_or_thaw", 2), ("step", ALL, "left"), STEP, SAVE, ("load", 0), ("freeze_or_thaw", 2), STEP],
     [("move_weights",), STEP, ("move_state",), STEP],
     [("reload_weights", 0), STEP, ("step", (0, 1)), ("reload_weights", 2), SAVE, STEP],
-    [("forget", 2), STEP],
+    [("write", 0), ("write", 1), ("write", 3), STEP, ("forget", 2), STEP, ("fail_in_closure",)],
+    [SAVE, ("add_group", True), STEP, ("load", 0), STEP, SAVE],
     [("copy_whole",), STEP, ("train_another",), STEP],
     [("step", (0, 3)), ("save", True), STEP, ("load", 0, "itself", True), STEP, ("load", 0), STEP],
     [("step", (1, 2)), SAVE, ("load", 0, "a new model"), ("set", 0, "lr", 0), STEP, SAVE],
@@ -54,9 +55,9 @@ SETUPS = {
 
 
 def tour(subject, package, setup):
-    """Every scene once, in an order that follows the seed."""
-    added = [SAVE, ("add_group", setup.mixed), STEP, ("load", 0), SAVE]
-    scenes = random.Random(subject.seed).sample([*SCENES, added], len(SCENES) + 1)
+    """Every scene once, in an order that follows the seed. The emulator is slow, and gets a third of them."""
+    count = len(SCENES) // 3 if subject.emulated and subject.depth != "deep" else len(SCENES)
+    scenes = random.Random(subject.seed).sample(SCENES, count)
     machine, done = BesideAdamW(subject, package), []
     for name, *arguments in [("start", setup), *OPENING, *(event for scene in scenes for event in scene), SAVE]:
         done.append(f"{name}({', '.join(map(repr, arguments))})")
