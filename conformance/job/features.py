@@ -24,9 +24,13 @@ class Saver:
     companions: tuple[str, ...] = ()
 
     def is_on(self, job: Spec) -> bool:
-        return not job.options.given().keys().isdisjoint(self.switches) and (
-            self.feature != "experts" or job.experts > 0
-        )
+        has_nothing_to_do = {
+            "experts": not job.experts,
+            "param-sync": not job.distributed,
+            "activation recompute": job.options.recompute_activation_function_num_layers == 0,
+            "norm recompute": job.options.recompute_norm_num_layers == 0,
+        }
+        return not (job.options.given().keys().isdisjoint(self.switches) or has_nothing_to_do.get(self.feature))
 
     def alone(self, options: Options) -> Options:
         names = (*self.switches, *self.companions)

@@ -99,7 +99,16 @@ def test_a_job_that_megatron_would_refuse_does_not_start(plan, more):
 
 
 @pytest.mark.parametrize(
-    "inert", ["", "--use-ascend-coc", "--moe-grouped-gemm", "--use-fused-swiglu", "--add-dense-bias"]
+    "inert",
+    [
+        "",
+        "--use-ascend-coc",
+        "--moe-grouped-gemm",
+        "--use-fused-swiglu",
+        "--add-dense-bias",
+        "--split-param-sync",
+        "--recompute-norm --recompute-norm-num-layers 0",
+    ],
 )
 def test_stock_beside_stock_is_partial_and_says_how_to_pass_options(plan, inert):
     status, found = plan(f"{STOCK} {inert}")
