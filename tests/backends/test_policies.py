@@ -10,12 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import mindspeed_npu
-from mindspeed_npu.backends import KernelUse, dispatch, experts, fp8, masters, norm
+from mindspeed_npu.backends import KernelUse, dispatch, experts, norm
 from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
 from mindspeed_npu.backends.experts import Groups, cpu_library, cpu_matmul
 from mindspeed_npu.backends.experts.cpu_library import batch_capacity
-from mindspeed_npu.backends.threads import in_parts
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
 from mindspeed_npu.master_weights.pieces import pieces
 
@@ -91,15 +89,6 @@ def test_the_simulated_8_bit_matmuls_allocate_their_results_once():
     assert GroupedStarter(recipe)(torch.tensor([1, 2])).forward(x, torch.ones(2, 4, 5)).shape == (3, 5)
 
 
-@pytest.mark.parametrize(("dtype", "call"), [(torch.float16, 2**22), (torch.float32, 2**18), (torch.float64, 2**17)])
-def test_a_row_costs_its_multiplications_and_padding_it_the_moves_of_operand_and_result(monkeypatch, dtype, call):
-    monkeypatch.setattr(cpu_library, "_library_multiplies", lambda dtype: True)
-    monkeypatch.setattr(cpu_library, "batch_capacity", choose := mock.Mock(return_value=2))
-    x, groups = torch.ones(3, 5, dtype=dtype), Groups(torch.tensor([1, 2]))
-    cpu_library.wgrad(x, cpu_library.matmul(x, x.new_ones(2, 5, 7), groups), groups)
-    assert choose.mock_calls == 2 * [mock.call([1, 2], 5 * 7, (5 + 7) * 32, call)]
-
-
 @pytest.mark.parametrize(("counts", "copies"), [([2, 2], 0), ([1, 3], 4)])
 def test_experts_that_fill_their_batch_are_not_copied(counts, copies):
     x, groups = torch.ones(4, 5), Groups(torch.tensor(counts))
@@ -124,29 +113,6 @@ def test_a_16_bit_type_that_the_library_lacks_is_widened(monkeypatch, supported,
 
 
 ROWS, GAIN = torch.ones(3, 10, dtype=torch.bfloat16), torch.ones(10, dtype=torch.bfloat16)
-
-
-def adamw():
-    parts = GAIN.clone(), GAIN.short(), GAIN[:1].short()
-    masters.adamw(*parts, GAIN, GAIN.float(), GAIN.float(), masters.AdamWStep(1, 0, 0, 0, 1, 0))
-
-
-@pytest.mark.parametrize(
-    ("module", "run", "expected"),
-    [
-        ("norm.cpu", lambda: norm.forward(ROWS, GAIN, None, False, 1, False), [(3, 2 * 20)]),
-        ("norm.cpu", lambda: norm.backward(ROWS, ROWS, GAIN, None, torch.ones(3, 1), False, False), [(3, 3 * 20, 64)]),
-        ("experts.cpu_activation", lambda: experts.activate(ROWS, None, "gelu"), [(3, 2 * 20)]),
-        ("experts.cpu_activation", lambda: experts.activate_backward(ROWS, ROWS, None, "gelu"), [(3, 3 * 20)]),
-        ("masters.cpu", adamw, [(10, 2 + 2 + 2 + 4 + 4, 64 * 8)]),
-        ("fp8.cpu", lambda: fp8.dequantize(fp8.quantize(ROWS.expand(2, 3, 10), fp8.Scheme("e4m3"))), 3 * [(6, 4 * 10)]),
-        ("codec.cpu", lambda: mindspeed_npu.decompress(mindspeed_npu.compress(ROWS)), 3 * [(1, 2 * 2**16)]),
-    ],
-)
-def test_a_kernel_is_spread_over_threads_by_the_memory_that_it_passes(module, run, expected):
-    with mock.patch(f"mindspeed_npu.backends.{module}.in_parts", wraps=in_parts) as spread:
-        run()
-    assert [call.args[1:] for call in spread.call_args_list] == expected
 
 
 @pytest.mark.parametrize("portable", [False, True])

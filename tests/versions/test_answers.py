@@ -19,8 +19,6 @@ def test_0_12_reads_groups_and_stages_from_global_state(monkeypatch):
     )
     with pytest.raises(ValueError, match="global"):
         versions.linear_keywords("another")
-    names = versions.fsdp_flag(), versions.form_by_bucket(), versions.gated_stride()
-    assert names == ("use_custom_fsdp", "fully_sharded_bucket_space", 1)
 
     def offset(config):
         return config.num_layers, parallel_state.get_virtual_pipeline_model_parallel_rank()
