@@ -41,7 +41,7 @@ def update(param: Tensor, grad: Tensor, entry: Entry, group: dict[str, Any], amo
         fused_update(SplitMaster.over(weight, state["master"]), grad, state, group, among)
     else:
         _update_by_torch(weight, flat(grad.resolve_conj()), state, group, among)
-    entry["step"] = entry["step"] + 1
+    entry["step"] = state["step"]
     if not shard.is_contiguous():
         shard.copy_(weight.view(shard.shape))
     # Compiled kernels write behind autograd's back, which would let a stale graph run on the new weights.
@@ -78,6 +78,7 @@ def _update_by_torch(weight: Tensor, grad: Tensor, state: Entry, group: dict[str
         for moment, values in zip(held, moments, strict=True):
             if not is_plain:
                 moment.write(span, values)
+    state["step"] = state["step"] + 1
 
 
 def _adam(master: Tensor, grad: Tensor, moments: list[Tensor], step: Tensor, group: dict[str, Any]) -> None:
