@@ -30,6 +30,8 @@ class Tensors:
             tensor = copy_with_layout(values, device)
             if parameter:
                 tensor = torch.nn.Parameter(tensor)
+                # As in Megatron. The public operators leave it to the caller, and give autograd the gradient.
+                vars(tensor)["main_grad"] = torch.zeros(tensor.shape, device=device)
             self._kept[_key(name, values)] = tensor
         elif renewal == "data =":
             tensor.data = copy_with_layout(values, device)

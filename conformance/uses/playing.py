@@ -189,9 +189,9 @@ class _Player:
         fired: list[list[Tensor]] = [[] for _ in wanted]
         with undisturbed(watched, subject.device), ExitStack() as hooks:
             if hooked:
-                hooks.enter_context(outputs[0].register_hook(lambda _, real=upstreams[0]: real))  # type: ignore[no-untyped-call]
+                hooks.enter_context(outputs[0].register_hook(lambda _, real=upstreams[0]: real))
                 for leaf, seen in zip(wanted, fired, strict=True):
-                    hooks.enter_context(leaf.register_hook(lambda g, seen=seen: seen.append(g.to("cpu", copy=True))))  # type: ignore[no-untyped-call]
+                    hooks.enter_context(leaf.register_hook(lambda g, seen=seen: seen.append(g.to("cpu", copy=True))))
             if accumulates:
                 torch.autograd.backward(outputs, [torch.ones_like(outputs[0])] if hooked else upstreams, retain)
                 grads = tuple(leaf.grad for leaf in wanted)

@@ -56,7 +56,7 @@ class Way:
         return {axis.name: value for axis in fields(self) if (value := getattr(self, axis.name)) != axis.default}
 
     def grad_mode(self) -> AbstractContextManager[Any]:
-        return {"grad": nullcontext, "no_grad": torch.no_grad}.get(self.mode, torch.inference_mode)()  # type: ignore[operator,no-any-return]
+        return {"grad": nullcontext, "no_grad": torch.no_grad}.get(self.mode, torch.inference_mode)()  # type: ignore[no-any-return]
 
     @classmethod
     def drawn(cls, random: Random, names: Sequence[str]) -> Way:

@@ -17,7 +17,14 @@ FAULTS = (
     norm(
         "normed-rows-are-freed-by-backward",
         "a second backward pass gives the weight no gradient",
-        {_FUSED: {"        grad_bias = grad.sum(0)": "        ctx.recompute = False\n        grad_bias = grad.sum(0)"}},
+        {
+            _FUSED: {
+                "        grad_bias = grad.sum(0)": (
+                    "        grad_weight, ctx.freed = None if hasattr(ctx, 'freed') else grad_weight, True\n"
+                    "        grad_bias = grad.sum(0)"
+                )
+            }
+        },
         _ANY_USE,
     ),
     experts(
@@ -27,7 +34,7 @@ FAULTS = (
             "experts/mlp.py": {
                 "    hidden = fc1(tokens)\n": (
                     "    hidden = fc1(tokens)\n    if not torch.is_grad_enabled():\n"
-                    "        return tokens.copy_(fc2(_Activate.apply(hidden, probs, activation)))\n"
+                    "        return tokens.copy_(torch.enable_grad()(run_mlp)(tokens, probs, fc1, fc2, activation, False))\n"
                 )
             }
         },
