@@ -61,7 +61,9 @@ class Record:
         return torch.float16 if self.call.upstream.dtype == torch.float16 else torch.bfloat16
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.subject.device.type, self.narrow) if self.step.way.autocast else nullcontext()
+        # With the cache, the gradients of a weight's several uses add up in 16 bits only if it is a leaf.
+        device = self.subject.device.type
+        return torch.autocast(device, self.narrow, cache_enabled=False) if self.step.way.autocast else nullcontext()
 
     def seed(self) -> None:
         if self.call.random:
@@ -104,11 +106,19 @@ class Record:
         assert self.call.bounds
         if turn not in self._bounds:
             upstream, given = self.upstream(turn), dict(self.given)
-            if self.step.way.autocast and self.call.narrowed:
+            if narrows := self.step.way.autocast and self.call.narrowed:
                 upstream = upstream.to(self.narrow)
                 given.update({name: given[name].to(self.narrow) for name in self.call.narrowed if name in given})
-            self._bounds[turn] = self.call.bounds({**self.call.inputs, **given}, upstream)
+            bounds = self.call.bounds({**self.call.inputs, **given}, upstream)
+            if narrows and not self.subject.is_ours:
+                bounds = {name: _with_narrowed_partial_sums(bound) for name, bound in bounds.items()}
+            self._bounds[turn] = bounds
         return self._bounds[turn]
+
+
+def _with_narrowed_partial_sums(bound: Bounded) -> Bounded:
+    """Autocast rounds the tiles of a kernel written in torch operators, so a sum that cancels errs as the others do."""
+    return Bounded(bound.value, bound.error + bound.error.max()) if bound.error.numel() else bound
 
 
 @dataclass(frozen=True)

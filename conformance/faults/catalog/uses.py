@@ -34,7 +34,8 @@ FAULTS = (
             "experts/mlp.py": {
                 "    hidden = fc1(tokens)\n": (
                     "    hidden = fc1(tokens)\n    if not torch.is_grad_enabled():\n"
-                    "        return tokens.copy_(torch.enable_grad()(run_mlp)(tokens, probs, fc1, fc2, activation, False))\n"
+                    "        run = torch.enable_grad()(run_mlp)\n"
+                    "        return tokens.copy_(run(tokens, probs, fc1, fc2, activation, False))\n"
                 )
             }
         },
