@@ -72,5 +72,5 @@ def _refusing(name: str, *values: object) -> tuple[Tensor, ...]:
         f"{name} has no second derivative: a gradient that was taken through it with create_graph=True "
         "cannot be differentiated. The formulas in mindspeed_ref can be differentiated twice."
     )
-    aliases = torch._C._functions.DelayedError(message, len(tensors))(*tensors)  # type: ignore[arg-type]
+    aliases = torch._C._functions.DelayedError(message, len(tensors))(*tensors)
     return aliases if isinstance(aliases, tuple) else (aliases,)

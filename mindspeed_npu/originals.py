@@ -39,7 +39,8 @@ class Kept:
     def let_go(self) -> None:
         """Trades an original that only we hold for an alias. The next read makes a new one, which nobody can tell."""
         is_ours_alone = sys.getrefcount(self.tensor) == sys.getrefcount(self._held_once)
-        if self.is_original and is_ours_alone and self.tensor._use_count() == 1 and not is_weight(self.tensor):
+        is_ours_alone = is_ours_alone and self.tensor._use_count() == 1  # type: ignore[attr-defined]
+        if self.is_original and is_ours_alone and not is_weight(self.tensor):
             with torch.inference_mode(False):
                 self._attributes, self.tensor, self.is_original = vars(self.tensor), self.tensor.detach(), False
 
@@ -84,7 +85,7 @@ def _may_be_saving(node: Any, output: Tensor) -> bool:
         return True
     # Otherwise, the new history of a view whose base has changed, or anything at all in a C++ extension.
     nodes = [node, *(each for each, _ in node.next_functions if each is not None)]
-    newest = torch.autograd._get_sequence_nr() - 1
+    newest = torch._C._autograd._get_sequence_nr() - 1
     return type(node).__name__ == "CppFunction" or any(each._sequence_nr() == newest for each in nodes)
 
 

@@ -59,7 +59,7 @@ def _is_output(tensor: Tensor, saver: FrameType) -> bool:
             getter = partial(_saved_tensors, inspect.getattr_static(context, "saved_tensors"))
             context.saved_tensors, context.unwraps_saved = property(getter), True
         return type(node) is context and (tensor._version > 0 or all(tensor is not x for x in saver.f_locals["args"]))
-    return node is not None and node._sequence_nr() == torch.autograd._get_sequence_nr() - 1
+    return node is not None and node._sequence_nr() == torch._C._autograd._get_sequence_nr() - 1
 
 
 def _unpack(saved: _Saved) -> Tensor:
