@@ -8,6 +8,7 @@ from megatron.core import parallel_state
 from conformance.compare import assert_identical
 from conformance.contract import contract
 from conformance.contracts.master_weights.bench import COMPRESS, REUSE
+from conformance.contracts.master_weights.checkpoints import own_file
 from conformance.training import Job, Layout, Model, Run
 
 RUN = Run(Layout(pp=2), Model(hidden=24, heads=2, ffn=20, sequence=4), REUSE | COMPRESS, microbatches=1)
@@ -30,6 +31,7 @@ FREEZINGS = {
     "nothing": lambda stage, name: False,
     "last-stage": lambda stage, name: stage == 1,
     "embeddings": lambda stage, name: not name.startswith("decoder"),
+    "dense": lambda stage, name: "experts" not in name,
     "first-embedding": lambda stage, name: name.startswith("embedding"),
 }
 
@@ -38,7 +40,7 @@ def resume(subject, run, freezing, folder):
     """As Megatron's loop does it, which neither saves a stub nor loads its settings."""
     source, job = (Frozen(subject, replace(run, seed=seed), FREEZINGS[freezing]) for seed in (0, 1))
     source.train(0)
-    file = folder / f"{parallel_state.get_pipeline_model_parallel_rank()}.pt"
+    file = own_file(folder, "gathered")
     job.models[0].load_state_dict(source.models[0].state_dict())
     if not source.optimizer.is_stub_optimizer:
         job.optimizer.load_state_dict(source.optimizer.state_dict())
@@ -52,14 +54,21 @@ def resume(subject, run, freezing, folder):
     assert_identical("the weights a step later", job.weights(), source.weights())
 
 
+EXPERTS = replace(RUN, layout=Layout(ep=2), model=replace(RUN.model, layers=1, experts=2))
 UNTIED = replace(RUN, model=replace(RUN.model, tied_embeddings=False))
 
 
 @contract("master-weights", ranks=2, depth="default")
 @pytest.mark.parametrize(
     ("run", "freezing"),
-    [(UNTIED, "last-stage"), (replace(UNTIED, distributed=False), "last-stage"), (RUN, "nothing"), (RUN, "embeddings")],
-    ids=["frozen", "frozen-replicated", "tied", "tied-frozen"],
+    [
+        (UNTIED, "last-stage"),
+        (replace(UNTIED, distributed=False), "last-stage"),
+        (RUN, "nothing"),
+        (RUN, "embeddings"),
+        (EXPERTS, "dense"),
+    ],
+    ids=["frozen", "frozen-replicated", "tied", "tied-frozen", "experts-alone"],
 )
 def test_a_pipeline_resumes(ranks, run, freezing, tmp_path):
     ranks.run(resume, run, freezing, tmp_path)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-_protected: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_protected: Any = WeakIdKeyDictionary()
 
 
 def protect(weights: Iterable[Tensor]) -> None:

@@ -28,7 +28,7 @@ def _inner(state_dict: dict[str, Any]) -> Any:
 
 def saving(state_dict: Function) -> Function:
     def save(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        # As the dense part of a chain is, on 0.12, if only experts are trained.
+        # As the dense part of a chain is if only experts are trained.
         if optimizer.is_stub_optimizer:
             return {}
         saved = state_dict(optimizer, *args, **kwargs)
@@ -136,10 +136,18 @@ def loading_chain(load_state_dict: Function) -> Function:
     def load(chain: Any, state_dict: Any) -> None:
         members = chain.chained_optimizers
         is_flat = not any(hasattr(member, "chained_optimizers") for member in members)
-        if 1 < len(members) == len(state_dict) and is_flat and current_load.get() is None:
-            states = [state_dict[key] for key in sorted(state_dict)] if isinstance(state_dict, dict) else state_dict
-            state_dict = _own_state_dicts(members, states)
-        load_state_dict(chain, state_dict)
+        if not (1 < len(members) == len(state_dict) and is_flat):
+            load_state_dict(chain, state_dict)
+            return
+        states = [state_dict[key] for key in sorted(state_dict)] if isinstance(state_dict, dict) else state_dict
+        if current_load.get() is None:
+            states = _own_state_dicts(members, states)
+        if any(member.is_stub_optimizer for member in members):
+            # Megatron would go on to compare step counts, which a stub lacks.
+            for member, state in zip(members, states, strict=True):
+                member.load_state_dict(state)
+        else:
+            load_state_dict(chain, states)
 
     return load
 

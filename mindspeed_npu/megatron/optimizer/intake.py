@@ -60,7 +60,7 @@ def _check_distributed(optimizer: Any, state_dict: dict[str, Any]) -> None:
         # The gathered state is judged when it comes, but by then the step count would have changed.
         parameter_order.check(optimizer, inner, ())
     if form not in (None, "dp_zero_gather_scatter"):
-        largest = max(_masters_in(state_dict["param_state"]), key=Tensor.numel, default=None)
+        largest = max(_masters_in(state_dict.get("param_state")), key=Tensor.numel, default=None)
         if largest is not None and halves.looks_split(largest):
             raise ValueError(halves.UNREADABLE)
 
@@ -70,7 +70,7 @@ def _masters_in(state: Any) -> Iterator[Tensor]:
         yield from chain.from_iterable(map(_masters_in, state))
     elif isinstance(state, dict) and not state.get("padding"):
         for name, value in state.items():
-            yield from [value] if name in ("param", "fp32_param") else _masters_in(value)
+            yield from [value] if name in ("param", "fp32_param") and isinstance(value, Tensor) else _masters_in(value)
 
 
 def _shard_pairs(optimizer: Any, state: dict[Any, Any]) -> Pairs:

@@ -68,7 +68,7 @@ class Masters:
 
     def reset(self) -> None:
         """Makes every master equal to its weight."""
-        for home in (*self._regions, *self.apart.values()):
+        for home in {home for home, _ in self._places.values()}:
             home.residual.zero_()
 
     @contextmanager

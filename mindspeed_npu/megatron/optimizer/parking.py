@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mindspeed_npu.master_weights.movable import Movable
 
 _DATA: Any = vars(torch._C.TensorBase)["data"]
-_followers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_followers: Any = WeakIdKeyDictionary()
 
 
 class _Watched(Tensor):
@@ -23,7 +23,7 @@ class _Watched(Tensor):
         follow = _followers[self]() if self in _followers else None
         _DATA.__set__(self, follow(self, value) if follow else value)
 
-    data = property(_DATA.__get__, _assign)  # type: ignore[assignment]
+    data = property(_DATA.__get__, _assign)
 
 
 def watch(main: Tensor, follow: Callable[[Tensor, Tensor], Tensor]) -> None:

@@ -56,7 +56,7 @@ class Region:
 
     def __init__(self, bucket: Weights, rank: int, world_size: int, among: int = 0) -> None:
         count, first = len(bucket()) // world_size, layout.first_borrowed_shard(rank, world_size)
-        self._slots = lambda: bucket()[first * count : (first + 2) * count]
+        self._slots: Weights = lambda: bucket()[first * count : (first + 2) * count]
         self._count, self._size = count, piece_size(count, among)
         self._pieces = layout.cut(count, self._size, weights_first=first == rank)
         self._num_split = len(self._pieces)

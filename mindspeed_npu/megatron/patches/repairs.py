@@ -72,6 +72,9 @@ def _main_param(optimizer: Any, model_param: Tensor) -> Any:
 def indexing_shards(init: Function) -> Function:
     def build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
         init(optimizer, *args, **kwargs)
+        if getattr(optimizer, "is_stub_optimizer", False):
+            # A chain asks each member's group who writes the file.
+            vars(optimizer).setdefault("data_parallel_group", torch.distributed.group.WORLD)
         for group, fp32_params in enumerate(getattr(optimizer, "model_fp32_groups", ())):
             # The order in which the inner optimizer was given their shards.
             for position, param in enumerate(fp32_params + optimizer.model_float16_groups[group]):

@@ -168,13 +168,13 @@ def _from_shards(layout: Layout, saved: Tensor, residuals: Tensor, likely_ranks:
         weights[place], is_real[place] = bits_of(piece.weight), True
     buckets = list(zip(*(each.split(layout.buckets) for each in (saved, weights, is_real)), strict=True))
     for ranks, shards in _shardings(layout.buckets, len(residuals), likely_ranks):
-        if all(_holds_shards(*bucket, ranks, shard) for bucket, shard in zip(buckets, shards, strict=True)):
+        if all(_holds_shards(ranks, shard, *bucket) for bucket, shard in zip(buckets, shards, strict=True)):
             by_bucket = zip(residuals.view(ranks, -1).split(shards, dim=1), layout.buckets, strict=True)
             return halves.joined(weights, torch.cat([each.flatten()[:size] for each, size in by_bucket]))
     return None
 
 
-def _holds_shards(saved: Tensor, weights: Tensor, is_real: Tensor, ranks: int, size: int) -> bool:
+def _holds_shards(ranks: int, size: int, saved: Tensor, weights: Tensor, is_real: Tensor) -> bool:
     """Rank 0's memory starts with its own weights. Any other's ends with them, after its neighbour's or a copy."""
 
     def shard(values: Tensor, rank: int) -> Tensor:
