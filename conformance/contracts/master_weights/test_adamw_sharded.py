@@ -7,6 +7,7 @@ from conformance import tolerances
 from conformance.compare import assert_identical, assert_saving
 from conformance.contract import contract
 from conformance.contracts.master_weights.judge import Judge
+from conformance.contracts.master_weights.memory import held_bytes
 from conformance.ranks.groups import subgroup
 from conformance.strategies import Fill
 
@@ -113,17 +114,24 @@ def reshard(subject, folder):
 def share_of_a_shard(subject):
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    mesh, shape = mesh_of(subject, "4 ranks"), (2048, 160)
+    mesh, shape = mesh_of(subject, "4 ranks"), (2048, 320)
 
     def spread(salt):
         return distribute_tensor(subject.place(Fill().make(shape, torch.bfloat16, salt=salt)), mesh, [Shard(0)])
 
     param = spread(0).requires_grad_()
     param.grad = spread(1)
-    optimizer = subject.impl.MasterAdamW([param], compress_state=True)
-    optimizer.step()
-    moments = [optimizer.state[param][name] for name in ("exp_avg", "exp_avg_sq")]
-    baseline, measured = 8 * param.to_local().numel(), sum(moment.nbytes for moment in moments)
+
+    def stepped():
+        optimizer = subject.impl.MasterAdamW([param], compress_state=True)
+        optimizer.step()
+        return optimizer
+
+    # The first use leaves tables of the codec behind.
+    stepped()
+    count = param.to_local().numel()
+    baseline, measured = 8 * count, held_bytes(subject, stepped) - tolerances.RESIDUAL_BYTES_PER_PARAMETER * count
+    assert measured > 0, "the meter missed the shard's state"
     at_most = tolerances.OPTIMIZER_STATE_SHARE
     assert_saving(subject, "compression", "a shard's moments", baseline=baseline, measured=measured, at_most=at_most)
 
