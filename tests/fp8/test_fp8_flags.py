@@ -145,7 +145,7 @@ SHARED = {"fp8": "hybrid", "fp8_recipe": "mxfp8", "moe_shared_expert_intermediat
 )
 def test_which_matmuls_are_quantized(ranks, model, options, expected, warning):
     ((names, said),) = ranks.run(build, model, options)
-    assert names == [f"layer 1, {name}" for name in expected]
+    assert names == [f"decoder.layers.0.{name}" for name in expected]
     assert [warning in message for message in said] == ([True] if warning else [])
 
 

@@ -103,7 +103,7 @@ def in_form(form, masters):
 @pytest.mark.parametrize("chained", [False, True])
 def test_an_unmarked_state_is_judged_to_its_last_master_and_every_replica_learns_of_it(agreements, form, chained):
     member, load = optimizer_over(BUFFER), mock.Mock()
-    chain = SimpleNamespace(chained_optimizers=[mock.Mock(is_stub_optimizer=True), member])
+    chain = SimpleNamespace(chained_optimizers=[SimpleNamespace(is_stub_optimizer=True, load_state_dict=bool), member])
     member.load_state_dict = load
 
     def attempt(masters):
