@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks.results import LAUNCHES, OURS, SYNCS, TIME, Figure
 from conformance import emulator
 from conformance.compare import Mismatch
-from conformance.subject import Subject
+from conformance.run.subject import Subject
 
 # By quantity and contender, a sample for each round.
 Readings = dict[str, dict[str, list[float]]]

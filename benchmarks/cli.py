@@ -13,10 +13,10 @@ from pathlib import Path
 from benchmarks import machine, page, results, table
 from benchmarks.results import BenchmarkError, RowResult
 from benchmarks.rows import ROWS
-from conformance.devices import Device, DeviceError, find_device
 from conformance.emulator import EmulatorError
-from conformance.processes import run_to_end
-from conformance.settings import positive_integer
+from conformance.run.devices import Device, DeviceError, find_device
+from conformance.run.settings import positive_integer
+from conformance.system.foreground import run_to_end
 
 _EPILOG = """Exit status: 0 if every row was measured, whether or not it met its target; 1 if contenders disagreed or a
 row crashed; 2 for bad usage or a missing package."""

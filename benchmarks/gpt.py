@@ -74,7 +74,7 @@ def warm_jobs(bench: Bench, options_by_name: Mapping[str, Mapping[str, Any]]) ->
     for name, options in {STOCK: {}, **options_by_name}.items():
         with tensor_memory(bench.device) as peak_of:
             job = Job(bench.subject, run_of(bench, options))
-            parameters = job.atlas.size
+            parameters = job.parameter_map.size
             if name == STOCK:
                 # As bytes, so that stock's tensor memory does not include it.
                 torch.save(_first_steps(job, None), reference)
@@ -82,7 +82,7 @@ def warm_jobs(bench: Bench, options_by_name: Mapping[str, Mapping[str, Any]]) ->
                 reference.seek(0)
                 _check(name, job, torch.load(reference, weights_only=False))
             # The harness's own map of the parameters is no part of a job.
-            del job.atlas
+            del job.parameter_map
             works[name] = stepping(job)
             peaks[name] = peak_of(works[name].run)
     tokens = job.run.microbatches * job.run.microbatch_size * job.run.model.sequence

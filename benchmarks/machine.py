@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from conformance.devices import Device, environment_for
+from conformance.run.devices import Device, environment_for
 
 # glibc then keeps freed pages, in one heap for all threads. Otherwise page faults are much of every time.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}

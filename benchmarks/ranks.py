@@ -7,7 +7,7 @@ from benchmarks import machine
 from benchmarks.bench import Bench
 from conformance.ranks import RankPool, Ranks
 from conformance.ranks.hosts import ThisHost
-from conformance.subject import Subject
+from conformance.run.subject import Subject
 
 _SECONDS = 900
 

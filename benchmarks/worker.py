@@ -14,9 +14,9 @@ from benchmarks.bench import Bench
 from benchmarks.results import BenchmarkError, RowResult, Setting
 from benchmarks.rows import ROWS
 from conformance.compare import Mismatch
-from conformance.devices import Device
-from conformance.settings import Settings
-from conformance.subject import Subject
+from conformance.run.devices import Device
+from conformance.run.settings import Settings
+from conformance.run.subject import Subject
 
 
 def measure(request: dict[str, Any], path: Path) -> None:

@@ -9,10 +9,10 @@ from importlib import import_module
 from pathlib import Path
 
 from conformance import emulator
-from conformance.devices import DeviceError, environment_for, find_device
-from conformance.processes import run_to_end
 from conformance.report.stale import remove_stale_reports
-from conformance.settings import add_options, usage_problem
+from conformance.run.devices import DeviceError, environment_for, find_device
+from conformance.run.settings import add_options, usage_problem
+from conformance.system.foreground import run_to_end
 
 _HERE = Path(__file__).parent
 _BAD_USAGE = 2
@@ -71,7 +71,7 @@ def _verify(arguments: list[str]) -> int:
 
 def _run_pytest(arguments: list[str], workers: str) -> int:
     """Contracts run in workers even when there is one, so that a crash of the interpreter gets a verdict too."""
-    command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "verify.ini"), str(_HERE / "contracts"), "-q"]
+    command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "plugin/verify.ini"), str(_HERE / "contracts"), "-q"]
     command += ["--disable-warnings", "-r", "N", "--numprocesses", workers, "--exit-with-verdict", *arguments]
     status = run_to_end([*command, f"--status-of-failing={_FAILING}"], _without_foreign_pytest_settings())
     return {0: 0, _FAILING: 1}.get(status, _BAD_USAGE)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 import mindspeed_ref
-from conformance import evidence, tolerances
+from conformance import tolerances
 from conformance.bounds import Bounded
-from conformance.subject import Subject
+from conformance.run import evidence
+from conformance.run.subject import Subject
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 from hypothesis.strategies import SearchStrategy
 
+from conformance.run.settings import DEPTHS, FEATURES
 from conformance.search import search
-from conformance.settings import DEPTHS, FEATURES
 
 Test = Callable[..., None]
 

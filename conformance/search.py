@@ -14,8 +14,8 @@ from hypothesis.errors import UnsatisfiedAssumption
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 from hypothesis.strategies import SearchStrategy
 
-from conformance import evidence, watchdog
-from conformance.subject import Subject
+from conformance.run import evidence, watchdog
+from conformance.run.subject import Subject
 
 Case = TypeVar("Case")
 

@@ -11,7 +11,7 @@ import torch
 from hypothesis import strategies as st
 from torch import Tensor
 
-from conformance.subject import whole_storage
+from conformance.run.subject import whole_storage
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LAYOUTS = ("contiguous", "transposed", "offset", "padded_rows", "every_other", "column_major")

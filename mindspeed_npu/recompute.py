@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
-from mindspeed_npu.eager import eager
+from mindspeed_npu.autograd.eager import eager
+from mindspeed_npu.autograd.originals import Kept, begin_saving
 from mindspeed_npu.matmuls import replayable
-from mindspeed_npu.originals import Kept, begin_saving
 
 R = TypeVar("R")
 

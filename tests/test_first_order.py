@@ -8,7 +8,7 @@ import torch
 
 import mindspeed_npu
 import mindspeed_ref
-from mindspeed_npu.first_order import first_order
+from mindspeed_npu.autograd.first_order import first_order
 
 # Their backward passes are calls of one another, or never run.
 DIFFERENTIABLE = {"_Rotation", "_Exchange", "Replicate", "Gather", "_Sum", "_SaveArguments"}

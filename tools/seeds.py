@@ -12,9 +12,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from conformance.processes import run_to_end
 from conformance.report.model import CONFORMS, FAILS
-from conformance.settings import positive_integer
+from conformance.run.settings import positive_integer
+from conformance.system.foreground import run_to_end
 
 Document = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from conformance.devices import Device
+from conformance.run.devices import Device
 
 
 def _megatron(device: Device, size: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks.bench import NO_TARGET, Bench, Target, Work, once, times_as_fast
 from benchmarks.results import OURS, SIZE, BenchmarkError
 from conformance.compare import assert_identical, bits
-from conformance.subject import whole_storage
+from conformance.run.subject import whole_storage
 from mindspeed_npu import compress, decompress
 
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 512

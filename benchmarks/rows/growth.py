@@ -95,7 +95,7 @@ def _step(bench: Bench, multiple: int) -> Callable[[], object]:
     gpt.join_world_of_one(bench)
     run = gpt.run_of(bench, gpt.ALL)
     job = Job(bench.subject, replace(run, model=replace(run.model, layers=multiple * run.model.layers)))
-    del job.atlas
+    del job.parameter_map
     return gpt.stepping(job).run
 
 

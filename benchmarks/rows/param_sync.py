@@ -33,7 +33,7 @@ def _measure_on_rank(bench: Bench) -> None:
         job = jobs[name] = Job(
             bench.subject, replace(gpt.run_of(bench, options), layout=Layout(ep=2), microbatch_size=1)
         )
-        del job.atlas
+        del job.parameter_map
         job.forward_backward(0)
         with Collectives() as collectives:
             job.step()

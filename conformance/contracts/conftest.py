@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance.settings import FEATURES
+from conformance.run.settings import FEATURES
 
 _FEATURE_OF_FOLDER = {
     "fp8": ("experts", "norm-linear"),

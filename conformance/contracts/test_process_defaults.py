@@ -27,7 +27,7 @@ def defaulting_to(default):
 
 def forget_tables():
     """Our kernels' tables are made once, under whatever defaults hold at that time."""
-    from mindspeed_npu.backends.experts.cpu_activation import _tables
+    from mindspeed_npu.backends.experts.cpu.activation import _tables
     from mindspeed_npu.backends.fp8.tables import decoding_table, encoding_table
     from mindspeed_npu.backends.masters.portable import bit_values
     from mindspeed_npu.compression.saved import _references_of_one_holder

@@ -7,7 +7,7 @@ from importlib import import_module
 import mindspeed_ref
 from conformance import contracts
 from conformance.contract import contract
-from conformance.settings import SAVING_FEATURES
+from conformance.run.settings import SAVING_FEATURES
 
 # These have no formula. Three switch features on inside Megatron, and the training contracts hold them to stock's
 # results; `observe` only shows calls.

@@ -12,7 +12,7 @@ from conformance.emulator.cann import standins
 from conformance.emulator.chips import CHIP_VARIABLE, CHIPS
 from conformance.emulator.device.counters import REPORT_VARIABLE
 from conformance.emulator.errors import EmulatorError
-from conformance.processes import run_to_end
+from conformance.system.foreground import run_to_end
 
 _RACES_SHOWN = 3
 

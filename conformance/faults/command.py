@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from conformance import emulator
-from conformance.devices import Device, DeviceError, find_device
 from conformance.faults import report
 from conformance.faults.catalog import FAULTS
 from conformance.faults.fault import Fault
 from conformance.faults.forking import warm_server
-from conformance.faults.trial import CAUGHT, MISSED, NOT_RUN, Outcome, Terms, attempt, confirmed
+from conformance.faults.scoring import CAUGHT, MISSED, NOT_RUN, Outcome, Terms, attempt, confirmed
 from conformance.report.files import write_text
 from conformance.report.page import write_page
-from conformance.settings import FEATURES, positive_integer, report_path
+from conformance.run.devices import Device, DeviceError, find_device
+from conformance.run.settings import FEATURES, positive_integer, report_path
 
 
 def main(arguments: list[str]) -> int:

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from conformance.devices import Device, environment_for
-from conformance.process_group import lead_group_until_parent_ends
+from conformance.run.devices import Device, environment_for
+from conformance.system.lifetime import lead_group_until_parent_ends
 
 # multiprocessing has no public way to share its fork server, or to stop it.
 _SERVER: Any = vars(forkserver)["_forkserver"]

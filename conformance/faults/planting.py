@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from conformance.faults.fault import Edit
-from conformance.settings import OURS
+from conformance.run.settings import OURS
 
 _STAND_IN = """\
 from conformance.faults.planting import import_edited

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from conformance.faults.trial import CAUGHT, INVALID, MISSED, NOT_RUN, Outcome, Terms
+from conformance.faults.scoring import CAUGHT, INVALID, MISSED, NOT_RUN, Outcome, Terms
 from conformance.report.files import versions
 
 FORMAT_VERSION = 1

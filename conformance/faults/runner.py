@@ -12,12 +12,12 @@ from unittest import mock
 
 import pytest
 
-from conformance import watchdog
 from conformance.faults.fault import Edit
 from conformance.faults.forking import forked
 from conformance.faults.planting import edited_sources, plant
 from conformance.report.model import CONFORMS, FAILS
-from conformance.settings import OURS
+from conformance.run import watchdog
+from conformance.run.settings import OURS
 
 _GATE = Path(__file__).absolute().parents[1]
 # Each case has a limit of its own. This one is for whatever lies between cases.
@@ -88,7 +88,7 @@ def _run_contracts(run: Run, edited_modules: list[str], folder: Path) -> None:
         import_module(module)
 
     files = dict.fromkeys(_GATE / "contracts" / name.partition("::")[0] for name in run.contracts or [""])
-    arguments = ["-c", str(_GATE / "verify.ini"), *map(str, files), "-q", "--disable-warnings", *run.options]
+    arguments = ["-c", str(_GATE / "plugin/verify.ini"), *map(str, files), "-q", "--disable-warnings", *run.options]
     arguments += ["--timeout", str(run.hang_seconds), f"--json={folder / 'report.json'}"]
     with mock.patch("conformance.search.SHRINK_SECONDS", run.shrink_seconds):
         pytest.main([*arguments, *(["--exitfirst"] if run.edits else [])], [_Supervisor(run, folder)])

@@ -9,7 +9,7 @@ for module in (
     "torch._dynamo",
     "megatron.core.models.gpt.gpt_layer_specs",
     "megatron.core.optimizer",
-    "conformance.session",
+    "conformance.plugin.session",
     "conformance.differentiate",
     "conformance.meters",
     "conformance.report.recorder",

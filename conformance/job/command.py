@@ -11,7 +11,6 @@ from functools import partial
 from importlib.util import find_spec
 from unittest import mock
 
-from conformance.devices import DeviceError, environment_for, find_device
 from conformance.emulator import CHIPS, EmulatorError
 from conformance.job.errors import ImpossibleJob, JobError
 from conformance.job.launch import read_launch
@@ -22,7 +21,8 @@ from conformance.job.text import describe_outcome, describe_plan
 from conformance.report.files import write_text
 from conformance.report.model import CONFORMS, FAILS
 from conformance.report.page import write_page
-from conformance.settings import MOST_RANKS, Settings, positive_integer, report_path
+from conformance.run.devices import DeviceError, environment_for, find_device
+from conformance.run.settings import MOST_RANKS, Settings, positive_integer, report_path
 
 _BAD_USAGE = 2
 _STATUS = {CONFORMS: 0, WHOLE: 0, FAILS: 1, PARTIAL: 3}
@@ -118,7 +118,7 @@ def _check(options: argparse.Namespace, words: list[str]) -> JobReport:
         from conformance.job.runner import Runner
         from conformance.ranks import RankPool
         from conformance.ranks.hosts import ThisHost
-        from conformance.subject import Subject
+        from conformance.run.subject import Subject
 
     if not find_spec("megatron"):
         raise JobError('the check trains on megatron-core, which `pip install ".[megatron]"` brings')

@@ -16,7 +16,7 @@ from conformance.job.report import FlagList, JobReport, LayoutResult
 from conformance.job.rules import problems_of, refused_by_0_12
 from conformance.job.shrink import differences, shrink
 from conformance.job.spec import Spec
-from conformance.settings import Settings
+from conformance.run.settings import Settings
 from mindspeed_npu.megatron.flags import Effect
 
 # Enough for experts that are both spread and replicated, which is where parameter sync saves.

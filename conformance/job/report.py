@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from conformance.devices import Device
 from conformance.report.files import versions
 from conformance.report.model import CONFORMS, FAILS, NOT_RUN
+from conformance.run.devices import Device
 
 FORMAT_VERSION = 1
 WHOLE, PARTIAL = "whole", "partial"

@@ -11,7 +11,6 @@ from statistics import fmean
 from typing import Any
 from unittest import SkipTest
 
-from conformance import evidence
 from conformance.job.errors import JobError
 from conformance.job.features import SAVERS, estimate
 from conformance.job.layouts import name_of
@@ -20,7 +19,8 @@ from conformance.job.report import Difference, JobReport, LayoutResult, Saving
 from conformance.job.spec import Spec
 from conformance.ranks import RankFailure, RankPool, Ranks
 from conformance.report.model import CONFORMS, FAILS
-from conformance.subject import Subject
+from conformance.run import evidence
+from conformance.run.subject import Subject
 from mindspeed_npu.megatron.features import Options
 
 
@@ -33,7 +33,7 @@ class Runner:
         if self._subject.settings.device.kind == "cpu":
             # Whatever fails here fails in training too, where it is reported.
             with suppress(RankFailure, SkipTest):
-                self._run(plan.single_rank, "trial.train_alone", None)
+                self._run(plan.single_rank, "lockstep.train_alone", None)
 
     def train(self, plan: Plan, report: JobReport) -> None:
         """Raises JobError if a feature refuses the job."""
@@ -60,7 +60,7 @@ class Runner:
         evidence.take()
         with _checkpoint_folder() as folder:
             try:
-                vars(result).update(self._run(small, "trial.train", folder)[0])
+                vars(result).update(self._run(small, "lockstep.train", folder)[0])
             except SkipTest as lack:
                 result.message = str(lack)
                 return
@@ -80,7 +80,7 @@ class Runner:
         """A crash is held against the features only if the job runs without them."""
         with _checkpoint_folder() as folder:
             try:
-                self._run(replace(small, options=small.options.baseline(), cp=1), "trial.train_alone", folder)
+                self._run(replace(small, options=small.options.baseline(), cp=1), "lockstep.train_alone", folder)
             except (RankFailure, SkipTest) as failure:
                 return _cause(failure)
         return None

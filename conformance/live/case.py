@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from conformance.host_memory import available_bytes
+from conformance.system.memory import available_bytes
 
 FORMAT, VERSION = "mindspeed-conformance case", "1"
 

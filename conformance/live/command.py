@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
 
-from conformance.devices import Device, DeviceError, environment_for, find_device
 from conformance.emulator import CHIPS, EmulatorError
-from conformance.implementations import absent_names
-from conformance.settings import OURS, Settings, positive_integer
+from conformance.run.devices import Device, DeviceError, environment_for, find_device
+from conformance.run.implementations import absent_names
+from conformance.run.settings import OURS, Settings, positive_integer
 
 if TYPE_CHECKING:
     from conformance.live.case import Case
@@ -82,7 +82,7 @@ def _replay(case: Case, device: Device, options: argparse.Namespace) -> list[Ver
     from conformance.live.verdict import Verdict
     from conformance.ranks import RankFailure, RankPool, Ranks
     from conformance.ranks.hosts import ThisHost
-    from conformance.subject import Subject
+    from conformance.run.subject import Subject
 
     settings, size = Settings(options.impl, device, timeout=options.timeout), operator_of(case).ranks(case)
     if device.cards and len(device.cards) < size:

@@ -1,7 +1,7 @@
 """Refuses a case before it can exhaust this machine. A small file may describe a call of any size."""
 
-from conformance.host_memory import available_bytes
 from conformance.live.case import Case, CaseError
+from conformance.system.memory import available_bytes
 
 # Judging multiplies a sample's short axes with each other and with its long one.
 _SHORT = 64

@@ -12,7 +12,7 @@ from conformance.live.case import Case, CaseError
 from conformance.live.inspector import Judge
 from conformance.live.operators import codec, experts, masters, norm_linear, replicas
 from conformance.live.verdict import Verdict
-from conformance.subject import Subject
+from conformance.run.subject import Subject
 
 _MALFORMED = (LookupError, ValueError, TypeError, RuntimeError, AssertionError, ArithmeticError, AttributeError)
 

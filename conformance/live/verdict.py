@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from conformance import evidence
 from conformance.bounds import Bounded
 from conformance.compare import Mismatch, assert_identical, assert_within
 from conformance.live.sampling import finite
+from conformance.run import evidence
 
 NOT_FINITE = "NaN or Inf in the operands"
 

@@ -19,7 +19,7 @@ from conformance.live.inspector import Inspector
 from conformance.live.operators import codec, experts, masters, norm_linear
 from conformance.live.operators.replicas import Replicas
 from conformance.live.schedule import Schedule
-from mindspeed_npu.eager import eager
+from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.observers import Call
 
 # These run only in a model's forward pass, so after an optimizer they begin the next step.

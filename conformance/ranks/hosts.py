@@ -10,7 +10,7 @@ from typing import Protocol
 from conformance.ranks.cards import CardLease
 from conformance.ranks.process import Rank, RankProcess
 from conformance.ranks.worker import World
-from conformance.settings import MOST_RANKS, Settings
+from conformance.run.settings import MOST_RANKS, Settings
 
 
 class Hosts(Protocol):

@@ -20,11 +20,11 @@ from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from conformance.devices import Device
 from conformance.ranks.cards import CardLease
 from conformance.ranks.process import Rank, RankProcess
 from conformance.ranks.worker import World
-from conformance.settings import Settings
+from conformance.run.devices import Device
+from conformance.run.settings import Settings
 
 _ANSWER_TIMEOUT = timedelta(minutes=5)
 # An agent is idle while single-rank contracts run. If the first host dies, the store closes long before this.

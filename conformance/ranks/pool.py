@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from unittest import SkipTest
 
-from conformance import evidence, watchdog
 from conformance.ranks.hosts import Hosts
 from conformance.ranks.process import Rank
 from conformance.ranks.worker import Reply, Task, World
-from conformance.subject import Subject
+from conformance.run import evidence, watchdog
+from conformance.run.subject import Subject
 
 Result = TypeVar("Result")
 

@@ -15,7 +15,7 @@ from typing import Protocol
 from unittest import mock
 
 from conformance.ranks import worker
-from conformance.settings import OURS, Settings
+from conformance.run.settings import OURS, Settings
 
 _LOG_TAIL_BYTES = 8000
 _STACK_DUMP_SECONDS = 2.0

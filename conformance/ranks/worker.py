@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
-from conformance import evidence
-from conformance.process_group import lead_group_until_parent_ends
-from conformance.subject import Subject
+from conformance.run import evidence
+from conformance.run.subject import Subject
+from conformance.system.lifetime import lead_group_until_parent_ends
 
 DUMP_STACKS = signal.SIGUSR1
 # Longer than any task's limit, so that a hang is reported by the pool, with every rank's stack.

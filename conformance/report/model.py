@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from conformance.evidence import Evidence, Saving
-from conformance.settings import Settings
+from conformance.run.evidence import Evidence, Saving
+from conformance.run.settings import Settings
 
 CONFORMS, FAILS, ABSENT, NOT_RUN = "conforms", "fails", "absent", "not run"
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from conformance.evidence import Evidence
 from conformance.report import files, page, terminal
 from conformance.report.model import ABSENT, CONFORMS, FAILS, NOT_RUN, ContractResult, Report
-from conformance.settings import Settings
-from conformance.watchdog import Notes
+from conformance.run.evidence import Evidence
+from conformance.run.settings import Settings
+from conformance.run.watchdog import Notes
 
 
 class Recorder:

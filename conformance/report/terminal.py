@@ -3,9 +3,9 @@
 from collections import Counter
 from itertools import zip_longest
 
-from conformance.evidence import Saving
 from conformance.report.model import CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
-from conformance.settings import FEATURES, Settings
+from conformance.run.evidence import Saving
+from conformance.run.settings import FEATURES, Settings
 
 _COLUMNS = ("feature", "cases", "worst error / bound", "measured saving", "device", "verdict")
 

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from conformance import evidence, tolerances
+from conformance import tolerances
 from conformance.compare import Mismatch, allowed_training_error, assert_identical, assert_share, rms
-from conformance.subject import Subject
+from conformance.run import evidence
+from conformance.run.subject import Subject
 from conformance.training.description import Model, Run
 from conformance.training.groups import from_every_rank
 from conformance.training.job import Job
@@ -55,8 +56,8 @@ class Comparison:
 
     def __init__(self, candidate: Job, baseline: Job, subject: Subject) -> None:
         self.candidate, self.baseline = candidate, baseline
-        if candidate.atlas.shapes != baseline.atlas.shapes:
-            odd = sorted(candidate.atlas.shapes.items() ^ baseline.atlas.shapes.items())
+        if candidate.parameter_map.shapes != baseline.parameter_map.shapes:
+            odd = sorted(candidate.parameter_map.shapes.items() ^ baseline.parameter_map.shapes.items())
             raise Mismatch(f"the checkpoints of the two models differ in {odd}")
         ours, theirs = candidate.run.options, baseline.run.options
         same_split = candidate.run.layout.cp == baseline.run.layout.cp
@@ -84,12 +85,12 @@ class Comparison:
             raise Mismatch(f"{when} the gradients are all zero, or not finite")
 
         if not self._same_updates:
-            self.baseline.atlas.fill(self.baseline.weight_parts(), weights)
-            self.baseline.atlas.fill(self.baseline.state_parts("param"), self._masters)
+            self.baseline.parameter_map.fill(self.baseline.weight_parts(), weights)
+            self.baseline.parameter_map.fill(self.baseline.state_parts("param"), self._masters)
         if self._oracle:
-            self._oracle.atlas.fill(self._oracle.weight_parts(), weights)
+            self._oracle.parameter_map.fill(self._oracle.weight_parts(), weights)
             expected_losses = self._judge_gradients(when, batch, gradients, routing, self._oracle)
-            self.baseline.atlas.fill(self.baseline.gradient_parts(), gradients)
+            self.baseline.parameter_map.fill(self.baseline.gradient_parts(), gradients)
         else:
             expected_losses = self.baseline.forward_backward(batch)
             self._assert_identical(f"{when} gradient", gradients, self.baseline.gradients())
@@ -134,7 +135,9 @@ class Comparison:
                 judge(f"router logits of layer {layer}", *(by_layer[layer] for by_layer in logits))
         if logits[0]:
             evidence.current().count("routing flips", stock_routing.flips)
-        ours, stock, exact = map(oracle.atlas.by_key, (gradients, self.baseline.gradients(), oracle.gradients()))
+        ours, stock, exact = map(
+            oracle.parameter_map.by_key, (gradients, self.baseline.gradients(), oracle.gradients())
+        )
         for key in ours:
             # A bias is the weight of an input that is always 1, and a router's other inputs are normalized.
             weight = key.removesuffix("bias") + "weight"
@@ -156,7 +159,7 @@ class Comparison:
         with on_every_rank():
             if not (taken and stock_norms) or norm is None:
                 raise Mismatch(f"{when} an optimizer skipped a step with finite gradients")
-            bound = self.baseline.atlas.size * tolerances.WORKING_ROUNDOFF * norm if self._oracle else 0.0
+            bound = self.baseline.parameter_map.size * tolerances.WORKING_ROUNDOFF * norm if self._oracle else 0.0
             assert_share(f"{when} gradient norm: error", abs(norm - stock_norms[0]), bound, rule="gradient norm")
 
         before, self._masters = self._masters, self.candidate.optimizer_state()
@@ -170,14 +173,14 @@ class Comparison:
                 self._assert_identical(f"{when} {name}", *states)
             return
         scale = before.abs() + (expected - before).abs().max()
-        errors = self.baseline.atlas.by_key((self._masters - expected).abs() / scale)
+        errors = self.baseline.parameter_map.by_key((self._masters - expected).abs() / scale)
         for key, error in errors.items():
             bound = tolerances.TRAINING_UPDATE_ROUNDINGS * tolerances.WORKING_ROUNDOFF
             what = f"{when} update of {key}: worst relative error"
             assert_share(what, error.max().item(), bound, rule="training update")
 
     def _assert_identical(self, what: str, actual: Tensor, expected: Tensor) -> None:
-        by_key = self.baseline.atlas.by_key
+        by_key = self.baseline.parameter_map.by_key
         for (key, ours), theirs in zip(by_key(actual).items(), by_key(expected).values(), strict=True):
             assert_identical(f"{what} of {key}", ours, theirs)
 

@@ -18,11 +18,11 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from conformance.compare import assert_identical
-from conformance.subject import Subject
+from conformance.run.subject import Subject
 from conformance.training import batches, groups, versions
-from conformance.training.atlas import Atlas, Part
 from conformance.training.description import Run
 from conformance.training.models import build_model, transformer_config
+from conformance.training.parameter_map import ParameterMap, Part
 from mindspeed_npu import megatron as adaptor
 from mindspeed_npu.megatron.optimizer import parameter_order
 
@@ -44,7 +44,7 @@ class Job:
     """Building one, and every method, is collective over all ranks. Several jobs can live side by side.
 
     Its first weights depend on the model and the seed alone, not on the layout or the options. `weights`,
-    `gradients` and `optimizer_state` return the whole model as one vector (see `atlas`), and check the replicas.
+    `gradients` and `optimizer_state` return the whole model as one vector (see `ParameterMap`), and check replicas.
     """
 
     def __init__(self, subject: Subject, run: Run) -> None:
@@ -62,7 +62,7 @@ class Job:
                 build_model(run, self.config, stage).to(self.device) for stage in range(run.layout.virtual_stages)
             ]
             weakref.finalize(self, _drop_graphs, self.models).atexit = False
-            self.atlas = Atlas(self.models)
+            self.parameter_map = ParameterMap(self.models)
             self._initialize()
             self.chunks = [self._wrap(model) for model in self.models]
             self.optimizer = self._build_optimizer()
@@ -144,15 +144,15 @@ class Job:
                 chunk.start_param_sync(force_sync=True)
 
     def weights(self) -> Tensor:
-        return self.atlas.whole("weights", self.weight_parts())
+        return self.parameter_map.whole("weights", self.weight_parts())
 
     def gradients(self) -> Tensor:
         """After `forward_backward`: the reduced gradients. Frozen parameters have zeros."""
-        return self.atlas.whole("gradients", self.gradient_parts())
+        return self.parameter_map.whole("gradients", self.gradient_parts())
 
     def optimizer_state(self, name: str = "param") -> Tensor:
         """The fp32 masters, or the "exp_avg", "exp_avg_sq" or "momentum_buffer" that a checkpoint would hold."""
-        return self.atlas.whole("masters" if name == "param" else name, self.state_parts(name))
+        return self.parameter_map.whole("masters" if name == "param" else name, self.state_parts(name))
 
     def buffers(self) -> dict[str, Tensor]:
         """What training changes besides parameters, in the whole model: the routers' expert biases."""
@@ -219,18 +219,18 @@ class Job:
 
     def _initialize(self) -> None:
         """Zero biases and unit scales would hide faults, so everything is random. It is exact in bf16."""
-        whole = torch.randn(self.atlas.size, generator=torch.Generator().manual_seed(self._seed))
+        whole = torch.randn(self.parameter_map.size, generator=torch.Generator().manual_seed(self._seed))
         whole *= 0.5 * self.run.model.hidden**-0.5
-        for key, values in self.atlas.by_key(whole).items():
+        for key, values in self.parameter_map.by_key(whole).items():
             if key.endswith(("norm.weight", "norm_weight")) and not self.config.layernorm_zero_centered_gamma:
                 values += 1
-        self.atlas.fill(self.weight_parts(), whole.bfloat16().float())
+        self.parameter_map.fill(self.weight_parts(), whole.bfloat16().float())
         for router in self._biased_routers().values():
             generator = torch.Generator().manual_seed(self._seed + router.layer_number)
             router.expert_bias.copy_(
                 (_BIAS_SCALE * torch.randn(router.expert_bias.shape, generator=generator)).bfloat16()
             )
-        for param, key in self.atlas.key_of.items():
+        for param, key in self.parameter_map.key_of.items():
             param.requires_grad_(not any(name in key for name in self.run.model.frozen))
 
     def _wrap(self, model: Any) -> Any:

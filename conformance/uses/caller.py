@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conformance.compare import Mismatch, assert_identical
-from conformance.subject import copy_with_layout, whole_storage
+from conformance.run.subject import copy_with_layout, whole_storage
 from conformance.uses.sessions import WRITES
 
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from conformance.bounds import Bounded
 from conformance.compare import Mismatch, assert_identical, assert_within
 from conformance.differentiate import Results, differentiate, poisoned_memory
+from conformance.run.subject import Subject
 from conformance.strategies import lay_out
-from conformance.subject import Subject
 from conformance.uses.sessions import Step
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from conformance.subject import Subject, copy_with_layout, whole_storage
+from conformance.run.subject import Subject, copy_with_layout, whole_storage
 from conformance.uses.caller import Tensors
 from conformance.uses.calls import Call, Record
 from conformance.uses.sessions import Way

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from conformance.compare import Mismatch
-from conformance.subject import Subject, copy_with_layout
+from conformance.run.subject import Subject, copy_with_layout
 from conformance.uses.caller import Results, Tensors, during, share_memory, undisturbed
 from conformance.uses.calls import Call, Claim, Record
 from conformance.uses.forward import arguments_of, leaves_of, run_forward

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from conformance.compare import Mismatch, assert_identical
-from conformance.subject import Subject, whole_storage
+from conformance.run.subject import Subject, whole_storage
 from conformance.uses.caller import Results, Tensors, during, share_memory, undisturbed
 from conformance.uses.forward import arguments_of
 from conformance.uses.sessions import WRITES, Options, Session, Way

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from conformance.run.subject import Subject
 from conformance.search import search_evenly
 from conformance.strategies import LAYOUTS
-from conformance.subject import Subject
 
 # The values of each option. A session prints those that are not the first.
 Options = Mapping[str, Sequence[Any]]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mindspeed_npu.attention.checks import check_operands, check_sight, check_terms
 from mindspeed_npu.attention.pointwise import rotate, swiglu
+from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.backends import attention as kernels
-from mindspeed_npu.eager import eager
 from mindspeed_npu.layernorm_linear.plan import autocast
 
 __all__ = ["attend", "rotate", "sight_of", "swiglu"]

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from mindspeed_npu.attention.checks import check_gated, check_rotation
+from mindspeed_npu.autograd.eager import eager
+from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.backends import attention as attention_kernels
 from mindspeed_npu.backends import experts as expert_kernels
-from mindspeed_npu.eager import eager
-from mindspeed_npu.first_order import first_order
 
 
 @eager

@@ -21,6 +21,7 @@ from numba.core.registry import cpu_target
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_BACKENDS = Path(__file__).parent
 _WAIT_SECONDS = 600
 _logger = logging.getLogger("mindspeed_npu")
 
@@ -32,9 +33,9 @@ def compiled(function: Function) -> Function:
         # numba would notice a change only to the kernel's own file, and not to what it inlines from others.
         folder = Path(function.__code__.co_filename).parent
         store = kernel._cache
-        store._cache_file = _Entries(
-            store.cache_path, store._impl.filename_base, _digest(folder) + _digest(Path(__file__).parent)
-        )
+        family = [parent for parent in folder.parents if _BACKENDS in parent.parents]
+        source = b"".join(map(_digest, (folder, *family, _BACKENDS)))
+        store._cache_file = _Entries(store.cache_path, store._impl.filename_base, source)
     load_or_compile = kernel.compile
 
     # Ranks start together. Without the lock each would compile the same code.

@@ -9,12 +9,12 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from mindspeed_npu.autograd.eager import eager
+from mindspeed_npu.autograd.originals import Kept, begin_saving, is_weight
 from mindspeed_npu.backends.codec import has_plain_format
 from mindspeed_npu.compression.call_sites import Region
 from mindspeed_npu.compression.saved import CODED_AS, SavedTensor, SavedView, Tally
 from mindspeed_npu.compression.store import store
-from mindspeed_npu.eager import eager
-from mindspeed_npu.originals import Kept, begin_saving, is_weight
 
 # Below this, the bookkeeping outweighs the saving.
 _MIN_BYTES = 1024

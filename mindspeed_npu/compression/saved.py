@@ -14,12 +14,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from mindspeed_npu.autograd.originals import Kept
 from mindspeed_npu.compression import side_work
 from mindspeed_npu.compression.call_sites import CallSite
 from mindspeed_npu.compression.container import DTYPES
 from mindspeed_npu.compression.holders import count_holders
 from mindspeed_npu.compression.tensors import Compressed, compress_with, decompress_into
-from mindspeed_npu.originals import Kept
 
 # The codec takes any bits, so the masks of dropout and attention go through it two entries to a value.
 CODED_AS = {**{dtype: dtype for dtype in DTYPES}, torch.bool: torch.bfloat16}

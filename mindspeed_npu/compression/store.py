@@ -12,12 +12,12 @@ from itertools import count, islice
 import torch
 from torch import Tensor
 
+from mindspeed_npu.autograd.eager import eager
+from mindspeed_npu.autograd.originals import Kept
 from mindspeed_npu.compression import side_work
 from mindspeed_npu.compression.call_sites import CallSite
 from mindspeed_npu.compression.saved import SavedStorage, SavedView, Tally, after_backward, in_backward
-from mindspeed_npu.eager import eager
 from mindspeed_npu.observers import observed
-from mindspeed_npu.originals import Kept
 
 # Most tensors are let go within a few saves. The rest wait for the end of a region, so that a save takes constant time.
 _RECENT = 16

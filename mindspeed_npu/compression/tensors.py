@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.backends import codec
 from mindspeed_npu.backends.codec.payloads import Segments, VendorPayload
 from mindspeed_npu.backends.codec.tables import SymbolTable
 from mindspeed_npu.compression import container
-from mindspeed_npu.eager import eager
 from mindspeed_npu.observers import observed
 
 

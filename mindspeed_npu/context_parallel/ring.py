@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.backends import ring_attention as kernels
 from mindspeed_npu.context_parallel.blocks import Plan
-from mindspeed_npu.first_order import first_order
 
 
 class Ring(NamedTuple):

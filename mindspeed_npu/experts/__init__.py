@@ -5,7 +5,7 @@ Shapes: T tokens, H hidden width, F inner width, E experts.
 
 from torch import Tensor
 
-from mindspeed_npu.eager import eager
+from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.experts.checks import check_arguments
 from mindspeed_npu.experts.linear import PlainMatmuls, Projection
 from mindspeed_npu.experts.observed import observed_run_mlp

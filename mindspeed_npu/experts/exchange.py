@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.backends import experts as kernels
 from mindspeed_npu.experts.linear import Projection
-from mindspeed_npu.first_order import first_order
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_npu.autograd.first_order import first_order
+from mindspeed_npu.autograd.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.backends import experts as kernels
-from mindspeed_npu.first_order import first_order
-from mindspeed_npu.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.matmuls import GroupedMatmuls
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from mindspeed_npu import observers
-from mindspeed_npu.eager import eager
+from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.experts.linear import Projection
 from mindspeed_npu.experts.mlp import run_mlp
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_npu.autograd.eager import eager
+from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.backends import norm as kernels
-from mindspeed_npu.eager import eager
-from mindspeed_npu.first_order import first_order
 from mindspeed_npu.layernorm_linear.column import ColumnCall
 from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.plan import LinearPlan, autocast

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_npu import observers
-from mindspeed_npu.eager import eager
+from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.layernorm_linear import fused, norm
 from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.plan import LinearPlan

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_npu.autograd.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.backends import linear as kernels
-from mindspeed_npu.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.matmuls import DenseMatmuls, StartDense
 
 

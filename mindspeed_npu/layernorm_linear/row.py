@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.backends import linear as kernels
-from mindspeed_npu.first_order import first_order
 from mindspeed_npu.layernorm_linear.plan import PlainMatmuls, autocast, weight_gradient
 from mindspeed_npu.layernorm_linear.rows import as_rows, from_rows
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.backends.addresses import checked_address
-from mindspeed_npu.eager import eager
 from mindspeed_npu.master_weights import checks, entries, saved
 from mindspeed_npu.master_weights.shards import shard_for, shard_of, spread_like
 from mindspeed_npu.master_weights.split import split_master

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.backends import masters as kernels
 from mindspeed_npu.backends.masters import CARRIES_PER_WORD
-from mindspeed_npu.eager import eager
 from mindspeed_npu.master_weights.checks import require_tensor
 from mindspeed_npu.master_weights.pieces import ceil_div, pieces
 

@@ -118,7 +118,7 @@ def test_the_biases_of_whole_experts_count_in_the_gradient_norm_on_every_tp_rank
 def gradients(subject, run):
     job = Job(subject, run)
     job.forward_backward(0)
-    return job.atlas.by_key(job.gradients())
+    return job.parameter_map.by_key(job.gradients())
 
 
 @pytest.mark.ranks(2)
@@ -160,10 +160,10 @@ def test_settings_that_change_no_gradient(ranks, norm, config):
 def same_gradients(subject, model, config):
     plain, changed = Job(subject, Run(model=model)), Job(subject, Run(model=replace(model, config=config)))
     weights = plain.weights()
-    for key, values in plain.atlas.by_key(weights).items():
+    for key, values in plain.parameter_map.by_key(weights).items():
         if changed.config.layernorm_zero_centered_gamma and key.endswith(("norm.weight", "norm_weight")):
             values -= 1
-    changed.atlas.fill(changed.weight_parts(), weights)
+    changed.parameter_map.fill(changed.weight_parts(), weights)
     for job in (plain, changed):
         job.forward_backward(0)
     assert_identical("gradients", changed.gradients(), plain.gradients())

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from mindspeed_npu.backends.experts import cpu_matmul
+from mindspeed_npu.backends.experts.cpu import grouped
 
 
 @pytest.fixture
 def compiled_matmul(monkeypatch):
     """bf16 goes to the compiled matmul, also on a CPU that would leave it to the library."""
-    monkeypatch.setattr(cpu_matmul, "takes", lambda dtype: dtype == torch.bfloat16)
+    monkeypatch.setattr(grouped, "takes", lambda dtype: dtype == torch.bfloat16)

@@ -11,7 +11,7 @@ from conformance.compare import assert_identical
 from conformance.differentiate import poisoned_memory
 from conformance.strategies import Fill
 from mindspeed_npu.backends import experts, kernel_usage, linear, masters, norm, portable_only
-from mindspeed_npu.backends.experts import cpu_matmul
+from mindspeed_npu.backends.experts.cpu import grouped
 
 BF16 = torch.bfloat16
 with_compiled_matmul = pytest.mark.usefixtures("compiled_matmul")
@@ -68,7 +68,7 @@ def test_matmuls_across_blocks(counts, depth, width):
 
 @pytest.mark.parametrize("counts", [(4, 4, 4), (3, 0, 5, 2, 4, 3, 1, 900), (0, 7)], ids=str)
 def test_the_matmuls_of_other_cpus(monkeypatch, counts):
-    monkeypatch.setattr(cpu_matmul, "takes", lambda dtype: False)
+    monkeypatch.setattr(grouped, "takes", lambda dtype: False)
     assert_matmuls_are_exact(counts, 33, 65)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from mindspeed_npu.backends.experts import cpu_matmul
-from mindspeed_npu.backends.experts.cpu_tiles import PACE_BITS, PANEL, STRIP_BYTES
+from mindspeed_npu.backends.experts.cpu import grouped
+from mindspeed_npu.backends.experts.cpu.tiles import PACE_BITS, PANEL, STRIP_BYTES
 
 EXPERTS = (0, 2, 3)
 
@@ -46,7 +46,7 @@ def blocks_of(kernel, rows, height, width, *operands):
         blocks[-1].fetched.update((address + (position + np.arange(pairs) * pace >> PACE_BITS) * spacing).tolist())
         blocks[-1].heights += [] if panel_start else [tile[2]]
 
-    names = vars(cpu_matmul) | {each.__name__: each for each in (pack_rows, pack_columns, multiply_tile)}
+    names = vars(grouped) | {each.__name__: each for each in (pack_rows, pack_columns, multiply_tile)}
     names |= {
         name: FunctionType(each.py_func.__code__, names) for name, each in names.items() if hasattr(each, "py_func")
     }
@@ -106,23 +106,23 @@ def test_tiles_are_as_few_as_can_be_and_a_last_one_has_at_least_three_rows():
 
 def test_threads_share_skewed_experts_by_rows_and_panels():
     runs, width = np.array([(0, 0, 1008), (1, 1008, 16), (2, 1024, 0)]), 7 * PANEL + 1
-    with mock.patch.object(cpu_matmul, "in_parts") as in_parts:
-        cpu_matmul._spread(None, runs, 48, width)
+    with mock.patch.object(grouped, "in_parts") as in_parts:
+        grouped._spread(None, runs, 48, width)
     _, work, item_bytes = in_parts.call_args.args
     assert (work, item_bytes) == (8 * (1024 + 32 + 16), 192)
-    share = cpu_matmul._share.py_func
+    share = grouped._share.py_func
     assert share(0, 1008, width, 0, work // 2) == (0, 5 * PANEL, 8 * 1024)
     assert share(0, 1008, width, work // 2, work) == (5 * PANEL, width, 8 * 1024)
 
 
 def test_panels_start_on_cache_lines_and_an_odd_number_of_rows_apart():
-    rooms = [cpu_matmul._aligned_words.py_func(count) for count in range(1, 100)]
+    rooms = [grouped._aligned_words.py_func(count) for count in range(1, 100)]
     assert all(room.ctypes.data % 64 == 0 and len(room) >= count for count, room in enumerate(rooms, 1))
-    assert [cpu_matmul._panel_size.py_func(depth) / PANEL for depth in (0, 1, 32, 33)] == [1, 17, 17, 33]
+    assert [grouped._panel_size.py_func(depth) / PANEL for depth in (0, 1, 32, 33)] == [1, 17, 17, 33]
 
 
 @pytest.mark.parametrize("features", [(), ("avx512bf16",), ("avx512bf16", "amx-bf16"), ("amx-bf16",)], ids=str)
 def test_only_bf16_on_a_cpu_with_the_dot_product_and_no_amx_is_compiled(monkeypatch, features):
-    monkeypatch.setattr(cpu_matmul, "target_has", features.__contains__)
-    taken = [dtype for dtype in (torch.bfloat16, torch.float16, torch.float32) if cpu_matmul.takes(dtype)]
+    monkeypatch.setattr(grouped, "target_has", features.__contains__)
+    taken = [dtype for dtype in (torch.bfloat16, torch.float16, torch.float32) if grouped.takes(dtype)]
     assert taken == [torch.bfloat16] * (features == ("avx512bf16",))

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from mindspeed_npu.backends import KernelUse, dispatch, experts, norm
 from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
-from mindspeed_npu.backends.experts import Groups, cpu_library, cpu_matmul
-from mindspeed_npu.backends.experts.cpu_library import batch_capacity
+from mindspeed_npu.backends.experts import Groups
+from mindspeed_npu.backends.experts.cpu import grouped, library
+from mindspeed_npu.backends.experts.cpu.library import batch_capacity
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
 from mindspeed_npu.master_weights.pieces import pieces
 
@@ -77,8 +78,8 @@ def test_a_tensor_is_cut_in_eight_unless_pieces_would_be_too_small_too_large_or_
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_cpu_matmul_reads_a_weight_of_either_layout_where_it_lies(transposed):
     x, weight = torch.ones(2, 4, dtype=torch.bfloat16), torch.ones(1, 4, 4, dtype=torch.bfloat16)
-    with mock.patch.object(cpu_matmul, "_spread") as spread:
-        cpu_matmul.matmul(x, weight.mT if transposed else weight, None, torch.empty_like(x))
+    with mock.patch.object(grouped, "_spread") as spread:
+        grouped.matmul(x, weight.mT if transposed else weight, None, torch.empty_like(x))
     assert weight.data_ptr() in [value.ctypes.data for value in spread.call_args.args if hasattr(value, "ctypes")]
 
 
@@ -93,7 +94,7 @@ def test_the_simulated_8_bit_matmuls_allocate_their_results_once():
 def test_experts_that_fill_their_batch_are_not_copied(counts, copies):
     x, groups = torch.ones(4, 5), Groups(torch.tensor(counts))
     with torch.profiler.profile() as profile:
-        cpu_library.wgrad(x, cpu_library.matmul(x, x.new_ones(2, 5, 7), groups), groups)
+        library.wgrad(x, library.matmul(x, x.new_ones(2, 5, 7), groups), groups)
     calls = {event.key: event.count for event in profile.key_averages()}
     assert (calls["aten::bmm"], calls.get("aten::index_select", 0)) == (2, copies)
 
@@ -103,11 +104,11 @@ def test_experts_that_fill_their_batch_are_not_copied(counts, copies):
 def test_a_16_bit_type_that_the_library_lacks_is_widened(monkeypatch, supported, has_library):
     answers = {f"_is_mkldnn_{name}_supported": mock.Mock(return_value=name in supported) for name in ("bf16", "fp16")}
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: has_library)
-    monkeypatch.setattr(cpu_library, "_library_multiplies", cpu_library._library_multiplies.__wrapped__)
+    monkeypatch.setattr(library, "_library_multiplies", library._library_multiplies.__wrapped__)
     for name, dtype in {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}.items():
         x = torch.ones(2, 2, dtype=dtype)
         with mock.patch.multiple(torch.ops.mkldnn, **answers), mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
-            assert cpu_library.matmul(x, x[None], Groups(torch.tensor([2]))).tolist() == [[2, 2], [2, 2]]
+            assert library.matmul(x, x[None], Groups(torch.tensor([2]))).tolist() == [[2, 2], [2, 2]]
         expected = dtype if has_library and name in supported else torch.float32
         assert [call.args[0].dtype for call in mm.call_args_list] == [expected]
 

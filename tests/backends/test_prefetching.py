@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numba import njit, types
 
-from mindspeed_npu.backends.experts import cpu_activation, cpu_tiles
+from mindspeed_npu.backends.experts.cpu import activation, tiles
 from mindspeed_npu.backends.masters import cpu as masters
 from mindspeed_npu.backends.norm import cpu as norm
 from mindspeed_npu.backends.tracing import Code, Memory
@@ -59,13 +59,13 @@ def test_the_norms_backward_fetches_two_rows_ahead(fetches):
 
 def test_the_activation_fetches_both_halves_of_the_next_row(fetches):
     hidden = halves(ROWS, 2 * WIDTH)
-    fetched = fetches(cpu_activation._forward, hidden, floats(ROWS), floats(2), halves(ROWS, WIDTH))
+    fetched = fetches(activation._forward, hidden, floats(ROWS), floats(2), halves(ROWS, WIDTH))
     assert fetched == ahead(hidden, 2 * WIDTH, step=32)
 
 
 def test_the_activations_backward_fetches_both_halves_of_the_next_row(fetches):
     hidden, pairs, grad = halves(ROWS, 2 * WIDTH), np.ones(2, np.uint64), halves(ROWS, WIDTH)
-    fetched = fetches(cpu_activation._backward, pairs, False, grad, hidden, floats(ROWS), hidden.copy(), floats(ROWS))
+    fetched = fetches(activation._backward, pairs, False, grad, hidden, floats(ROWS), hidden.copy(), floats(ROWS))
     assert fetched == ahead(hidden, 2 * WIDTH, step=32)
 
 
@@ -76,7 +76,7 @@ def test_adamw_fetches_each_of_its_streams(fetches):
 
 
 def test_packing_fetches_eight_rows_ahead(fetches):
-    pack, source = cpu_tiles.pack_rows, halves(4, 128)
+    pack, source = tiles.pack_rows, halves(4, 128)
     fetched = fetches(
         lambda source, panels: pack(source, 0, 128, 4, 128, panels, 128), source, np.empty(256, np.uint32)
     )
@@ -84,8 +84,8 @@ def test_packing_fetches_eight_rows_ahead(fetches):
 
 
 def test_a_tile_fetches_its_result_and_at_its_pace_the_strips_that_it_is_told(fetches, monkeypatch):
-    monkeypatch.setattr(cpu_tiles, "TILE_ROWS", 2)  # each height is compiled apart
-    multiply, words, out = cpu_tiles.multiply_tile, np.zeros(8 * 64, np.uint32), floats(3, 64)
+    monkeypatch.setattr(tiles, "TILE_ROWS", 2)  # each height is compiled apart
+    multiply, words, out = tiles.multiply_tile, np.zeros(8 * 64, np.uint32), floats(3, 64)
     fetch = 1 << 20, 1000, 3 << 16, 1 << 15
 
     def two_rows(words, out):

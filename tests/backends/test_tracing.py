@@ -6,7 +6,7 @@ import pytest
 from llvmlite import ir
 from numba import njit, types
 
-from mindspeed_npu.backends.codec.cpu_instructions import GROUP, Generic
+from mindspeed_npu.backends.codec.cpu.instructions import GROUP, Generic
 from mindspeed_npu.backends.tracing import LANES, Code, Memory, Span, compiled_inline
 from mindspeed_npu.backends.vectors import FLOAT, INT32, INT64, Value
 

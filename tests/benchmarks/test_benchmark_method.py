@@ -14,8 +14,8 @@ from benchmarks.memory import tensor_memory
 from benchmarks.results import SIZE, SYNCS, TIME, Figure, RowResult, Setting
 from benchmarks.rows import experts
 from conformance.compare import Mismatch
-from conformance.settings import Settings
-from conformance.subject import Subject
+from conformance.run.settings import Settings
+from conformance.run.subject import Subject
 
 CPU, MIB = torch.device("cpu"), 2**20
 

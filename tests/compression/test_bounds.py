@@ -17,8 +17,8 @@ from conformance.contracts.compression.files import File, sealed
 from conformance.contracts.compression.samples import KINDS, Sample
 from conformance.strategies import FLOAT_DTYPES
 from mindspeed_npu import Compressed, compress, decompress
-from mindspeed_npu.backends.codec import cpu_blocks
-from mindspeed_npu.backends.codec.cpu_groups import load, store
+from mindspeed_npu.backends.codec.cpu import blocks
+from mindspeed_npu.backends.codec.cpu.groups import load, store
 
 
 def exercise():
@@ -84,5 +84,5 @@ def test_the_checks_see_both_ends_of_a_group():
 if __name__ == "__main__":
     print(exercise())
     # numba makes a float of mixed signed and unsigned integers, and CPUs differ in how they turn a large one back.
-    for kernel in (cpu_blocks.code_blocks, cpu_blocks.gather_blocks, cpu_blocks.decode_blocks):
+    for kernel in (blocks.code_blocks, blocks.gather_blocks, blocks.decode_blocks):
         assert not re.search(r"\bfpto[us]i\b", "".join(kernel.inspect_llvm().values())), kernel

@@ -11,15 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conformance.contracts.compression.samples import Sample
-from mindspeed_npu.backends.codec import cpu, cpu_blocks, cpu_fitting, cpu_planes, portable
-from mindspeed_npu.backends.codec.cpu_segments import SLACK, encode_segment
+from mindspeed_npu.backends.codec import cpu, portable
+from mindspeed_npu.backends.codec.cpu import blocks, fitting, planes
+from mindspeed_npu.backends.codec.cpu.segments import SLACK, encode_segment
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
 def row_of(*alphabets):
     row = [byte for alphabet in alphabets for byte in (len(alphabet).bit_length(), *alphabet)]
-    return np.array(row + [0] * (cpu_fitting.LEVELS_BYTES - len(row)), np.uint8)
+    return np.array(row + [0] * (fitting.LEVELS_BYTES - len(row)), np.uint8)
 
 
 def alphabets_in(row):
@@ -69,10 +70,10 @@ def test_the_cheapest_levels_that_the_format_allows_are_chosen_if_they_beat_the_
     least, _ = cheapest(counts, share, price)
     equal_pairs = int((counts.astype(np.int64) * (counts - 1)).sum())
     for to_beat in (1.0, (least - 0.5) / total, (least + 0.5) / total):
-        row = np.full(cpu_fitting.LEVELS_BYTES, 255, np.uint8)
+        row = np.full(fitting.LEVELS_BYTES, 255, np.uint8)
         looks_like_noise = equal_pairs / (total * (total - 1)) <= 2.0**-to_beat
         is_wanted = 1 < to_beat > least / total and not looks_like_noise
-        assert cpu_fitting.fit_plane(counts, total, share, to_beat, row) == is_wanted
+        assert fitting.fit_plane(counts, total, share, to_beat, row) == is_wanted
         if not is_wanted:
             continue
         bits, charged, reaching = 0, 0, total
@@ -83,24 +84,24 @@ def test_the_cheapest_levels_that_the_format_allows_are_chosen_if_they_beat_the_
         named = [symbol for alphabet in alphabets_in(row) for symbol in alphabet]
         assert len(set(named)) == len(named)
         assert charged + 8 * reaching == pytest.approx(least, rel=1e-12)
-        assert cpu_fitting.bits_under(row, counts, total) == (bits + 8 * reaching) / total
+        assert fitting.bits_under(row, counts, total) == (bits + 8 * reaching) / total
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(("count", "runs", "run"), [(63, 4, 16), (64, 4, 16), (65, 4, 16), (1000, 7, 16), (99, 9, 1)])
 def test_symbols_are_counted_in_one_run_of_each_stretch(dtype, count, runs, run):
     values = torch.randint(256, [count * dtype.itemsize], generator=torch.Generator().manual_seed(0)).byte()
-    starts = [cpu_planes._run_start(index, count // runs, run) for index in range(runs)]
+    starts = [planes._run_start(index, count // runs, run) for index in range(runs)]
     taken = np.arange(count) if count <= runs * run else (np.array(starts)[:, None] + np.arange(run)).ravel()
     counts = np.full((dtype.itemsize, 256), -1, np.int32)
-    assert cpu_planes.count_symbols(values.numpy(), dtype.itemsize, runs, run, counts) == len(taken)
+    assert planes.count_symbols(values.numpy(), dtype.itemsize, runs, run, counts) == len(taken)
     expected = [np.bincount(plane[taken], minlength=256) for plane in planes_of(values.view(dtype))]
     np.testing.assert_array_equal(counts, expected)
 
 
 def test_runs_take_every_place_in_their_stretches_by_the_golden_ratio():
     indices, places = np.arange(300), 40 - 16 + 1
-    offsets = np.array([cpu_planes._run_start(index, 40, 16) - 40 * index for index in indices.tolist()])
+    offsets = np.array([planes._run_start(index, 40, 16) - 40 * index for index in indices.tolist()])
     assert set(offsets) == set(range(places))
     assert np.mean(offsets == np.floor(indices * (5**0.5 - 1) / 2 % 1 * places)) > 0.95
 
@@ -109,10 +110,10 @@ def test_runs_take_every_place_in_their_stretches_by_the_golden_ratio():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_a_sample_bears_its_share_of_the_alphabets_of_a_segment(count, dtype):
     values, counts = Sample((count,), dtype).make(), np.empty((dtype.itemsize, 256), np.int32)
-    total = cpu_planes.count_symbols(values.view(torch.uint8).numpy(), dtype.itemsize, 64, 16, counts)
-    for row, plane_counts in zip(cpu_fitting.fit_levels(values, 1024), counts, strict=True):
+    total = planes.count_symbols(values.view(torch.uint8).numpy(), dtype.itemsize, 64, 16, counts)
+    for row, plane_counts in zip(fitting.fit_levels(values, 1024), counts, strict=True):
         expected = row_of()
-        cpu_fitting.fit_plane(plane_counts, total, total / min(count, 16384), 7.6, expected)
+        fitting.fit_plane(plane_counts, total, total / min(count, 16384), 7.6, expected)
         np.testing.assert_array_equal(row, expected)
 
 
@@ -167,5 +168,5 @@ def test_a_constant_plane_takes_one_byte_at_any_length(count):
 
 
 def test_scratch_starts_on_a_cache_line():
-    rooms = [cpu_blocks._scratch(size) for size in range(1, 200)]
+    rooms = [blocks._scratch(size) for size in range(1, 200)]
     assert [(room.ctypes.data % 64, len(room)) for room in rooms] == [(0, size) for size in range(1, 200)]

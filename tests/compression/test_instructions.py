@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from llvmlite import binding, ir
 
-from mindspeed_npu.backends.codec import cpu_instructions
-from mindspeed_npu.backends.codec.cpu_instructions import BYTE, GROUP, INT, WORD, Avx2, Avx512, Generic, Neon, Ssse3
+from mindspeed_npu.backends.codec.cpu import instructions
+from mindspeed_npu.backends.codec.cpu.instructions import BYTE, GROUP, INT, WORD, Avx2, Avx512, Generic, Neon, Ssse3
 
 FEATURES = {Ssse3: "+ssse3", Avx2: "+ssse3,+avx2", Avx512: "+ssse3,+avx2,+avx512bw,+avx512vbmi,+avx512vbmi2"}
 
@@ -134,4 +134,4 @@ def test_the_steps_compile_to_the_familys_vector_instructions(family, architectu
     ],
 )
 def test_a_cpu_gets_only_instructions_that_it_has(triple, features, family):
-    assert cpu_instructions.instructions_for(triple, features) is family
+    assert instructions.instructions_for(triple, features) is family

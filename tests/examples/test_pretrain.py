@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from conformance.settings import SAVING_FEATURES
+from conformance.run.settings import SAVING_FEATURES
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 600

@@ -7,7 +7,7 @@ import pytest
 from conformance.faults.catalog import FAULTS
 from conformance.faults.fault import Edit
 from conformance.faults.planting import PlantingError, edited_sources, plant
-from conformance.settings import FEATURES
+from conformance.run.settings import FEATURES
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)

@@ -13,8 +13,8 @@ import mindspeed_ref
 from conformance.contracts.norm_linear import test_ranks as norm
 from conformance.contracts.norm_linear import test_uses
 from conformance.contracts.param_sync import test_sync_params as sync
-from conformance.settings import Settings
-from conformance.subject import Subject
+from conformance.run.settings import Settings
+from conformance.run.subject import Subject
 
 WORKSPACES = {}
 

@@ -12,9 +12,9 @@ from conformance.compare import Mismatch
 from conformance.contracts.experts import test_uses as experts
 from conformance.contracts.master_weights import test_steps as adamw
 from conformance.contracts.norm_linear import test_uses as norm
-from conformance.settings import Settings
+from conformance.run.settings import Settings
+from conformance.run.subject import Subject
 from conformance.strategies import LAYOUTS, lay_out
-from conformance.subject import Subject
 
 
 def caching(name):

@@ -161,7 +161,7 @@ def compare_weight_gradients(subject, options):
     model = Model(layers=1, experts=2)
     jobs = [Job(subject, Run(model=replace(model, config={"fp8_wgrad": on}), options=options)) for on in (True, False)]
     assert_identical("losses", *(job.forward_backward(0) for job in jobs))
-    quantized, plain = (job.atlas.by_key(job.gradients()) for job in jobs)
+    quantized, plain = (job.parameter_map.by_key(job.gradients()) for job in jobs)
     return sorted(key.split(".", 2)[2] for key in plain if not plain[key].equal(quantized[key]))
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from conformance.bounds import Bounded
 from conformance.compare import Mismatch, assert_identical, assert_saving, assert_statistics, assert_within
 from conformance.differentiate import differentiate
-from conformance.settings import Settings
+from conformance.run.settings import Settings
+from conformance.run.subject import Subject, copy_with_layout
 from conformance.strategies import LAYOUTS, SPECIALS, Fill, fills, float_dtypes, sizes
-from conformance.subject import Subject, copy_with_layout
 
 BF16 = torch.bfloat16
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from conformance.devices import Device, DeviceError, environment_for, find_device
 from conformance.ranks.hosts import ThisHost
-from conformance.settings import Settings
+from conformance.run.devices import Device, DeviceError, environment_for, find_device
+from conformance.run.settings import Settings
 
 FAKE_TORCH = """
 import atexit, os, sys, types

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from conformance import implementations
+from conformance.run import implementations
 from tests.released.keys import assert_keeps_keys
 
 CONTRACTS = """

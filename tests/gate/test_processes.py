@@ -15,7 +15,7 @@ print([signal.sigtimedwait(waited, seconds) is not None for seconds in (20, 1)])
 # The program is a grandchild, as under a launch script.
 RUNNING = """
 import os, signal, sys
-from conformance.processes import run_to_end
+from conformance.system.foreground import run_to_end
 signal.signal(signal.SIGINT, signal.default_int_handler)
 run_to_end(["sh", "-c", '"$0" -c "$1"; true', sys.executable, sys.argv[1]], os.environ)
 """

@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance import evidence
 from conformance.compare import assert_share
 from conformance.meters import Collectives
 from conformance.ranks import RankFailure, Ranks, subgroup
+from conformance.run import evidence
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -86,8 +86,8 @@ DRIVER = """
 import time
 from conformance.ranks import RankPool, Ranks
 from conformance.ranks.hosts import ThisHost
-from conformance.settings import Settings
-from conformance.subject import Subject
+from conformance.run.settings import Settings
+from conformance.run.subject import Subject
 from tests.gate.test_rank_pool import start_a_child
 
 settings = Settings(impl="mindspeed_ref")
@@ -99,7 +99,7 @@ time.sleep(600)
 
 FAULT_DRIVER = """
 import pathlib, tempfile, time
-from conformance.devices import find_device
+from conformance.run.devices import find_device
 from conformance.faults.forking import forked, warm_server
 from tests.gate.test_rank_pool import report_a_child
 

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import strategies as st
 
-from conformance import evidence
+from conformance.run import evidence
 from conformance.search import search
 
 

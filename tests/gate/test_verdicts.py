@@ -12,7 +12,7 @@ from conformance.live.case import Case, CaseError
 from conformance.report import content, files
 from conformance.report.model import ContractResult, Report
 from conformance.report.stale import remove_stale_reports
-from conformance.settings import FEATURES, Settings
+from conformance.run.settings import FEATURES, Settings
 
 
 def result(features, verdict, ranks=1):

@@ -8,7 +8,7 @@ import pytest
 
 from conformance.job.errors import JobError
 from conformance.job.plan import blank_report, make_plan, read_job
-from conformance.settings import Settings
+from conformance.run.settings import Settings
 
 SCRIPT = Path(__file__).parent / "scripts" / "moe_256.sh"
 SIZES = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --bf16 --recompute-norm"

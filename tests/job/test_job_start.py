@@ -7,7 +7,7 @@ import pytest
 from conformance.job.errors import ImpossibleJob
 from conformance.job.plan import blank_report, make_plan, read_job
 from conformance.job.text import describe_outcome, describe_plan
-from conformance.settings import Settings
+from conformance.run.settings import Settings
 
 JOB = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --bf16 --fused-norm-linear"
 FULL = "--recompute-granularity full --recompute-method block --recompute-num-layers 1"

@@ -12,8 +12,8 @@ from torch.optim import AdamW, lr_scheduler, swa_utils
 import mindspeed_npu
 import mindspeed_ref
 from conformance.contracts.master_weights.test_beside_adamw import SETUPS, tour
-from conformance.settings import Settings
-from conformance.subject import Subject
+from conformance.run.settings import Settings
+from conformance.run.subject import Subject
 from tests.released import write
 from tests.released.keys import FOLDER
 

@@ -124,7 +124,7 @@ def renamed(key, weight):
 
 
 def their_weights(job, whole):
-    ours = Plain(job, job.atlas.by_key(whole))
+    ours = Plain(job, job.parameter_map.by_key(whole))
     weights = {
         "model.embed_tokens.weight": ours.weights["embedding.word_embeddings.weight"],
         "model.norm.weight": ours.weights["decoder.final_layernorm.weight"],
@@ -149,7 +149,7 @@ def their_results(job, settings, dtype, biases, choices):
     with mock.patch.object(torch, "topk", partial(following, iter(choices), torch.topk)) if choices else nullcontext():
         logits = torch.func.functional_call(model, weights, rows[:, :-1]).logits
     F.cross_entropy(logits.mT.to(torch.promote_types(dtype, torch.float32)), rows[:, 1:]).backward()
-    return {"logits": logits.detach(), **job.atlas.by_key(whole.grad)}
+    return {"logits": logits.detach(), **job.parameter_map.by_key(whole.grad)}
 
 
 def following(choices, topk, scores, k, **keywords):
@@ -191,7 +191,7 @@ def compare(subject, case, dtype):
     # In 16 bits a token near a tie may choose otherwise. In fp32 the choices are compared too.
     usual, exact = (their_results(job, settings, t, biases, has_features and choices) for t in (dtype, torch.float64))
     assert_as_accurate(
-        "against transformers,", {"logits": logits, **job.atlas.by_key(job.gradients())}, usual, exact, dtype
+        "against transformers,", {"logits": logits, **job.parameter_map.by_key(job.gradients())}, usual, exact, dtype
     )
 
 

@@ -7,8 +7,8 @@ import torch
 
 import mindspeed_npu
 from conformance.differentiate import poisoned_memory
+from mindspeed_npu.autograd.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.backends import kernel_usage
-from mindspeed_npu.main_grad import main_grad_of, placeholder_grad
 
 
 def subsets(names):

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 import mindspeed_npu
 import mindspeed_ref
 from conformance.contracts.master_weights import checkpoints
-from conformance.settings import Settings
-from conformance.subject import Subject
+from conformance.run.settings import Settings
+from conformance.run.subject import Subject
 from conformance.training import Job, Layout, Model, Run
 from mindspeed_npu.megatron.versions import installed
 
@@ -87,7 +87,7 @@ def write_master_adamw(folder):
 
 
 def step_job(job, step):
-    job.atlas.fill(job.gradient_parts(), pattern(job.atlas.size, step))
+    job.parameter_map.fill(job.gradient_parts(), pattern(job.parameter_map.size, step))
     job.step()
 
 
@@ -100,7 +100,7 @@ def write_checkpoints(folder, names):
     for name in names:
         run, form = CHECKPOINTS[name]
         job = Job(Subject(Settings()), run)
-        job.atlas.fill(job.weight_parts(), pattern(job.atlas.size, -1))
+        job.parameter_map.fill(job.weight_parts(), pattern(job.parameter_map.size, -1))
         job.optimizer.reload_model_params()
         for step in range(STEPS):
             job.forward_backward(step)

@@ -6,17 +6,17 @@ from html.parser import HTMLParser
 
 import pytest
 
-from conformance.devices import Device
-from conformance.evidence import Evidence, Saving
 from conformance.faults import report as faults_report
 from conformance.faults.catalog import FAULTS
-from conformance.faults.trial import MISSED, NOT_RUN, Outcome, Terms
+from conformance.faults.scoring import MISSED, NOT_RUN, Outcome, Terms
 from conformance.job import report as job
 from conformance.report import chart
 from conformance.report.files import as_document
 from conformance.report.model import ContractResult, Report
 from conformance.report.page import write_page
-from conformance.settings import Settings
+from conformance.run.devices import Device
+from conformance.run.evidence import Evidence, Saving
+from conformance.run.settings import Settings
 
 MARKUP = """<img src=x onerror="1"> </pre> & {{ 7 * 7 }} 'é' 专家"""
 TRACEBACK = """x.py:1: in check

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance import evidence
 from conformance.compare import Mismatch, allowed_training_error, assert_identical
 from conformance.job.ranks.locate import inaccurate
+from conformance.run import evidence
 from conformance.training import Job, Layout, Model, Run
 from conformance.training.comparison import Comparison
 from conformance.training.formulas.fp8 import with_its_baseline
@@ -25,7 +25,7 @@ QUANTIZED = replace(BIASED, options={"fp8_format": "hybrid", "fp8_recipe": "tens
 
 
 def parameter(job, part):
-    return next(param for param, key in job.atlas.key_of.items() if part in key)
+    return next(param for param, key in job.parameter_map.key_of.items() if part in key)
 
 
 def scale_a_gradient(job):
@@ -120,8 +120,8 @@ def beside_a_lucky_stock(subject):
 
     def lucky():
         whole, exact = measured(), comparison._oracle.gradients()
-        key = stock.atlas.key_of[parameter(stock, "router.bias")]
-        stock.atlas.by_key(whole)[key].copy_(stock.atlas.by_key(exact)[key])
+        key = stock.parameter_map.key_of[parameter(stock, "router.bias")]
+        stock.parameter_map.by_key(whole)[key].copy_(stock.parameter_map.by_key(exact)[key])
         return whole
 
     with mock.patch.object(stock, "gradients", lucky), mock.patch.object(evidence, "_current", evidence.Evidence()):

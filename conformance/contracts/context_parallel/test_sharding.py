@@ -29,7 +29,7 @@ def shard_and_gather(subject):
     if sorted(gathers) != [("dense", dist.get_world_size()), ("moe", dist.get_world_size() // 2)]:
         raise Mismatch(f"each bucket must be gathered once, from all who hold it, but these were: {gathers}")
     owned = [sum(part.values.numel() for part in job.state_parts(name).values()) for name in ("param", "exp_avg")]
-    return owned, job.atlas.size
+    return owned, job.parameter_map.size
 
 
 @contract(FEATURES, ranks=4, depth="default")

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_ref.fp8 as reference
-from conformance.bounds.fp8_matmuls import record
 from conformance.compare import assert_identical
 from conformance.contract import contract
 from conformance.contracts.fp8.recipes import BOTH_LAYERS, delayed_recipes
 from conformance.meters import Collectives
 from conformance.ranks import subgroup
 from conformance.strategies import Fill
+from conformance.training.formulas.fp8_matmuls import record
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
 from mindspeed_npu.layernorm_linear.fused import norm_then_linear
 from mindspeed_npu.layernorm_linear.norm import NormKind

@@ -7,7 +7,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
-from conformance.bounds.fp8_matmuls import record
 from conformance.bounds.grouped_mlp import grouped_mlp_bounds
 from conformance.bounds.norm_linear import norm_linear_bounds
 from conformance.compare import assert_identical, assert_within
@@ -15,6 +14,7 @@ from conformance.contract import contract
 from conformance.contracts.fp8.recipes import EACH_KIND, recipes
 from conformance.differentiate import differentiate
 from conformance.strategies import Fill, seeds, sizes
+from conformance.training.formulas.fp8_matmuls import record
 from mindspeed_npu.experts.linear import Projection
 from mindspeed_npu.experts.mlp import run_mlp
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe

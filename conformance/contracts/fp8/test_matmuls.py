@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 import mindspeed_ref.fp8 as reference
 from conformance import tolerances
-from conformance.bounds.fp8_matmuls import record, twin
 from conformance.compare import assert_identical, assert_statistics
 from conformance.contract import contract
 from conformance.contracts.fp8.recipes import BOTH_LAYERS, CURRENT, EACH_KIND, recipes
 from conformance.differentiate import poisoned_memory, unchanged
 from conformance.strategies import FINITE_SPECIALS, Fill, fills, float_dtypes, sizes
+from conformance.training.formulas.fp8_matmuls import record, twin
 from mindspeed_npu.backends import kernel_usage
 from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 import mindspeed_npu.fp8 as ours
 import mindspeed_ref.fp8 as reference
-from conformance.bounds.fp8_matmuls import twin
 from conformance.compare import assert_identical, assert_same_error
 from conformance.contract import contract
 from conformance.contracts.fp8.recipes import BOTH_LAYERS, CURRENT, recipes
 from conformance.differentiate import poisoned_memory, unchanged
 from conformance.strategies import SPECIALS, Fill, fills, float_dtypes, sizes
+from conformance.training.formulas.fp8_matmuls import twin
 
 
 @dataclass(frozen=True)

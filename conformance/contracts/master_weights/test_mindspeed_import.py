@@ -41,7 +41,7 @@ def state_of(job):
 
 
 def step(job):
-    job.atlas.fill(job.gradient_parts(), torch.linspace(-1, 1, job.atlas.size))
+    job.parameter_map.fill(job.gradient_parts(), torch.linspace(-1, 1, job.parameter_map.size))
     job.step()
     job.finish_gather()
     return torch.cat([job.weights(), state_of(job)])

@@ -136,11 +136,11 @@ def follows_the_formula(subject, *runs):
         job = Job(subject, run)
         rotary.check(job)
         job.forward_backward(0)
-        whole, rows, gradients = job.weights(), job.tokens(0).cpu(), job.atlas.by_key(job.gradients())
+        whole, rows, gradients = job.weights(), job.tokens(0).cpu(), job.parameter_map.by_key(job.gradients())
         by_dtype = []
         for dtype in (run.model.dtype, torch.float64):
             leaf = whole.to(dtype, copy=True).requires_grad_()
-            plain = Plain(job, job.atlas.by_key(leaf))
+            plain = Plain(job, job.parameter_map.by_key(leaf))
             torch.stack([plain.loss(microbatch) for microbatch in rows]).mean().backward()
-            by_dtype.append(job.atlas.by_key(leaf.grad))
+            by_dtype.append(job.parameter_map.by_key(leaf.grad))
         assert_as_accurate(f"in {run}, the gradient of", gradients, *by_dtype, run.model.dtype)

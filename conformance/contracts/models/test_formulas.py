@@ -92,7 +92,7 @@ def test_the_embedding_of_two_stages_has_its_own_bucket_at_any_size(ranks, ffn):
 
 def with_biases(subject, case):
     assert {"output_layer.bias", "decoder.layers.self_attention.linear_proj.bias"} <= set(
-        Job(subject, case).atlas.shapes
+        Job(subject, case).parameter_map.shapes
     )
     follows_the_formula(subject, case)
 

@@ -67,7 +67,7 @@ def refuses(subject, run, flag, both, form, folder):
         source, job = trained(subject, run, saving), Job(subject, replace(run, options=loading))
         job.train(1)
         # Weights are stored by name, so they load either way.
-        job.atlas.fill(job.weight_parts(), source.weights())
+        job.parameter_map.fill(job.weight_parts(), source.weights())
         before = state_of(job)
         *_, load = checkpoint(source, job, folder / name, form)
         if name == "on" and form in (FILES, "dp_zero_gather_scatter") and run.model.dtype != torch.float32:
@@ -130,7 +130,7 @@ def test_megatrons_own_loaders_refuse_our_order(ranks, tmp_path, run, form):
 def loads(subject, run, saving, loading, marked, form, folder):
     source, job = trained(subject, run, saving), Job(subject, replace(run, options=loading))
     if not marked:
-        job.atlas.fill(job.weight_parts(), source.weights())
+        job.parameter_map.fill(job.weight_parts(), source.weights())
     for load in checkpoint(source, job, folder, form, marked):
         load()
     assert_identical("the loaded state", state_of(job), state_of(source))

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from conformance.compare import assert_identical
 from conformance.contract import contract
 from conformance.differentiate import poisoned_memory
-from mindspeed_npu.backends.linear import ring
+from mindspeed_npu.backends import ring
 
 
 def go_round(subject):

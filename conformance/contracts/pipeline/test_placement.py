@@ -33,7 +33,7 @@ def case(name, run, plain, depth="default"):
 def train_beside(subject, run, plain):
     """The first weights follow the keys of a distributed checkpoint, so those must be the same too."""
     ours, theirs = Job(subject, run), Job(subject, plain)
-    assert ours.atlas.shapes == theirs.atlas.shapes
+    assert ours.parameter_map.shapes == theirs.parameter_map.shapes
     assert_identical("losses", ours.forward_backward(0), theirs.forward_backward(0))
     assert_identical("gradients", ours.gradients(), theirs.gradients())
     # Each stage's part of the gradient norm is rounded, so the steps are compared only where nothing is clipped.

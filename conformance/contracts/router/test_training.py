@@ -43,7 +43,9 @@ def router_gradient(subject, run):
     forward = job.forward
     with mock.patch.object(job, "forward", lambda *args: 0 * forward(*args)):
         job.forward_backward(0)
-    (gradient,) = (values for key, values in job.atlas.by_key(job.gradients()).items() if key.endswith("router.weight"))
+    (gradient,) = (
+        values for key, values in job.parameter_map.by_key(job.gradients()).items() if key.endswith("router.weight")
+    )
     return gradient
 
 

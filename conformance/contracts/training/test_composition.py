@@ -4,7 +4,7 @@ import pytest
 
 from conformance.contract import contract
 from conformance.contracts.training.compositions import covering_choices, run_of, runs
-from conformance.settings import SAVING_FEATURES
+from conformance.run.settings import SAVING_FEATURES
 from conformance.training import Job, Layout, Model, Run, compare_with_stock
 from conformance.training.comparison import Comparison, arithmetic_options
 from conformance.training.formulas.fp8 import with_its_baseline

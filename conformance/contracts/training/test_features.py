@@ -88,7 +88,7 @@ def footprint(subject, run):
     job.forward_backward(0)
     with Collectives() as traffic:
         job.step()
-    del job.atlas
+    del job.parameter_map
     with memory:
         losses = job.forward(job.chunks[0], job.tokens(1)[0])
     assert losses.requires_grad

@@ -8,10 +8,11 @@ from unittest import mock
 
 import pytest
 
-from conformance import evidence, tolerances
+from conformance import tolerances
 from conformance.compare import Mismatch, assert_saving
 from conformance.contract import contract
 from conformance.meters import Collectives
+from conformance.run import evidence
 from conformance.training import Job, Layout, Model, Run
 from conformance.training.comparison import Comparison
 

@@ -97,7 +97,7 @@ FAULTS = (
     fault(
         "padding-is-uninitialized",
         "small experts are batched with whatever was in memory",
-        {"backends/experts/cpu_library.py": {"plan.padding, 0)": "plan.padding, operand.new_empty(()))"}},
+        {"backends/experts/cpu/library.py": {"plan.padding, 0)": "plan.padding, operand.new_empty(()))"}},
         "test_arithmetic.py::test_results_are_within_their_bounds",
     ),
     fault(

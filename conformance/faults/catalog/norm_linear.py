@@ -111,7 +111,7 @@ FAULTS = (
         "ring-runs-backwards",
         "from three ranks up, gathered rows arrive in the wrong places",
         {
-            "backends/linear/ring.py": {
+            "backends/ring.py": {
                 "(rank - step) % size, (rank - step - 1) % size": "(rank + step) % size, (rank + step + 1) % size"
             }
         },

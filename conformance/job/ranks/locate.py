@@ -13,9 +13,9 @@ from conformance import tolerances
 from conformance.compare import bits, rms, usual_training_error
 from conformance.job.ranks.traces import INPUT_GRADIENT, OUTPUT, Trace
 from conformance.training import Job
-from conformance.training.atlas import Part
 from conformance.training.groups import host_group
 from conformance.training.job import global_name
+from conformance.training.parameter_map import Part
 
 # How far a tensor is from what it is compared with: above 1, it differs.
 Distance = Callable[..., float]
@@ -87,7 +87,7 @@ def in_parameters(
         {param: Part(torch.empty(part.values.shape), part.start) for param, part in parts.items()} for _ in wholes
     ]
     for share, whole in zip(shares, wholes, strict=True):
-        job.atlas.fill(share, whole)
+        job.parameter_map.fill(share, whole)
     for model in job.models:
         for local_name, param in model.named_parameters():
             if param in parts and parts[param].values.numel():

@@ -10,7 +10,7 @@ from conformance.job.features import ACTIVATIONS, GATHERS, STATE
 from conformance.job.ranks.runs import run_of
 from conformance.job.spec import Spec
 from conformance.meters import Collectives, NewStorages, collect_garbage
-from conformance.subject import Subject
+from conformance.run.subject import Subject
 from conformance.training import Job
 from mindspeed_npu.megatron.compression import activation_stats
 
@@ -32,7 +32,7 @@ def measure(subject: Subject, spec: Spec) -> dict[str, int]:
             job.step()
             job.finish_gather()
         # The harness's own map of the parameters is no part of a job.
-        del job.atlas
+        del job.parameter_map
         job.run = run
         tokens = job.tokens(1)[0]
         state = held()

@@ -20,7 +20,7 @@ from conformance.live.case import Case
 from conformance.live.inspector import Inspector
 from conformance.live.operators.products import Axes, Stages, judge_map, judge_wgrad, recomputed_rows, runs_of, wanted
 from conformance.live.verdict import Verdict
-from conformance.subject import Subject
+from conformance.run.subject import Subject
 from mindspeed_npu.observers import Call
 
 _OPERATOR = "grouped_mlp"

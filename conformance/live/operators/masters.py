@@ -15,7 +15,7 @@ from conformance.live import names, sampling
 from conformance.live.case import Case
 from conformance.live.inspector import Inspector, Judge
 from conformance.live.verdict import Verdict
-from conformance.subject import Subject
+from conformance.run.subject import Subject
 from mindspeed_npu.observers import Call
 
 _WINDOW = 1024

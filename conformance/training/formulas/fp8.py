@@ -11,10 +11,10 @@ from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 import mindspeed_ref.fp8 as reference
-from conformance.bounds.fp8_matmuls import Recording, record, twin
-from conformance.subject import Subject
+from conformance.run.subject import Subject
 from conformance.training.comparison import without_features
 from conformance.training.description import Run
+from conformance.training.formulas.fp8_matmuls import Recording, record, twin
 from conformance.training.groups import from_every_rank
 from conformance.training.job import Job, global_name
 from mindspeed_npu.fp8.starters import GroupedStarter, Starter

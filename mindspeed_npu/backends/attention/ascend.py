@@ -7,11 +7,11 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from mindspeed_npu.autograd.first_order import first_order_result
 from mindspeed_npu.backends.ascend_operators import objection
 from mindspeed_npu.backends.attention.portable import rotary_tables
 from mindspeed_npu.backends.attention.sight import Sight
 from mindspeed_npu.backends.dispatch import unless
-from mindspeed_npu.first_order import first_order_result
 
 _WHOLE_MASK, _CAUSAL_FROM_THE_END, _BAND = 1, 3, 4
 _COMPRESSED_MASK_SIDE = 2048

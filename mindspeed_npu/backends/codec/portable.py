@@ -70,7 +70,7 @@ def decode(out: Tensor, segments: Segments) -> None:
 
 def _fit(values: Tensor) -> list[Levels]:
     """Each plane's levels, from a sample that is read back to the host."""
-    from mindspeed_npu.backends.codec.cpu_fitting import fit_levels  # numba is slow to load
+    from mindspeed_npu.backends.codec.cpu.fitting import fit_levels  # numba is slow to load
 
     sample, planes = spread_sample(values, _SAMPLE_SIZE).cpu(), []
     for row in map(bytes, fit_levels(sample, 2 * _SAMPLE_SIZE)):

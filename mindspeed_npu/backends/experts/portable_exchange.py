@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_npu.backends.linear.ring import apply_and_reduce_scatter, gather_and_apply
+from mindspeed_npu.backends.ring import apply_and_reduce_scatter, gather_and_apply
 
 _STAGES = 4
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_npu.backends.linear import ring
+from mindspeed_npu.backends import ring
 
 
 def accumulate_wgrad(x: Tensor, grad: Tensor, main_grad: Tensor) -> None:

@@ -13,8 +13,8 @@ from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_paral
 from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 
+from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.experts.linear import PostponedGrad
-from mindspeed_npu.first_order import first_order
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
 from mindspeed_npu.megatron.patches import instead
 from mindspeed_npu.megatron.versions.moe import AllGather, AllToAll

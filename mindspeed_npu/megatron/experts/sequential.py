@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 from torch.profiler import record_function
 
-from mindspeed_npu.first_order import first_order
+from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.megatron.versions.moe import size_of
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from conformance.settings import OURS
+from conformance.run.settings import OURS
 
 _IMPORT_SECONDS = 120
 _MARK = "absent names: "

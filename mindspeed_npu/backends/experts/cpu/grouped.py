@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mindspeed_npu.backends.compiling import compiled, target_has
 from mindspeed_npu.backends.cpu_floats import Array, array_of, values_of
-from mindspeed_npu.backends.experts.cpu_tiles import (
+from mindspeed_npu.backends.experts.cpu.tiles import (
     PACE_BITS,
     PANEL,
     STRIP_BYTES,

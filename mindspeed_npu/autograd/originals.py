@@ -19,7 +19,7 @@ from torch import Tensor
 _HOOK_MODULES = (
     __name__,
     "mindspeed_npu.compression.",
-    "mindspeed_npu.eager",
+    "mindspeed_npu.autograd.eager",
     "mindspeed_npu.observers",
     "mindspeed_npu.recompute",
     "torch._dynamo.",

@@ -9,7 +9,7 @@ from the address `upcoming` on.
 
 import numpy as np
 
-from mindspeed_npu.backends.codec.cpu_groups import (
+from mindspeed_npu.backends.codec.cpu.groups import (
     Bytes,
     address_of,
     as_int,

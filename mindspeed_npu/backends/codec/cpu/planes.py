@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_npu.backends.codec.cpu_groups import (
+from mindspeed_npu.backends.codec.cpu.groups import (
     Bytes,
     address_of,
     as_int,

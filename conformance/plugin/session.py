@@ -13,14 +13,15 @@ import pytest
 import torch
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from conformance import emulator, evidence, watchdog
+from conformance import emulator
 from conformance.contract import Terms
 from conformance.ranks import RankHang, RankPool, Ranks
 from conformance.ranks.hosts import ThisHost
 from conformance.ranks.launch import LaunchedHosts
 from conformance.report.model import ABSENT
-from conformance.settings import DEPTHS, Settings
-from conformance.subject import Subject
+from conformance.run import evidence, watchdog
+from conformance.run.settings import DEPTHS, Settings
+from conformance.run.subject import Subject
 
 
 class ContractSession:

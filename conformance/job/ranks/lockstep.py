@@ -19,7 +19,7 @@ from conformance.job.ranks.runs import run_of
 from conformance.job.ranks.traces import Trace
 from conformance.job.report import Difference
 from conformance.job.spec import Spec
-from conformance.subject import Subject
+from conformance.run.subject import Subject
 from conformance.training import Job, Run
 from conformance.training.comparison import Comparison, on_every_rank, without_features
 from conformance.training.formulas import fp8, rotary, router
@@ -50,22 +50,22 @@ def train(subject: Subject, job: Spec, folder: Path) -> dict[str, Any]:
             checkpoints.start_from_weights(
                 candidate, Job(subject, run) if is_own else baseline, job, folder / "weights"
             )
-        trial = _Trial(candidate, baseline, subject)
+        lockstep = _Lockstep(candidate, baseline, subject)
     except Mismatch as mismatch:
         return {**found, "mismatch": Difference(str(mismatch), step=0)}
-    found["losses"] = trial.curves
+    found["losses"] = lockstep.curves
     for step in range(1, STEPS + 1):
         # A crash or a hang returns nothing, so the step that it was in is read from here.
         (folder / f"step-{dist.get_rank()}").write_text(str(step))
         try:
-            trial.traced_step((step - 1) % _BATCHES)
+            lockstep.traced_step((step - 1) % _BATCHES)
             if step == RESUME_AFTER:
-                trial.resume(subject, job, folder / "checkpoint")
+                lockstep.resume(subject, job, folder / "checkpoint")
                 found["resumed_after_step"] = step
             if step == STEPS:
-                trial.finish()
+                lockstep.finish()
         except Mismatch as mismatch:
-            return {**found, "mismatch": trial.locate(step, mismatch)}
+            return {**found, "mismatch": lockstep.locate(step, mismatch)}
     return found
 
 
@@ -85,7 +85,7 @@ def _with_other_weights(subject: Subject, run: Run) -> Job:
     return job
 
 
-class _Trial(Comparison):
+class _Lockstep(Comparison):
     def __init__(self, candidate: Job, baseline: Job, subject: Subject) -> None:
         super().__init__(candidate, baseline, subject)
         self.curves: dict[str, list[float | None]] = {"job": [], "stock": []}
@@ -170,7 +170,7 @@ class _Trial(Comparison):
         for job, trace in zip((self.baseline, self._oracle), self._traces[1:], strict=False):
             if job and not trace.tensors:
                 job.finish_gather()
-                job.atlas.fill(job.weight_parts(), weights)
+                job.parameter_map.fill(job.weight_parts(), weights)
                 with trace.following(job), Routing(self._routing).following(job):
                     job.forward_backward(self._batch)
 

@@ -6,10 +6,10 @@ Tensors come as an address and a number of bytes. `sizes` is the directory, with
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_npu.backends.codec.cpu_fitting import LEVELS_BYTES, bits_under, fit_plane
-from mindspeed_npu.backends.codec.cpu_groups import Bytes, address_of, as_int, bytes_at, repeat, store
-from mindspeed_npu.backends.codec.cpu_planes import count_symbols, join_planes, take_plane
-from mindspeed_npu.backends.codec.cpu_segments import SLACK, copy, decode_segment, encode_segment
+from mindspeed_npu.backends.codec.cpu.fitting import LEVELS_BYTES, bits_under, fit_plane
+from mindspeed_npu.backends.codec.cpu.groups import Bytes, address_of, as_int, bytes_at, repeat, store
+from mindspeed_npu.backends.codec.cpu.planes import count_symbols, join_planes, take_plane
+from mindspeed_npu.backends.codec.cpu.segments import SLACK, copy, decode_segment, encode_segment
 from mindspeed_npu.backends.compiling import compiled
 
 Sizes = NDArray[np.uint32]

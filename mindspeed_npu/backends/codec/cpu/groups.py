@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mindspeed_npu.backends.addresses import checked_address
-from mindspeed_npu.backends.codec.cpu_instructions import BYTE, GROUP, WORD, Generic, Value, instructions_for
+from mindspeed_npu.backends.codec.cpu.instructions import BYTE, GROUP, WORD, Generic, Value, instructions_for
 
 Bytes = NDArray[np.uint8]
 

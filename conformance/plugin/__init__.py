@@ -14,13 +14,13 @@ from typing import Any, NoReturn
 import pytest
 
 from conformance import emulator
-from conformance.devices import Device, DeviceError, environment_for, find_device
-from conformance.host_memory import available_bytes
-from conformance.implementations import absent_names
 from conformance.report.recorder import Recorder
 from conformance.report.stale import remove_stale_reports
-from conformance.settings import Settings, add_options, usage_problem
-from conformance.watchdog import Notes
+from conformance.run.devices import Device, DeviceError, environment_for, find_device
+from conformance.run.implementations import absent_names
+from conformance.run.settings import Settings, add_options, usage_problem
+from conformance.run.watchdog import Notes
+from conformance.system.memory import available_bytes
 
 _SETTINGS = pytest.StashKey[Settings]()
 _NOTES = pytest.StashKey[Notes]()
@@ -70,7 +70,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Recorder(config, settings_of(config), notes.folder))
     # The xdist controller runs no test, and is spared the import of torch.
     if from_controller or not config.getoption("numprocesses", None):
-        from conformance.session import ContractSession
+        from conformance.plugin.session import ContractSession
 
         config.pluginmanager.register(ContractSession(config, settings_of(config), notes))
 

@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from conformance.settings import OURS, Settings
+from conformance.run.settings import OURS, Settings
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ symbol occurs twice in a row, and a plane with no levels is stored raw.
 import numpy as np
 from torch import Tensor
 
-from mindspeed_npu.backends.codec.cpu_groups import Bytes, as_int, bytes_at, memory_of
-from mindspeed_npu.backends.codec.cpu_planes import Counts, count_symbols
+from mindspeed_npu.backends.codec.cpu.groups import Bytes, as_int, bytes_at, memory_of
+from mindspeed_npu.backends.codec.cpu.planes import Counts, count_symbols
 from mindspeed_npu.backends.codec.payloads import MAX_LEVELS, MAX_WIDTH
 from mindspeed_npu.backends.compiling import compiled
 

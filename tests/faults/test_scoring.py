@@ -2,12 +2,12 @@
 
 import pytest
 
-from conformance.devices import Device
-from conformance.faults import report, trial
+from conformance.faults import report, scoring
 from conformance.faults.fault import Edit, Fault
 from conformance.faults.planting import PlantingError
 from conformance.faults.runner import RunError, Verdict
-from conformance.faults.trial import CAUGHT, INVALID, MISSED, NOT_RUN, Outcome, Terms
+from conformance.faults.scoring import CAUGHT, INVALID, MISSED, NOT_RUN, Outcome, Terms
+from conformance.run.devices import Device
 
 HINT = "param_sync/test_sync_params.py::test_hinted"
 FAULT = Fault("planted", "param-sync", "a symptom", (Edit("param_sync.py", "old", "new"),), HINT)
@@ -35,8 +35,8 @@ def judge(monkeypatch):
                 raise answer
             return answer
 
-        monkeypatch.setattr(trial, "perform", perform)
-        (outcome,) = trial.confirmed([trial.attempt(fault, Device(), terms)], Device(), terms)
+        monkeypatch.setattr(scoring, "perform", perform)
+        (outcome,) = scoring.confirmed([scoring.attempt(fault, Device(), terms)], Device(), terms)
         assert not waiting
         return outcome, runs
 

@@ -28,7 +28,7 @@ class Part(NamedTuple):
     start: int = 0
 
 
-class Atlas:
+class ParameterMap:
     """Building one, and `whole`, are collective over all ranks."""
 
     def __init__(self, modules: Sequence[torch.nn.Module]) -> None:

@@ -6,40 +6,40 @@ from torch import Tensor
 
 from mindspeed_npu.backends.cpu_floats import Array
 from mindspeed_npu.backends.dispatch import unless
-from mindspeed_npu.backends.experts import cpu_library, cpu_matmul
-from mindspeed_npu.backends.experts.cpu_activation import activate, activate_backward
-from mindspeed_npu.backends.experts.cpu_matmul import LONGEST_RUN
+from mindspeed_npu.backends.experts.cpu import grouped, library
+from mindspeed_npu.backends.experts.cpu.activation import activate, activate_backward
+from mindspeed_npu.backends.experts.cpu.grouped import LONGEST_RUN
 from mindspeed_npu.backends.experts.groups import Groups
 
 __all__ = ["accumulate_wgrad", "activate", "activate_backward", "matmul", "wgrad"]
 
 
 def matmul(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
-    if not cpu_matmul.takes(x.dtype):
-        return cpu_library.matmul(x, weight, groups)
+    if not grouped.takes(x.dtype):
+        return library.matmul(x, weight, groups)
     _require("weight", weight, x.dtype, groups.experts, x.shape[1], weight.shape[2])
     out = x.new_empty(x.shape[0], weight.shape[2])
     short, long = _runs(groups, len(x))
-    cpu_matmul.matmul(x, weight, short[short[:, 2] > 0], out)
+    grouped.matmul(x, weight, short[short[:, 2] > 0], out)
     for expert, start, rows in long:
         torch.mm(x[start : start + rows], weight[expert], out=out[start : start + rows])
     return out
 
 
 def wgrad(x: Tensor, grad: Tensor, groups: Groups) -> Tensor:
-    if not cpu_matmul.takes(x.dtype):
-        return cpu_library.wgrad(x, grad, groups)
+    if not grouped.takes(x.dtype):
+        return library.wgrad(x, grad, groups)
     _require("grad", grad, x.dtype, len(x), grad.shape[1])
     out = x.new_empty(groups.experts, x.shape[1], grad.shape[1])
     short, long = _runs(groups, len(x))
-    cpu_matmul.wgrad(x, grad, short, out)
+    grouped.wgrad(x, grad, short, out)
     for expert, start, rows in long:
         torch.mm(x[start : start + rows].t(), grad[start : start + rows], out=out[expert])
     return out
 
 
 def accumulation_objection(x: Tensor, grad: Tensor, main_grad: Tensor) -> str | None:
-    if not cpu_matmul.takes(x.dtype) or grad.dtype != x.dtype:
+    if not grouped.takes(x.dtype) or grad.dtype != x.dtype:
         return "the compiled accumulation takes bf16, on a CPU with AVX-512 BF16 and no AMX"
     if main_grad.dtype != torch.float32 or not main_grad.is_contiguous() or main_grad.is_neg():
         return "the compiled accumulation adds to contiguous fp32"
@@ -51,10 +51,10 @@ def accumulate_wgrad(x: Tensor, grad: Tensor, groups: Groups, main_grad: Tensor)
     _require("grad", grad, x.dtype, len(x), grad.shape[1])
     _require("main_grad", main_grad, torch.float32, groups.experts, x.shape[1], grad.shape[1])
     short, long = _runs(groups, len(x))
-    cpu_matmul.wgrad(x, grad, short[short[:, 2] > 0], main_grad)
+    grouped.wgrad(x, grad, short[short[:, 2] > 0], main_grad)
     for expert, start, rows in long:
         for done in range(0, rows, LONGEST_RUN):
-            cpu_matmul.wgrad(x, grad, np.array([[expert, start + done, min(LONGEST_RUN, rows - done)]]), main_grad)
+            grouped.wgrad(x, grad, np.array([[expert, start + done, min(LONGEST_RUN, rows - done)]]), main_grad)
     torch.autograd.graph.increment_version(main_grad)
 
 

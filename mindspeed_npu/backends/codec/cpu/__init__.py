@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mindspeed_npu.backends.codec.cpu_blocks import code_blocks, decode_blocks, gather_blocks
-from mindspeed_npu.backends.codec.cpu_fitting import fit_levels
-from mindspeed_npu.backends.codec.cpu_groups import Bytes, memory_of
+from mindspeed_npu.backends.codec.cpu.blocks import code_blocks, decode_blocks, gather_blocks
+from mindspeed_npu.backends.codec.cpu.fitting import fit_levels
+from mindspeed_npu.backends.codec.cpu.groups import Bytes, memory_of
 from mindspeed_npu.backends.codec.payloads import CORRUPT_SEGMENT, Segments
 from mindspeed_npu.backends.codec.tables import SymbolTable
 from mindspeed_npu.backends.threads import in_parts

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from conformance.devices import Device
 from conformance.emulator import CHIPS
+from conformance.run.devices import Device
 
 OURS = "mindspeed_npu"
 # What saves memory and time in any model. The rest say what a model computes.

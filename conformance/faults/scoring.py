@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from conformance.devices import Device
 from conformance.faults.fault import Fault
 from conformance.faults.planting import PlantingError
 from conformance.faults.runner import Run, RunError, Verdict, contract_file_exists, is_named, perform
-from conformance.settings import Settings
+from conformance.run.devices import Device
+from conformance.run.settings import Settings
 
 CAUGHT, MISSED, INVALID, NOT_RUN = "caught", "missed", "invalid", "not run"
 

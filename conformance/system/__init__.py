@@ -1,0 +1,1 @@
+"""What the gate needs of the operating system. Nothing here imports torch."""
