@@ -1,6 +1,6 @@
 """The three matmuls of a linear map, as one replaceable object: how 8-bit floats plug into a layer.
 
-A layer is given a *starter*. It calls the starter once in each forward, keeps the result on its autograd context,
+A layer is given a *factory*. It calls the factory once in each forward, keeps the result on its autograd context,
 and uses that same object in backward. The object holds what one call must remember, such as its scales, and never
 an operand: the layer saves, recomputes or gathers those itself, in their own dtype.
 
@@ -60,20 +60,20 @@ class GroupedMatmuls(Protocol):
         """Adds the weight gradient to `main_grad` [E, K, N], without first rounding it to the operands' dtype."""
 
 
-StartDense = Callable[[], DenseMatmuls]
-# Takes the rows of each expert: int64 [E], on the host or the device. An MLP has one starter for each projection.
-StartGrouped = Callable[[Tensor], GroupedMatmuls]
+DenseFactory = Callable[[], DenseMatmuls]
+# Takes the rows of each expert: int64 [E], on the host or the device. An MLP has one factory for each projection.
+GroupedFactory = Callable[[Tensor], GroupedMatmuls]
 
 
-def saved_state(starter: object) -> object:
-    """What a layer keeps in its `_extra_state` for this starter: None, or plain numbers that all ranks share."""
-    return starter.scaling_state() if hasattr(starter, "scaling_state") else None
+def saved_state(factory: object) -> object:
+    """What a layer keeps in its `_extra_state` for this factory: None, or plain numbers that all ranks share."""
+    return factory.scaling_state() if hasattr(factory, "scaling_state") else None
 
 
-def restore_state(starter: object, state: object) -> None:
-    """Hands a starter whatever a checkpoint had in that place. It ignores what is not its own."""
-    if hasattr(starter, "load_scaling_state"):
-        starter.load_scaling_state(state)
+def restore_state(factory: object, state: object) -> None:
+    """Hands a factory whatever a checkpoint had in that place. It ignores what is not its own."""
+    if hasattr(factory, "load_scaling_state"):
+        factory.load_scaling_state(state)
 
 
 _recall: ContextVar[Callable[[Callable[[], Any]], Any] | None] = ContextVar("recall", default=None)

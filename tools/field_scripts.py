@@ -20,7 +20,7 @@ from statistics import mean
 
 from conformance.job.launch import read_launch
 from conformance.job.shell.unresolved import assumed
-from mindspeed_npu.megatron.flags.command_line import flags_in
+from mindspeed_npu.megatron.command_line import flags_in
 
 Flags = dict[str, list[str]]
 

@@ -123,12 +123,12 @@ def test_norm_linear(subject, default):
 @pytest.mark.parametrize(("format", "recipe"), [("hybrid", "delayed"), ("hif8", "tensorwise"), ("e4m3", "mxfp8")])
 @each_default
 def test_8_bit_matmuls(subject, default, format, recipe):
-    from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+    from mindspeed_npu.fp8 import Fp8DenseFactory, Fp8GroupedFactory, Recipe
 
     counts = torch.tensor([1, 2])
 
     def compute(x, weights):
-        dense, grouped = (starter(Recipe(format, recipe)) for starter in (DenseStarter, GroupedStarter))
+        dense, grouped = (factory(Recipe(format, recipe)) for factory in (Fp8DenseFactory, Fp8GroupedFactory))
         for rows in (x, x[:0], x * 3):
             yield dense().forward(rows, weights[0])
             yield grouped(counts).forward(x, weights)

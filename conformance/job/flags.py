@@ -14,7 +14,7 @@ from conformance.job.shell.unresolved import assumed, is_only_marks, is_resolved
 from conformance.job.values import UnmodelledValue
 from mindspeed_npu.megatron.flags.idle import IDLE, describe_idle, idle_among
 from mindspeed_npu.megatron.flags.models import implied_by_script
-from mindspeed_npu.megatron.flags.refused import REFUSED, explain_lacking, lacking
+from mindspeed_npu.megatron.flags.refused import REFUSED, explain_unsupported, unsupported
 
 _KNOWN = (*MODELLED, *unmodelled.NOT_MODELLED, *unmodelled.PASSED, *IDLE, *REFUSED)
 # As argparse sees it, a word with a space is a value, unless that space follows an equals sign.
@@ -65,10 +65,10 @@ def sort_flags(words: Sequence[str], notes: Sequence[str] = ()) -> Flags:
             problems.append(f"{shown(arguments[0])!r} belongs to no flag")
     if not flags.given:
         raise JobError("there are no flags to check; give Megatron's after --, or @FILE for a launch script")
-    gaps = lacking(flags.given)
+    gaps = unsupported(flags.given)
     for name, gap in gaps.items():
         flags.leave_out(name, f"mindspeed_npu lacks {gap.what}", changes=True)
-    flags.refusals += explain_lacking(gaps)
+    flags.refusals += explain_unsupported(gaps)
     if "mindspeed_llm_spec" in implied_by_script(flags.given):
         flags.modelled.append("--spec")
         flags.replay_words += ["--spec", *flags.given["--spec"]]

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_npu.autograd.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.backends import linear as kernels
-from mindspeed_npu.matmuls import DenseMatmuls, StartDense
+from mindspeed_npu.matmuls import DenseFactory, DenseMatmuls
 
 
 class PlainMatmuls:
@@ -37,7 +37,7 @@ class LinearPlan(NamedTuple):
     sequence_parallel: bool
     fuse_collectives: bool = False
     into_main_grad: bool = False
-    start_matmuls: StartDense = PlainMatmuls
+    start_matmuls: DenseFactory = PlainMatmuls
 
     @classmethod
     def over(cls, group: ProcessGroup | None, sequence_parallel: bool, **choices: Any) -> "LinearPlan":

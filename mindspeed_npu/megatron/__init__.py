@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mindspeed_npu.megatron.flags.command_line import add_arguments
+from mindspeed_npu.megatron.command_line import add_arguments
 
 __all__ = ["add_arguments", "disable", "enable"]
 

@@ -10,7 +10,7 @@ from mindspeed_npu.compression.activations import ActivationStats, compressing
 from mindspeed_npu.compression.call_sites import Region
 from mindspeed_npu.compression.saved import Tally, in_backward
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.patches import Patch, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 
 
 def patches() -> list[Patch]:

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from mindspeed_npu.megatron.patches import Patch, active, wrap
+from mindspeed_npu.megatron import active
+from mindspeed_npu.megatron.patching import Patch, wrap
 
 # For each group, the attribute of Megatron's DistributedDataParallel that lists the other group's buckets.
 _OTHER_BUCKETS = {"dense": "expert_parallel_bucket_groups", "moe": "bucket_groups"}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mindspeed_npu.megatron import versions
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.patches import Patch
+from mindspeed_npu.megatron.patching import Patch
 from mindspeed_npu.recompute import CheckpointWithoutOutput, rewinding
 
 

@@ -10,13 +10,12 @@ from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
-from mindspeed_npu.megatron import script, versions
+from mindspeed_npu.megatron import active, script, versions
+from mindspeed_npu.megatron.command_line import as_flags
 from mindspeed_npu.megatron.features import FLAGS, Options
 from mindspeed_npu.megatron.flags import dashed
-from mindspeed_npu.megatron.flags.command_line import as_flags
 from mindspeed_npu.megatron.flags.idle import IDLE, announce, announce_idle
-from mindspeed_npu.megatron.flags.refused import refuse_lacking
-from mindspeed_npu.megatron.patches import active
+from mindspeed_npu.megatron.flags.refused import refuse_unsupported
 from mindspeed_npu.megatron.patches.determinism import deterministic
 from mindspeed_npu.megatron.patches.device import choose_device
 from mindspeed_npu.megatron.patches.table import patches_for
@@ -34,7 +33,7 @@ def turn_on(device: str, options: dict[str, Any]) -> None:
     global _applied, _device
     mindspeed.refuse_loaded()
     others = as_flags({name: value for name, value in options.items() if name not in FLAGS})
-    refuse_lacking(as_flags(options))
+    refuse_unsupported(as_flags(options))
     chosen = Options.from_names(
         {name: value for name, value in options.items() if name in FLAGS or dashed(name) not in IDLE}
     )

@@ -12,9 +12,9 @@ import pytest
 
 from conformance.job import unmodelled
 from conformance.job.catalog import MODELLED
+from mindspeed_npu.megatron.command_line import flags_in
 from mindspeed_npu.megatron.features import FEATURES, FLAGS, Options, written
 from mindspeed_npu.megatron.flags import idle
-from mindspeed_npu.megatron.flags.command_line import flags_in
 from mindspeed_npu.megatron.flags.compression import CompressionFlags
 from mindspeed_npu.megatron.flags.recompute import RecomputeFlags
 from mindspeed_npu.megatron.flags.refused import GAPS

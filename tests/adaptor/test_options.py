@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindspeed_npu
-from mindspeed_npu.megatron import switch
+from mindspeed_npu.megatron import active, switch
+from mindspeed_npu.megatron.command_line import options_on_command_line
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.flags.command_line import options_on_command_line
 from mindspeed_npu.megatron.flags.compression import CompressionFlags
-from mindspeed_npu.megatron.patches import active
 
 GROUPED = {"moe_grouped_gemm": True}
 

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import pytest
 
-from mindspeed_npu.megatron.patches import add, assign, instead, require, wrap
+from mindspeed_npu.megatron.patching import add, assign, instead, require, wrap
 
 
 @pytest.fixture

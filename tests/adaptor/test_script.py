@@ -17,12 +17,11 @@ import torch.distributed as dist
 
 import mindspeed_npu
 from conformance.training import enable
-from mindspeed_npu.megatron import switch
+from mindspeed_npu.megatron import active, switch
 from mindspeed_npu.megatron.flags.refused import GAPS
-from mindspeed_npu.megatron.patches import active
 from mindspeed_npu.megatron.script import loop
 
-LACKING = [flag for gap in GAPS for flag in gap.flags]
+UNSUPPORTED = [flag for gap in GAPS for flag in gap.flags]
 
 
 def import_adaptor(line):
@@ -46,8 +45,8 @@ def test_enable_lists_them_too():
 
 def test_none_of_them_is_ours_or_listed_twice():
     ours = mindspeed_npu.add_arguments(argparse.ArgumentParser())._option_string_actions
-    assert len(set(LACKING)) == len(LACKING)
-    assert not set(LACKING) & set(ours)
+    assert len(set(UNSUPPORTED)) == len(UNSUPPORTED)
+    assert not set(UNSUPPORTED) & set(ours)
 
 
 @contextmanager

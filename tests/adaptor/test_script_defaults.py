@@ -14,8 +14,9 @@ from megatron.core.models.gpt import gpt_layer_specs
 
 import mindspeed_npu
 from mindspeed_npu.megatron import script
-from mindspeed_npu.megatron.flags.command_line import flags_in, options_on_command_line
-from mindspeed_npu.megatron.patches import determinism, wrap_in_loop
+from mindspeed_npu.megatron.command_line import flags_in, options_on_command_line
+from mindspeed_npu.megatron.patches import determinism
+from mindspeed_npu.megatron.patching import wrap_in_loop
 from mindspeed_npu.megatron.script import defaults, loop, mindspeed
 from mindspeed_npu.megatron.script.imports import around_imports
 

@@ -15,10 +15,11 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 import mindspeed_npu
 from conformance.training import Job, Layout, Model, Run, enable
-from mindspeed_npu.megatron import switch
+from mindspeed_npu.megatron import active, switch
 from mindspeed_npu.megatron.experts import GroupedExperts
 from mindspeed_npu.megatron.flags import idle
-from mindspeed_npu.megatron.patches import active, table, wrap
+from mindspeed_npu.megatron.patches import table
+from mindspeed_npu.megatron.patching import wrap
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,15 +8,15 @@ from unittest import mock
 import pytest
 import torch
 
-from mindspeed_npu.megatron import compression, experts, layernorm_linear, param_sync
+from mindspeed_npu.megatron import active, compression, experts, layernorm_linear, param_sync
 from mindspeed_npu.megatron.attention import fusions
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.layernorm_linear import deferred_wgrad
 from mindspeed_npu.megatron.optimizer import failed_reads, guards
 from mindspeed_npu.megatron.optimizer import table as optimizers
-from mindspeed_npu.megatron.patches import active, device, observed, repairs
+from mindspeed_npu.megatron.patches import device, observed, repairs
+from mindspeed_npu.megatron.patches import releases as by_release
 from mindspeed_npu.megatron.script import loop
-from mindspeed_npu.megatron.versions import patches as by_release
 
 X = torch.ones(2)
 CONFIG = SimpleNamespace(

@@ -15,7 +15,7 @@ from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
 from mindspeed_npu.backends.experts import Groups
 from mindspeed_npu.backends.experts.cpu import grouped, library
 from mindspeed_npu.backends.experts.cpu.library import batch_capacity
-from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+from mindspeed_npu.fp8 import Fp8DenseFactory, Fp8GroupedFactory, Recipe
 from mindspeed_npu.master_weights.pieces import pieces
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -86,8 +86,8 @@ def test_the_cpu_matmul_reads_a_weight_of_either_layout_where_it_lies(transposed
 @pytest.mark.filterwarnings("error:An output with one or more elements was resized")
 def test_the_simulated_8_bit_matmuls_allocate_their_results_once():
     recipe, x = Recipe("e4m3", "tensorwise"), torch.ones(3, 4)
-    assert DenseStarter(recipe)().forward(x, torch.ones(5, 4)).shape == (3, 5)
-    assert GroupedStarter(recipe)(torch.tensor([1, 2])).forward(x, torch.ones(2, 4, 5)).shape == (3, 5)
+    assert Fp8DenseFactory(recipe)().forward(x, torch.ones(5, 4)).shape == (3, 5)
+    assert Fp8GroupedFactory(recipe)(torch.tensor([1, 2])).forward(x, torch.ones(2, 4, 5)).shape == (3, 5)
 
 
 @pytest.mark.parametrize(("counts", "copies"), [([2, 2], 0), ([1, 3], 4)])

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.data import raw, tokenizer
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.data import DataFlags
-from mindspeed_npu.megatron.patches import active
 
 pytestmark = pytest.mark.depth("default")
 

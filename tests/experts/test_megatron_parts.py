@@ -10,8 +10,9 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 
-from mindspeed_npu.megatron.experts import GroupedExperts, SequentialExperts, checks, quantized
+from mindspeed_npu.megatron.experts import GroupedExperts, SequentialExperts, checks
 from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.fp8 import sequential
 from mindspeed_npu.megatron.versions import moe
 
 HIDDEN, FFN = 4, 12
@@ -203,7 +204,7 @@ def test_only_an_experts_stock_linear_gets_other_matmuls(change, fused):
     vars(linear).update({"is_expert": True, "skip_bias_add": True, "gradient_accumulation_fusion": fused} | change)
     linear.weight, linear.bias = torch.nn.Parameter(torch.ones(2, 3)), "bias"
     linear.weight.main_grad = torch.zeros(2, 3)
-    quantized.quantize_linears(linear, lambda: lambda: matmuls)
+    sequential.quantize_linears(linear, lambda: lambda: matmuls)
     assert ("forward" in vars(linear)) == (not change)
     if not change:
         output, bias = linear(torch.ones(1, 3))

@@ -1,4 +1,4 @@
-"""From flags and configs to starters: what runs in 8 bits, what is refused, and what is said about the rest."""
+"""From flags and configs to factories: what runs in 8 bits, what is refused, and what is said about the rest."""
 
 import copy
 import logging
@@ -13,7 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from conformance.compare import assert_identical
-from conformance.contracts.fp8.test_training import starters_of
+from conformance.contracts.fp8.test_training import factories_of
 from conformance.training import Job, Model, Run
 from mindspeed_npu.fp8 import Recipe
 from mindspeed_npu.megatron import fp8
@@ -70,22 +70,22 @@ def with_warnings(function, *arguments):
     return result, [call.args[0] for call in warning.call_args_list if "fp8_format" in call.args[0]]
 
 
-@pytest.mark.parametrize("starter", [fp8.dense_starter, fp8.grouped_starter])
-def test_our_layers_say_that_transformer_engine_does_not_quantize_them(starter):
+@pytest.mark.parametrize("factory", [fp8.dense_factory, fp8.grouped_factory])
+def test_our_layers_say_that_transformer_engine_does_not_quantize_them(factory):
     with mock.patch.object(fp8, "find_spec", {"transformer_engine": object()}.get):
-        chosen, (said,) = with_warnings(starter, config(fp8="hybrid"), Options(), mock.sentinel.plain)
+        chosen, (said,) = with_warnings(factory, config(fp8="hybrid"), Options(), mock.sentinel.plain)
     assert chosen is mock.sentinel.plain
     assert "unquantized" in said
 
 
-@pytest.mark.parametrize("starter", [fp8.dense_starter, fp8.grouped_starter])
+@pytest.mark.parametrize("factory", [fp8.dense_factory, fp8.grouped_factory])
 @pytest.mark.parametrize(("is_parallel", "tp_only"), [(False, False), (True, False), (True, True)])
-def test_a_history_spans_the_group_that_megatron_names_for_it(monkeypatch, starter, is_parallel, tp_only):
+def test_a_history_spans_the_group_that_megatron_names_for_it(monkeypatch, factory, is_parallel, tp_only):
     group = mock.Mock(size=lambda: 2)
     monkeypatch.setattr(parallel_state, "model_parallel_is_initialized", lambda: is_parallel)
     monkeypatch.setattr(parallel_state, "get_data_parallel_world_size", lambda: 1)
     monkeypatch.setattr(parallel_state, "get_amax_reduction_group", ask := mock.Mock(return_value=group))
-    chosen = starter(config(fp8="e4m3", tp_only_amax_red=tp_only), Options(), None)
+    chosen = factory(config(fp8="e4m3", tp_only_amax_red=tp_only), Options(), None)
     assert {history._group for history in chosen._histories.values()} == {group if is_parallel else None}
     assert ask.mock_calls == [mock.call(with_context_parallel=True, tp_only_amax_red=tp_only)] * is_parallel
 
@@ -111,15 +111,15 @@ def test_each_block_that_stays_in_16_bits_is_named(experts, options, expected):
 
 @pytest.mark.parametrize(("given", "used"), [("delayed", "tensorwise"), ("mxfp8", "mxfp8")])
 def test_sequential_experts_keep_no_history(given, used):
-    with mock.patch("mindspeed_npu.megatron.experts.quantized.quantize_linears") as quantize:
+    with mock.patch("mindspeed_npu.megatron.fp8.sequential.quantize_linears") as quantize:
         fp8._quantize_sequential(SimpleNamespace(config=config()), Recipe("hybrid", given))
-    assert repr(quantize.call_args.args[1]()) == f"DenseStarter({Recipe('hybrid', used)!r})"
+    assert repr(quantize.call_args.args[1]()) == f"Fp8DenseFactory({Recipe('hybrid', used)!r})"
 
 
 def build(subject, model, options):
     job, said = with_warnings(Job, subject, Run(model=model, options=options))
     assert job.train(0).isfinite().all()
-    return sorted(starters_of(job)), said
+    return sorted(factories_of(job)), said
 
 
 QKV, FC1 = "self_attention.linear_qkv.start_matmuls", "mlp.linear_fc1.start_matmuls"

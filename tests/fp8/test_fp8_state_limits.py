@@ -1,18 +1,18 @@
-"""Both sides of what a stored amax history may hold, and starters without one."""
+"""Both sides of what a stored amax history may hold, and factories without one."""
 
 import math
 from unittest import mock
 
 import pytest
 
-from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+from mindspeed_npu.fp8 import Fp8DenseFactory, Fp8GroupedFactory, Recipe
 from mindspeed_npu.matmuls import restore_state, saved_state
 
 
 def with_history(history):
-    starter = GroupedStarter(Recipe("e4m3", amax_history_len=2))
-    starter.load_scaling_state(starter.scaling_state() | {"grad": history})
-    return starter.scaling_state()["grad"]
+    factory = Fp8GroupedFactory(Recipe("e4m3", amax_history_len=2))
+    factory.load_scaling_state(factory.scaling_state() | {"grad": history})
+    return factory.scaling_state()["grad"]
 
 
 @pytest.mark.parametrize("amax", [0.0, 2.0**-149, 2.0**127])
@@ -30,20 +30,20 @@ def test_each_flaw_alone_is_refused(calls, amaxes):
 
 def test_a_recipe_without_a_history_keeps_and_needs_no_state():
     recipe = Recipe("e4m3", "blockwise")
-    starter = DenseStarter(recipe)
-    starter.load_scaling_state({"mindspeed_npu.fp8": 2})
-    assert starter.scaling_state() is None
-    assert repr(recipe) in repr(starter)
+    factory = Fp8DenseFactory(recipe)
+    factory.load_scaling_state({"mindspeed_npu.fp8": 2})
+    assert factory.scaling_state() is None
+    assert repr(recipe) in repr(factory)
 
 
 def test_a_weight_gradient_that_is_left_to_other_matmuls_also_accumulates_there():
     plain = mock.Mock()
-    DenseStarter(Recipe("e4m3"), start_wgrad=lambda: plain)().accumulate_wgrad("x", "grad", "main_grad")
+    Fp8DenseFactory(Recipe("e4m3"), start_wgrad=lambda: plain)().accumulate_wgrad("x", "grad", "main_grad")
     assert plain.mock_calls == [mock.call.accumulate_wgrad("x", "grad", "main_grad")]
 
 
-def test_a_layer_saves_and_restores_the_state_of_any_starter_that_has_one():
-    source, target = (GroupedStarter(Recipe("e4m3")) for _ in range(2))
+def test_a_layer_saves_and_restores_the_state_of_any_factory_that_has_one():
+    source, target = (Fp8GroupedFactory(Recipe("e4m3")) for _ in range(2))
     source.load_scaling_state(source.scaling_state() | {"grad": {"calls": 3, "amaxes": [2.0]}})
     restore_state(target, saved_state(source))
     assert target.scaling_state() == source.scaling_state()

@@ -10,8 +10,8 @@ import pytest
 
 from conformance.job.command import main
 from conformance.job.plan import make_plan, read_job
-from mindspeed_npu.megatron.flags.command_line import flags_in, options_on_command_line
-from mindspeed_npu.megatron.flags.refused import lacking
+from mindspeed_npu.megatron.command_line import flags_in, options_on_command_line
+from mindspeed_npu.megatron.flags.refused import unsupported
 
 ROOT = Path(__file__).parents[2]
 LATENT = f"@{Path(__file__).parent / 'scripts' / 'latent_moe_512.sh'}"
@@ -37,7 +37,7 @@ def test_a_published_script_is_whole_and_its_placeholders_get_notes(plan):
     assert " ".join(found["words"]).count("--load your weights --enable-hf2mg-convert") == 1
     for named in ("--load is 'your weights'", "--tokenizer-name-or-path is", "--data-path is ''", "--use-ascend-coc"):
         assert any(named in note for note in found["notes"]), named
-    assert not lacking(flags_in(found["words"]))
+    assert not unsupported(flags_in(found["words"]))
     assert options_on_command_line(found["words"])["swap_optimizer"]
 
 
@@ -86,7 +86,7 @@ def test_the_exit_status_says_whole_partial_or_would_not_start(plan, more, statu
     actual, found = plan(f"{JOB} {more}")
     assert (actual, found["starts"], found["verdict"]) == (status, status != 2, "partial" if status else "whole")
     assert named in " ".join(found["partial"])
-    assert bool(lacking(flags_in(found["words"]))) == (status == 2), "the adaptor would say otherwise"
+    assert bool(unsupported(flags_in(found["words"]))) == (status == 2), "the adaptor would say otherwise"
 
 
 @pytest.mark.parametrize(

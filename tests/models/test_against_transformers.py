@@ -15,7 +15,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from conformance.contracts.models.plain import LATENT, Plain, assert_as_accurate
 from conformance.contracts.training.features import ALL
 from conformance.training import Job, Model, Run, batches
-from mindspeed_npu.megatron.flags.command_line import options_on_command_line
+from mindspeed_npu.megatron.command_line import options_on_command_line
 from mindspeed_ref.models import rotary_scaling
 
 SPEC = "--spec mindspeed_llm.tasks.models.spec.{}_spec layer_spec"

@@ -5,10 +5,10 @@ from argparse import Namespace
 import pytest
 from megatron.core.transformer import MLATransformerConfig
 
+from mindspeed_npu.megatron.command_line import flags_in, options_on_command_line
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.flags.command_line import flags_in, options_on_command_line
 from mindspeed_npu.megatron.flags.models import ModelFlags
-from mindspeed_npu.megatron.flags.refused import lacking
+from mindspeed_npu.megatron.flags.refused import unsupported
 
 PACKAGE = "mindspeed_llm.tasks.models.spec"
 YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 4096"
@@ -27,13 +27,13 @@ def latent_config(**keywords):
 
 
 @pytest.mark.parametrize(
-    ("module", "is_lacking", "is_left"),
+    ("module", "is_unsupported", "is_left"),
     [(f"{PACKAGE}.qwen3_spec", False, False), (f"{PACKAGE}.new_spec", True, True), ("mine.qwen3_spec", False, True)],
 )
-def test_a_spec_is_built_or_refused_or_left_to_megatron(module, is_lacking, is_left):
+def test_a_spec_is_built_or_refused_or_left_to_megatron(module, is_unsupported, is_left):
     flags, args = f"--spec {module} layer_spec", Namespace(spec=[module, "layer_spec"])
     ModelFlags.configure(options_of(flags), args)
-    assert list(lacking(flags_in(flags.split()))) == [f"--spec {module}"] * is_lacking
+    assert list(unsupported(flags_in(flags.split()))) == [f"--spec {module}"] * is_unsupported
     assert (args.spec is not None) == is_left
     assert options_of(flags).mindspeed_llm_spec == (None if is_left else "qwen3_spec")
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from mindspeed_npu.megatron.command_line import options_on_command_line
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.flags.command_line import options_on_command_line
 from mindspeed_npu.megatron.flags.pipeline import PipelineFlags
 from mindspeed_npu.megatron.flags.router import RouterFlags, unread
 

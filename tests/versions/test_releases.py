@@ -24,10 +24,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 import mindspeed_npu
 from conformance.contracts.norm_linear.layers import building
 from conformance.training import Job, Model, Run, enable
-from mindspeed_npu.megatron import versions
+from mindspeed_npu.megatron import patching, versions
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.layernorm_linear import LayerNormColumnParallelLinear, adapt_submodules
-from mindspeed_npu.megatron.patches import patching
 from mindspeed_npu.megatron.versions import specs
 
 ROOT = Path(__file__).parents[2]

@@ -19,7 +19,7 @@ from conformance.meters import Collectives
 from conformance.ranks import subgroup
 from conformance.strategies import Fill
 from conformance.training.formulas.fp8_matmuls import record
-from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+from mindspeed_npu.fp8 import Fp8DenseFactory, Fp8GroupedFactory, Recipe
 from mindspeed_npu.layernorm_linear.fused import norm_then_linear
 from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.plan import LinearPlan
@@ -50,13 +50,13 @@ ALWAYS = [
 
 
 def play(subject, case, group_size=1):
-    """Plays the steps on one starter, and returns what it did and the state that it ends with."""
+    """Plays the steps on one factory, and returns what it did and the state that it ends with."""
     rank, group = (dist.get_rank(), subgroup(group_size)) if group_size > 1 else (0, None)
-    starter = (GroupedStarter if case.grouped else DenseStarter)(case.recipe, group)
-    recording, waiting = record(starter), []
+    factory = (Fp8GroupedFactory if case.grouped else Fp8DenseFactory)(case.recipe, group)
+    recording, waiting = record(factory), []
     for step, (action, loudness) in enumerate(case.steps):
         if action == "reload":
-            _reload(starter)
+            _reload(factory)
             continue
         # Every other rank's experts get no tokens now and then.
         rows = 0 if case.grouped and rank % 2 and step % 3 == 1 else SIZE
@@ -65,23 +65,23 @@ def play(subject, case, group_size=1):
             subject.place(Fill(step, LOUDNESS[(loudness + rank) % len(LOUDNESS)]).make(shape, torch.bfloat16, salt=i))
             for i, shape in enumerate(shapes)
         )
-        starter.train(action != "evaluate")
+        factory.train(action != "evaluate")
         if action != "backward":
-            call = starter(torch.tensor([rows // 2, rows // 2])) if case.grouped else starter()
+            call = factory(torch.tensor([rows // 2, rows // 2])) if case.grouped else factory()
             call.forward(x, weight)
             waiting += [] if action == "evaluate" else [(call, x, weight, grad)]
         if action in ("train", "backward") and waiting:
             call, x, weight, grad = waiting.pop(0)
             call.dgrad(grad, weight)
             call.wgrad(x, grad)
-    return recording, starter.scaling_state()
+    return recording, factory.scaling_state()
 
 
-def _reload(starter):
+def _reload(factory):
     file = io.BytesIO()
-    torch.save(starter.scaling_state(), file)
-    starter.load_scaling_state(None)
-    starter.load_scaling_state(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    torch.save(factory.scaling_state(), file)
+    factory.load_scaling_state(None)
+    factory.load_scaling_state(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
 
 @contract(BOTH_LAYERS)
@@ -108,13 +108,13 @@ def test_amax_is_shared_within_its_group_and_no_further(ranks, case):
 
 
 def count_reductions(subject, interval, calls):
-    starter = DenseStarter(Recipe("e4m3", interval=interval), subgroup(2))
+    factory = Fp8DenseFactory(Recipe("e4m3", interval=interval), subgroup(2))
     x = subject.place(Fill().make((SIZE, SIZE), torch.bfloat16))
     with Collectives() as collectives:
         for _ in range(calls):
-            starter().forward(x, x)
-        starter.eval()().forward(x, x)
-        starter.scaling_state()
+            factory().forward(x, x)
+        factory.eval()().forward(x, x)
+        factory.scaling_state()
     return len(collectives.calls)
 
 
@@ -145,8 +145,8 @@ RECOMPUTES = {
 
 def train_in_flight(subject, recompute):
     """Three microbatches are in flight at once, and finish out of order. One layer runs twice in each."""
-    starter = DenseStarter(Recipe("hybrid", amax_history_len=3))
-    plan = LinearPlan.over(None, False, start_matmuls=starter)
+    factory = Fp8DenseFactory(Recipe("hybrid", amax_history_len=3))
+    plan = LinearPlan.over(None, False, start_matmuls=factory)
     weight = subject.place(Fill(9).make((SIZE, SIZE), torch.bfloat16)).requires_grad_()
     inputs = [subject.place(Fill(i, 3.0**i).make((5, SIZE), torch.bfloat16)).requires_grad_() for i in range(3)]
     gain = subject.place(torch.ones(SIZE, dtype=torch.bfloat16))
@@ -161,7 +161,7 @@ def train_in_flight(subject, recompute):
         outputs[i].sum().backward()
         results |= {f"input gradient {i}": inputs[i].grad, f"weight gradient {i}": weight.grad}
         weight.grad = None
-    return results, starter.scaling_state()
+    return results, factory.scaling_state()
 
 
 @contract("norm-linear")

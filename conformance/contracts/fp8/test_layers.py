@@ -17,7 +17,7 @@ from conformance.strategies import Fill, seeds, sizes
 from conformance.training.formulas.fp8_matmuls import record
 from mindspeed_npu.experts.linear import Projection
 from mindspeed_npu.experts.mlp import run_mlp
-from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+from mindspeed_npu.fp8 import Fp8DenseFactory, Fp8GroupedFactory, Recipe
 from mindspeed_npu.layernorm_linear.fused import norm_then_linear
 from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.plan import LinearPlan
@@ -64,9 +64,9 @@ def run_norm_linear(subject, case, ranks):
     rank, group = (dist.get_rank(), dist.group.WORLD) if ranks > 1 else (0, None)
     whole, upstream = case.make(ranks)
     own = {name: whole[name].chunk(ranks)[rank] for name in ("weight", "bias", *["x"] * case.sequence_parallel)}
-    starter = DenseStarter(case.recipe, group)
-    recording = record(starter)
-    plan = LinearPlan.over(group, case.sequence_parallel, fuse_collectives=case.fuse_collectives, start_matmuls=starter)
+    factory = Fp8DenseFactory(case.recipe, group)
+    recording = record(factory)
+    plan = LinearPlan.over(group, case.sequence_parallel, fuse_collectives=case.fuse_collectives, start_matmuls=factory)
     kind = NormKind(case.norm == "layer", EPS, False)
 
     def layer(x, norm_weight, norm_bias, weight, bias):
@@ -158,11 +158,11 @@ def test_experts_are_right_at_each_stage(subject, case):
     shapes |= {"w2": (experts, case.inner, case.hidden), "probs": [rows], "upstream": (rows, case.hidden)}
     inputs = {name: Fill(case.seed, 0.5).make(shape, DTYPE, salt=i) for i, (name, shape) in enumerate(shapes.items())}
     upstream, counts = inputs.pop("upstream"), torch.tensor(case.counts)
-    starters = GroupedStarter(case.recipe), GroupedStarter(case.recipe)
-    first, second = map(record, starters)
+    factories = Fp8GroupedFactory(case.recipe), Fp8GroupedFactory(case.recipe)
+    first, second = map(record, factories)
 
     def layer(tokens, w1, w2, probs):
-        fc1, fc2 = (Projection(weight, start(counts)) for weight, start in zip((w1, w2), starters, strict=True))
+        fc1, fc2 = (Projection(weight, start(counts)) for weight, start in zip((w1, w2), factories, strict=True))
         return run_mlp(tokens, probs, fc1, fc2, case.activation, case.recompute)
 
     results = differentiate(layer, inputs, upstream, subject.device)

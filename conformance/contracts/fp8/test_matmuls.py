@@ -15,7 +15,7 @@ from conformance.differentiate import poisoned_memory, unchanged
 from conformance.strategies import FINITE_SPECIALS, Fill, fills, float_dtypes, sizes
 from conformance.training.formulas.fp8_matmuls import record, twin
 from mindspeed_npu.backends import kernel_usage
-from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+from mindspeed_npu.fp8 import Fp8DenseFactory, Fp8GroupedFactory, Recipe
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,15 @@ GROUPED = [Case(recipe, rows, 131, 67) for recipe in EACH_KIND for rows in ((0, 
 
 def run_matmuls(subject, case):
     """Runs all four methods of one call, and judges them. Returns the results and the kernels that served them."""
-    starter = (GroupedStarter if case.grouped else DenseStarter)(case.recipe)
-    recording = record(starter)
+    factory = (Fp8GroupedFactory if case.grouped else Fp8DenseFactory)(case.recipe)
+    recording = record(factory)
     x, weight, grad = map(subject.place, case.operands())
     bias = [] if case.grouped else [subject.place(case.fill.make([case.outputs], case.dtype, salt=3))]
     main_grad = subject.place(Fill(case.fill.seed).make(weight.shape, case.main_grad_dtype, salt=4))
     counts = [torch.tensor(case.rows).to(subject.device if case.counts_on_device else "cpu")] if case.grouped else []
     before = kernel_usage()
     with unchanged({"x": x, "weight": weight, "grad": grad}), poisoned_memory():
-        call = starter(*counts)
+        call = factory(*counts)
         results = call.forward(x, weight, *bias), call.dgrad(grad, weight), call.wgrad(x, grad)
         recording.judge("matmuls")
         assert results[1].is_contiguous(), "dgrad goes to a collective, and must be contiguous"
@@ -99,7 +99,7 @@ def test_many_rows_are_accurate_and_unbiased(subject, recipe, grouped):
     case = Case(recipe, (rows // 3, 0, rows - rows // 3) if grouped else rows, 160, 96, fill=Fill(subject.seed % 2**16))
     x, weight, grad = case.operands()
     counts = [torch.tensor(case.rows)] if grouped else []
-    call = (GroupedStarter if grouped else DenseStarter)(recipe)(*counts)
+    call = (Fp8GroupedFactory if grouped else Fp8DenseFactory)(recipe)(*counts)
     formula = (reference.QuantizedGrouped if grouped else reference.QuantizedDense)(twin(recipe), *counts)
     for kind, operands in {"forward": (x, weight), "dgrad": (grad, weight), "wgrad": (x, grad)}.items():
         oracle, same_dtype = getattr(formula, kind)(*(t.double() for t in operands)), getattr(formula, kind)(*operands)

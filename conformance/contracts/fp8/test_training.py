@@ -11,7 +11,7 @@ from conformance.contract import contract
 from conformance.contracts.fp8.recipes import BOTH_LAYERS
 from conformance.training import Job, Layout, Model, Run, versions
 from conformance.training.comparison import Comparison
-from conformance.training.formulas.fp8 import Matmuls, starters_of, with_its_baseline
+from conformance.training.formulas.fp8 import Matmuls, factories_of, with_its_baseline
 from conformance.training.groups import from_every_rank
 from mindspeed_npu.backends import kernel_usage
 
@@ -30,7 +30,7 @@ def current(format, recipe, **options):
 
 
 def scaling_states(job):
-    return {name: starter.scaling_state() for name, starter in starters_of(job).items()}
+    return {name: factory.scaling_state() for name, factory in factories_of(job).items()}
 
 
 def train_beside_stock(subject, run):

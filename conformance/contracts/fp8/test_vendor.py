@@ -8,7 +8,7 @@ from conformance.contracts.fp8.recipes import BOTH_LAYERS, EACH_KIND
 from conformance.contracts.fp8.test_matmuls import COUNTS, DENSE, GROUPED, Case, cases, run_matmuls
 from conformance.emulator import measure
 from conformance.strategies import sizes
-from mindspeed_npu.fp8 import DenseStarter, GroupedStarter
+from mindspeed_npu.fp8 import Fp8DenseFactory, Fp8GroupedFactory
 
 # By recipe: the operators of the dense form, and of the grouped one.
 _MX = {"npu_dynamic_mx_quant", "npu_quant_matmul", "npu_add_quant_matmul_"}
@@ -52,14 +52,14 @@ def test_the_950_simulates_nothing(ranks, case):
 
 
 def measure_call(subject, case):
-    starter = (GroupedStarter if case.grouped else DenseStarter)(case.recipe)
+    factory = (Fp8GroupedFactory if case.grouped else Fp8DenseFactory)(case.recipe)
     x, weight, grad = map(subject.place, case.operands())
     main_grad = torch.zeros_like(weight, dtype=torch.float32)
     counts = [torch.tensor(case.rows)] if case.grouped else []
     # The first call copies tables and the history to the device.
     for _ in range(2):
         with measure() as measured:
-            call = starter(*counts)
+            call = factory(*counts)
             call.forward(x, weight)
             call.dgrad(grad, weight)
             call.accumulate_wgrad(x, grad, main_grad)

@@ -14,7 +14,7 @@ from conformance.contracts.models.plain import DEEPSEEK, LATENT
 from conformance.contracts.training.features import ALL, train_against_stock
 from conformance.contracts.training.test_resume import resume
 from conformance.training import Job, Layout, Model, Run
-from mindspeed_npu.fp8 import DenseStarter
+from mindspeed_npu.fp8 import Fp8DenseFactory
 from mindspeed_npu.megatron.layernorm_linear import LayerNormColumnParallelLinear
 
 DEFAULT, DEEP = pytest.mark.depth("default"), pytest.mark.depth("deep")
@@ -75,7 +75,7 @@ def quantize_latents(subject):
     attention = job.models[0].decoder.layers[0].self_attention
     for linear in (attention.linear_q_up_proj, attention.linear_kv_up_proj):
         assert isinstance(linear, LayerNormColumnParallelLinear)
-        assert isinstance(linear.start_matmuls, DenseStarter)
+        assert isinstance(linear.start_matmuls, Fp8DenseFactory)
     assert job.train(0).isfinite().all()
 
 

@@ -17,8 +17,8 @@ from conformance.training.description import Run
 from conformance.training.formulas.fp8_matmuls import Recording, record, twin
 from conformance.training.groups import from_every_rank
 from conformance.training.job import Job, global_name
-from mindspeed_npu.fp8.starters import GroupedStarter, Starter
-from mindspeed_npu.megatron.patches import instead
+from mindspeed_npu.fp8.factories import Fp8Factory, Fp8GroupedFactory
+from mindspeed_npu.megatron.patching import instead
 
 
 def with_its_baseline(subject: Subject, run: Run) -> tuple[Job, Job]:
@@ -28,19 +28,19 @@ def with_its_baseline(subject: Subject, run: Run) -> tuple[Job, Job]:
     return job, stock
 
 
-def starters_of(job: Job) -> dict[str, Starter]:
+def factories_of(job: Job) -> dict[str, Fp8Factory]:
     """By a name that is the same on all ranks that run the layer."""
-    return {name: module for name, module in _modules(job) if isinstance(module, Starter)}
+    return {name: module for name, module in _modules(job) if isinstance(module, Fp8Factory)}
 
 
 def round_operands(stock: Job, job: Job) -> None:
     """Rounds the inputs, weights and output gradients of those linear layers of `stock` that `job` quantizes."""
-    for place, starter in starters_of(job).items():
+    for place, factory in factories_of(job).items():
         owner, _, slot = place.rpartition(".")
         for name, module in _modules(stock):
             is_its_expert = name.startswith(f"{owner}.") and name.endswith(slot.replace("start", ".linear"))
-            if is_its_expert if isinstance(starter, GroupedStarter) else name == owner:
-                module.forward = partial(_rounded_forward, module.forward, twin(starter.recipe))
+            if is_its_expert if isinstance(factory, Fp8GroupedFactory) else name == owner:
+                module.forward = partial(_rounded_forward, module.forward, twin(factory.recipe))
 
 
 class Matmuls:
@@ -51,8 +51,8 @@ class Matmuls:
         self._peers: list[int] = []
 
     def follow(self, job: Job) -> None:
-        for name, starter in starters_of(job).items():
-            self.recordings[name] = record(starter, self.recordings.get(name))
+        for name, factory in factories_of(job).items():
+            self.recordings[name] = record(factory, self.recordings.get(name))
         job.activate()
         self._peers = list(range(dist.get_world_size()))
         if job.config.tp_only_amax_red:

@@ -17,7 +17,7 @@ from conformance.bounds import Bounded
 from conformance.bounds.fp8 import quantized_product
 from conformance.compare import assert_within
 from mindspeed_npu.fp8 import Recipe
-from mindspeed_npu.fp8.starters import Starter
+from mindspeed_npu.fp8.factories import Fp8Factory
 from mindspeed_npu.matmuls import remembered
 
 Amaxes = Mapping[str, list[float]]
@@ -45,7 +45,7 @@ class Call:
 
 @dataclass
 class Recording:
-    """All that one starter did. It can be sent between ranks."""
+    """All that one factory did. It can be sent between ranks."""
 
     recipe: reference.Recipe
     quantizes_wgrad: bool
@@ -68,16 +68,16 @@ def twin(recipe: Recipe) -> reference.Recipe:
     return reference.Recipe(**asdict(recipe))
 
 
-def record(starter: Starter, earlier: Recording | None = None) -> Recording:
-    """Returns a `Recording` that grows with each call of `starter`. It goes on from that of an `earlier` starter."""
-    recording = earlier or Recording(twin(starter.recipe), quantizes_wgrad=starter._start_wgrad is None)
+def record(factory: Fp8Factory, earlier: Recording | None = None) -> Recording:
+    """Returns a `Recording` that grows with each call of `factory`. It goes on from that of an `earlier` factory."""
+    recording = earlier or Recording(twin(factory.recipe), quantizes_wgrad=factory._start_wgrad is None)
 
     def watch(module: Any, arguments: tuple[Tensor, ...], matmuls: Any) -> _Watched:
         # A rerun has the scales of its first run, and adds nothing to the history.
         recording.calls.append(Call(_copy(arguments[0]) if arguments else None, met=remembered(dict)))
         return _Watched(matmuls, recording, module.training)
 
-    starter.register_forward_hook(watch)
+    factory.register_forward_hook(watch)
     return recording
 
 

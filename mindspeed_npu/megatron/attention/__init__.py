@@ -8,11 +8,12 @@ from typing import Any
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import Tensor
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.attention import core, fusions
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags import refuse, spell
 from mindspeed_npu.megatron.flags.attention import AttentionFlags, window_of
-from mindspeed_npu.megatron.patches import Patch, active, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 
 Function = Callable[..., Any]
 

@@ -15,10 +15,10 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from mindspeed_npu.attention import attend, sight_of
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.attention.masks import documents_in, documents_of_packing, is_plainly_causal
 from mindspeed_npu.megatron.flags import spell
 from mindspeed_npu.megatron.flags.attention import window_of
-from mindspeed_npu.megatron.patches import active
 
 __all__ = ["attending", "building", "documents_in", "dropout_of", "scale_of"]
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mindspeed_npu.context_parallel import share_of
 from mindspeed_npu.megatron.context_parallel import core
-from mindspeed_npu.megatron.patches import Patch, assign, wrap
+from mindspeed_npu.megatron.patching import Patch, assign, wrap
 from mindspeed_npu.megatron.versions import context_parallel as by_release
 
 _CORE = "megatron.core.transformer.dot_product_attention:DotProductAttention"

@@ -19,11 +19,11 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from mindspeed_npu.context_parallel import attend_across, share_of
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.attention.core import documents_in, dropout_of, scale_of
 from mindspeed_npu.megatron.flags import refuse
 from mindspeed_npu.megatron.flags.context_parallel import ContextParallelFlags, replaced_by_ring, ulysses_degree
 from mindspeed_npu.megatron.flags.idle import announce
-from mindspeed_npu.megatron.patches import active
 
 Function = Callable[..., Any]
 

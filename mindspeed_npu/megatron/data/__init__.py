@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.data import instructions, raw, tokenizer, weights
 from mindspeed_npu.megatron.data.feed import Feed
 from mindspeed_npu.megatron.flags.data import HUGGINGFACE
-from mindspeed_npu.megatron.patches import Patch, active, wrap, wrap_in_loop
-from mindspeed_npu.megatron.patches.patching import LOOP
+from mindspeed_npu.megatron.patching import LOOP, Patch, wrap, wrap_in_loop
 
 Function = Callable[..., Any]
 

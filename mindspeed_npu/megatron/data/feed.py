@@ -6,9 +6,10 @@ from typing import Any
 
 from megatron.core.datasets.gpt_dataset import GPTDataset
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.data import instructions, nodes, packed, sft
 from mindspeed_npu.megatron.flags.data import HUGGINGFACE
-from mindspeed_npu.megatron.patches import active, wrap
+from mindspeed_npu.megatron.patching import wrap
 
 Function = Callable[..., Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mindspeed_npu.megatron.patches import instead
+from mindspeed_npu.megatron.patching import instead
 
 
 def on_each_node(task: Callable[[], object], what: str) -> None:

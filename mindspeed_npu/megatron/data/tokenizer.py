@@ -5,10 +5,10 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.data import HUGGINGFACE, TEMPLATES
 from mindspeed_npu.megatron.flags.idle import announce
-from mindspeed_npu.megatron.patches import active
 from mindspeed_npu.megatron.versions import loop as by_release
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags import dashed
 from mindspeed_npu.megatron.flags.idle import announce
-from mindspeed_npu.megatron.patches import active
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 

@@ -8,6 +8,7 @@ from typing import Any
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.experts.checks import check_model, check_probs_on_input, check_stock_spec
 from mindspeed_npu.megatron.experts.fixed_capacity import ExchangingExperts, LocalDispatcher
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
@@ -15,7 +16,7 @@ from mindspeed_npu.megatron.experts.overlap import OverlappedAllGather, Overlapp
 from mindspeed_npu.megatron.experts.sequential import SequentialExperts
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.experts import ExpertFlags
-from mindspeed_npu.megatron.patches import Patch, active, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 from mindspeed_npu.megatron.versions import moe, specs
 
 __all__ = ["GroupedExperts", "SequentialExperts", "build_moe_layer", "patches"]

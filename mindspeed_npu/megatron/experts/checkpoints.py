@@ -9,7 +9,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 from torch import Tensor
 
-from mindspeed_npu.matmuls import StartGrouped, restore_state, saved_state
+from mindspeed_npu.matmuls import GroupedFactory, restore_state, saved_state
 from mindspeed_npu.megatron.versions import flattened
 from mindspeed_npu.megatron.versions.moe import rank_in, size_of
 
@@ -25,7 +25,7 @@ class _Linear:
     tp_axis: int
     halves: int
     gated: bool
-    starter: StartGrouped
+    factory: GroupedFactory
 
     def join(self, matrices: list[Tensor]) -> Tensor:
         """Makes the parameter from its [out, in] matrices, whole or in halves, in order."""
@@ -99,7 +99,7 @@ def shard(experts: Any, prefix: str, offsets: tuple[Any, ...], singleton: bool) 
         for index, expert in enumerate(placement.local_experts):
             expert_stem, expert_offsets = placement.locate(stem, expert)
             state[_sequential_key(prefix, index, linear, "_extra_state")] = make_sharded_object_for_checkpoint(
-                saved_state(linear.starter),
+                saved_state(linear.factory),
                 f"{expert_stem}{linear.name}._extra_state",
                 expert_offsets,
                 (0, placement.tp_rank, dp_rank),
@@ -112,7 +112,7 @@ def scaling_entries(experts: Any, prefix: str) -> dict[str, object]:
     return {
         _sequential_key(prefix, 0, linear, "_extra_state"): state
         for linear in _linears(experts)
-        if (state := saved_state(linear.starter)) is not None
+        if (state := saved_state(linear.factory)) is not None
     }
 
 
@@ -121,7 +121,7 @@ def regroup(experts: Any, state: dict[str, Any], prefix: str) -> None:
     for linear in _linears(experts):
         count, inputs, outputs = linear.stacked_shape
         extras = [state.pop(_sequential_key(prefix, index, linear, "_extra_state"), None) for index in range(count)]
-        restore_state(linear.starter, extras[0])
+        restore_state(linear.factory, extras[0])
         ours, stem = prefix + linear.parameter, prefix + linear.name
         state.pop(f"{stem}._extra_state", None)
         sequential = [_sequential_key(prefix, index, linear, "weight") for index in range(count)]

@@ -14,7 +14,7 @@ from mindspeed_npu.experts.exchange import Homebound, Outbound
 from mindspeed_npu.experts.linear import PlainMatmuls
 from mindspeed_npu.experts.observed import observed_run_mlp
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
-from mindspeed_npu.megatron.patches import instead
+from mindspeed_npu.megatron.patching import instead
 from mindspeed_npu.megatron.versions.moe import AllToAll
 
 

@@ -19,12 +19,12 @@ from torch.nn import Parameter
 from mindspeed_npu.experts.checks import check_arguments
 from mindspeed_npu.experts.linear import PlainMatmuls, PostponedGrad, Projection
 from mindspeed_npu.experts.observed import observed_run_mlp
-from mindspeed_npu.matmuls import StartGrouped
+from mindspeed_npu.matmuls import GroupedFactory
 from mindspeed_npu.megatron.attention.fusions import keeps_fp8_input
 from mindspeed_npu.megatron.experts import checkpoints
 from mindspeed_npu.megatron.experts.checks import activation_of
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.fp8 import grouped_starter
+from mindspeed_npu.megatron.fp8 import grouped_factory
 from mindspeed_npu.megatron.versions import gated_stride
 from mindspeed_npu.megatron.versions.moe import rank_in, size_of
 
@@ -49,8 +49,8 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         self.recompute_activation = (
             config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
         )
-        self.start_fc1: StartGrouped = grouped_starter(config, options, PlainMatmuls)
-        self.start_fc2: StartGrouped = grouped_starter(config, options, PlainMatmuls)
+        self.start_fc1: GroupedFactory = grouped_factory(config, options, PlainMatmuls)
+        self.start_fc2: GroupedFactory = grouped_factory(config, options, PlainMatmuls)
         # An overlapping dispatcher sets these before each call.
         self.postponed: tuple[PostponedGrad, PostponedGrad] | None = None
 

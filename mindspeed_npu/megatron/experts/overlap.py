@@ -16,7 +16,7 @@ from torch import Tensor
 from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.experts.linear import PostponedGrad
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
-from mindspeed_npu.megatron.patches import instead
+from mindspeed_npu.megatron.patching import instead
 from mindspeed_npu.megatron.versions.moe import AllGather, AllToAll
 
 

@@ -110,7 +110,7 @@ GAPS = (
 REFUSED = {flag: gap for gap in GAPS for flag in gap.flags}
 
 
-def lacking(given: Given, known: Container[str] = ()) -> dict[str, Gap]:
+def unsupported(given: Given, known: Container[str] = ()) -> dict[str, Gap]:
     """Those of the flags that we lack, with a value where that is the cause. A `known` flag is the script's own."""
     found = {flag: REFUSED[flag] for flag in given if flag in REFUSED and flag not in known}
     for gap in GAPS:
@@ -119,7 +119,7 @@ def lacking(given: Given, known: Container[str] = ()) -> dict[str, Gap]:
     return found
 
 
-def explain_lacking(found: Mapping[str, Gap]) -> list[str]:
+def explain_unsupported(found: Mapping[str, Gap]) -> list[str]:
     """A line for each gap."""
     lines = {gap.what: gap.instead for gap in found.values()}
     return [
@@ -128,7 +128,7 @@ def explain_lacking(found: Mapping[str, Gap]) -> list[str]:
     ]
 
 
-def refuse_lacking(given: Given, known: Container[str] = ()) -> None:
+def refuse_unsupported(given: Given, known: Container[str] = ()) -> None:
     """Raises one ValueError for them all."""
-    if lines := explain_lacking(lacking(given, known)):
+    if lines := explain_unsupported(unsupported(given, known)):
         raise ValueError("\n  ".join(["mindspeed_npu lacks these flags of MindSpeed:", *lines]))

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.layernorm_linear.column import LayerNormColumnParallelLinear
 from mindspeed_npu.megatron.layernorm_linear.rms_norm import FusedRMSNorm
 from mindspeed_npu.megatron.layernorm_linear.specs import adapt_layer, adapt_submodules
-from mindspeed_npu.megatron.patches import Patch, active, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 
 __all__ = ["FusedRMSNorm", "LayerNormColumnParallelLinear", "adapt_layer", "adapt_submodules", "patches"]
 

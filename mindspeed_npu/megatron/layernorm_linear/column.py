@@ -15,11 +15,10 @@ from mindspeed_npu.layernorm_linear.checks import check_arguments
 from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.observed import norm_then_linear
 from mindspeed_npu.layernorm_linear.plan import LinearPlan, PlainMatmuls
-from mindspeed_npu.matmuls import StartDense, restore_state, saved_state
-from mindspeed_npu.megatron import fp8, versions
+from mindspeed_npu.matmuls import DenseFactory, restore_state, saved_state
+from mindspeed_npu.megatron import active, fp8, versions
 from mindspeed_npu.megatron.flags import refuse
 from mindspeed_npu.megatron.flags.norm_linear import mc2_problems
-from mindspeed_npu.megatron.patches import active
 
 _NORMS = {"LayerNorm": "layer", "RMSNorm": "rms"}
 
@@ -84,7 +83,7 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         self.zero_centered_gamma: bool = config.layernorm_zero_centered_gamma
         # Megatron's own form of the flag reaches only the norms that stand alone.
         self.recompute_norm = config.recompute_granularity == "selective" and "layernorm" in config.recompute_modules
-        self.start_matmuls: StartDense = fp8.dense_starter(config, active.options(), PlainMatmuls)
+        self.start_matmuls: DenseFactory = fp8.dense_factory(config, active.options(), PlainMatmuls)
 
         self.layer_norm_weight = self._norm_parameter(stock.weight, 0 if self.zero_centered_gamma else 1)
         self.layer_norm_bias: Parameter | None

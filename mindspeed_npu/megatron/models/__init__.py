@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.models import biases, checkpoints, latent_attention, mtp, rotary
 from mindspeed_npu.megatron.models.latent_attention import adapt_submodules
-from mindspeed_npu.megatron.patches import Patch, active, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 from mindspeed_npu.megatron.versions import models as by_release
 
 __all__ = ["adapt_layer", "adapt_submodules", "loop_patches", "patches"]

@@ -15,7 +15,7 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor
 
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.patches import Patch, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 from mindspeed_npu.megatron.versions import specs
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags import spell
-from mindspeed_npu.megatron.patches import Patch, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 
 
 def patches() -> list[Patch]:

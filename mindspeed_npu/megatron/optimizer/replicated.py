@@ -24,8 +24,8 @@ def _checked(
         raise ValueError(f"the checkpoint has groups of {saved_sizes} parameters, and this optimizer has {sizes}")
     for name in ("wd_mult", "lr_mult"):
         # Megatron reads an older name too.
-        is_lacking = any(group.keys().isdisjoint((name, f"pre_{name}")) for group in saved["param_groups"])
-        if is_lacking and name in inner.param_groups[0]:
+        is_unsupported = any(group.keys().isdisjoint((name, f"pre_{name}")) for group in saved["param_groups"])
+        if is_unsupported and name in inner.param_groups[0]:
             raise ValueError(f"a parameter group of the checkpoint has no {name}")
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     mains = [main for group in inner.param_groups for main in group["params"]]

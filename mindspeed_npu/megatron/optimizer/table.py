@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.optimizer import failed_reads, guards, parking
 from mindspeed_npu.megatron.optimizer.subclasses import adapt_optimizer
-from mindspeed_npu.megatron.patches import Patch, active, add, require, wrap
+from mindspeed_npu.megatron.patching import Patch, add, require, wrap
 
 Function = Callable[..., Any]
 

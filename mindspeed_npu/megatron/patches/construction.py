@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_npu.megatron import fp8
+from mindspeed_npu.megatron import active, fp8
 from mindspeed_npu.megatron.features import hooks
 from mindspeed_npu.megatron.flags import refuse
-from mindspeed_npu.megatron.patches import Patch, active, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 
 Function = Callable[..., Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mindspeed_npu import observers
-from mindspeed_npu.megatron.patches import Patch, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 from mindspeed_npu.replicas import next_number
 
 Function = Callable[..., Any]

@@ -7,9 +7,10 @@ import torch
 from torch.utils._device import _device_constructors
 
 from mindspeed_npu.megatron.features import hooks
-from mindspeed_npu.megatron.patches import Patch, add, assign, construction, observed, repairs, wrap
+from mindspeed_npu.megatron.patches import construction, observed, repairs
 from mindspeed_npu.megatron.patches import device as stand_in
-from mindspeed_npu.megatron.versions.patches import patches as by_release
+from mindspeed_npu.megatron.patches.releases import patches as by_release
+from mindspeed_npu.megatron.patching import Patch, add, assign, wrap
 
 _TORCH_NORM = "megatron.core.transformer.torch_norm:WrappedTorchNorm"
 _MOE_LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from importlib import import_module
 
-from mindspeed_npu.megatron.patches import Patch, wrap
-from mindspeed_npu.megatron.patches.patching import wrap_in_loop
+from mindspeed_npu.megatron.patching import Patch, wrap, wrap_in_loop
 from mindspeed_npu.megatron.pipeline import noop, stages
 
 _BLOCK = "megatron.core.transformer.transformer_block:TransformerBlock"

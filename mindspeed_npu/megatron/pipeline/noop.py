@@ -11,8 +11,8 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.flags.router import has_experts
-from mindspeed_npu.megatron.patches import active
 from mindspeed_npu.megatron.versions import placement
 
 Function = Callable[..., Any]

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.flags import refuse
 from mindspeed_npu.megatron.flags.pipeline import PipelineFlags, stage_problems
-from mindspeed_npu.megatron.patches import active, instead
+from mindspeed_npu.megatron.patching import instead
 from mindspeed_npu.megatron.versions import placement
 
 Function = Callable[..., Any]

@@ -7,10 +7,11 @@ from typing import Any
 
 from megatron.core.transformer.moe.router import TopKRouter
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.flags import refuse
 from mindspeed_npu.megatron.flags.idle import announce
 from mindspeed_npu.megatron.flags.router import RouterFlags, balancing_type, unread
-from mindspeed_npu.megatron.patches import Patch, active, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 from mindspeed_npu.megatron.router import layers, logs
 from mindspeed_npu.megatron.router.routing import Router, differs_from_stock
 from mindspeed_npu.megatron.versions import router as by_release

@@ -9,8 +9,8 @@ import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.flags.router import RouterFlags, has_experts
-from mindspeed_npu.megatron.patches import active
 from mindspeed_npu.megatron.versions import placement, specs
 
 Function = Callable[..., Any]

@@ -5,10 +5,10 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
+from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.router import has_experts
-from mindspeed_npu.megatron.patches import active
-from mindspeed_npu.megatron.patches.patching import LOOP
+from mindspeed_npu.megatron.patching import LOOP
 from mindspeed_npu.megatron.router import balance
 from mindspeed_npu.megatron.versions import router as by_release
 

@@ -8,8 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from mindspeed_npu.megatron.features import hooks
-from mindspeed_npu.megatron.patches import Patch, add, wrap
-from mindspeed_npu.megatron.patches.patching import LOOP, wrap_in_loop
+from mindspeed_npu.megatron.patching import LOOP, Patch, add, wrap, wrap_in_loop
 from mindspeed_npu.megatron.script import defaults, loop, mindspeed
 from mindspeed_npu.megatron.script.imports import around_imports
 

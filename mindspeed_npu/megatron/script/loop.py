@@ -13,14 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from mindspeed_npu.megatron import active
+from mindspeed_npu.megatron.command_line import add_arguments, flags_in, options_on_command_line
 from mindspeed_npu.megatron.data.nodes import on_each_node
 from mindspeed_npu.megatron.features import DEFAULTS, Options
 from mindspeed_npu.megatron.flags import refuse
-from mindspeed_npu.megatron.flags.command_line import add_arguments, flags_in, options_on_command_line
 from mindspeed_npu.megatron.flags.idle import announce_idle
-from mindspeed_npu.megatron.flags.refused import refuse_lacking
-from mindspeed_npu.megatron.patches import active, instead
+from mindspeed_npu.megatron.flags.refused import refuse_unsupported
 from mindspeed_npu.megatron.patches.determinism import with_variables
+from mindspeed_npu.megatron.patching import instead
 from mindspeed_npu.megatron.script import defaults, mindspeed
 
 Function = Callable[..., Any]
@@ -37,7 +38,7 @@ def parsing_our_flags(parse_args: Function, enable: Callable[[dict[str, Any]], N
     def parse(extra_args_provider: Function | None = None, *args: Any, **kwargs: Any) -> Any:
         def with_ours(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
             parser = extra_args_provider(parser) if extra_args_provider else parser
-            refuse_lacking(flags_in(sys.argv[1:]), known=parser._option_string_actions)
+            refuse_unsupported(flags_in(sys.argv[1:]), known=parser._option_string_actions)
             return add_arguments(parser)
 
         mindspeed.refuse_loaded()

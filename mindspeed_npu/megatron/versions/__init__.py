@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from mindspeed_npu.megatron.patches import instead
+from mindspeed_npu.megatron.patching import instead
 
 TESTED = ("0.12.1", "0.16.1", "0.19.2")
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from mindspeed_npu.megatron.patches import Patch, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 from mindspeed_npu.megatron.versions import is_0_12
 
 Function = Callable[..., Any]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
-from mindspeed_npu.megatron.patches import Patch, assign, wrap, wrap_in_loop
+from mindspeed_npu.megatron.patching import Patch, assign, wrap, wrap_in_loop
 from mindspeed_npu.megatron.versions import is_0_12
 
 Function = Callable[..., Any]

@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDisp
 from torch import Tensor
 
 from mindspeed_npu.megatron.flags import spell
-from mindspeed_npu.megatron.patches import instead
+from mindspeed_npu.megatron.patching import instead
 from mindspeed_npu.megatron.versions import installed, is_0_12
 
 

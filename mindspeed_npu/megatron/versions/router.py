@@ -10,7 +10,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
-from mindspeed_npu.megatron.patches import Patch, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 from mindspeed_npu.megatron.versions import installed, is_0_12
 
 Function = Callable[..., Any]

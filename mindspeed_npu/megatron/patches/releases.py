@@ -8,8 +8,9 @@ from typing import Any
 import numpy
 import torch
 
-from mindspeed_npu.megatron import compression
-from mindspeed_npu.megatron.patches import Patch, active, add, assign, repairs, require, wrap
+from mindspeed_npu.megatron import active, compression
+from mindspeed_npu.megatron.patches import repairs
+from mindspeed_npu.megatron.patching import Patch, add, assign, require, wrap
 from mindspeed_npu.megatron.versions import is_0_12
 
 Function = Callable[..., Any]

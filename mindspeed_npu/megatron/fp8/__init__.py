@@ -1,4 +1,4 @@
-"""Turns the 8-bit flags, ours or the config's, into starters for the two layers, without TransformerEngine."""
+"""Turns the 8-bit flags, ours or the config's, into factories for the two layers, without TransformerEngine."""
 
 import logging
 from collections.abc import Callable
@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from mindspeed_npu.fp8 import DenseStarter, GroupedStarter, Recipe
+from mindspeed_npu.fp8 import Fp8DenseFactory, Fp8GroupedFactory, Recipe
 from mindspeed_npu.fp8.delayed import AmaxHistory
-from mindspeed_npu.matmuls import StartDense, StartGrouped, replayable
+from mindspeed_npu.matmuls import DenseFactory, GroupedFactory, replayable
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags import spell
-from mindspeed_npu.megatron.patches import Patch, wrap
+from mindspeed_npu.megatron.patching import Patch, wrap
 
 _ONLY_IN_TRANSFORMER_ENGINE = ("fp8_param", "fp8_dot_product_attention", "fp8_multi_head_attention", "fp4")
 
@@ -69,18 +69,18 @@ def with_implied(options: Options, config: Any) -> Options:
     return options if recipe_of(config, options) is None else replace(options, fused_norm_linear=True)
 
 
-def dense_starter(config: Any, options: Options, plain: StartDense) -> StartDense:
-    """The starter for a norm + linear layer: `plain`, unless 8-bit floats are asked for."""
+def dense_factory(config: Any, options: Options, plain: DenseFactory) -> DenseFactory:
+    """The factory for a norm + linear layer: `plain`, unless 8-bit floats are asked for."""
     if (recipe := _recipe_of_our_layer(config, options)) is None:
         return plain
-    return DenseStarter(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
+    return Fp8DenseFactory(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
 
 
-def grouped_starter(config: Any, options: Options, plain: StartGrouped) -> StartGrouped:
-    """The starter for one projection of the grouped experts: `plain`, unless 8-bit floats are asked for."""
+def grouped_factory(config: Any, options: Options, plain: GroupedFactory) -> GroupedFactory:
+    """The factory for one projection of the grouped experts: `plain`, unless 8-bit floats are asked for."""
     if (recipe := _recipe_of_our_layer(config, options)) is None or not options.use_gmm_fp8 or options.moe_bmm_mc2:
         return plain
-    return GroupedStarter(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
+    return Fp8GroupedFactory(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
 
 
 def adapt_layer(layer: Any, options: Options) -> None:
@@ -127,8 +127,8 @@ def sharing_histories(finish_grad_sync: Callable[..., None]) -> Callable[..., No
 
 
 def _histories(module: torch.nn.Module) -> list[AmaxHistory]:
-    starters = (each for each in module.modules() if isinstance(each, DenseStarter | GroupedStarter))
-    return [history for starter in starters for history in starter.histories()]
+    factories = (each for each in module.modules() if isinstance(each, Fp8DenseFactory | Fp8GroupedFactory))
+    return [history for factory in factories for history in factory.histories()]
 
 
 def _recipe_of_our_layer(config: Any, options: Options) -> Recipe | None:
@@ -158,15 +158,17 @@ def _amax_group(config: Any) -> Any:
 
 def _quantize_sequential(experts: Any, recipe: Recipe) -> None:
     from mindspeed_npu.layernorm_linear.plan import PlainMatmuls
-    from mindspeed_npu.megatron.experts.quantized import quantize_linears
+    from mindspeed_npu.megatron.fp8.sequential import quantize_linears
 
     # A history for each expert would cost six all-reduces an expert, and say little about its next few tokens.
     current = Recipe(recipe.format, "tensorwise") if recipe.recipe == "delayed" else recipe
-    quantize_linears(experts, lambda: DenseStarter(current, None, None if experts.config.fp8_wgrad else PlainMatmuls))
+    quantize_linears(
+        experts, lambda: Fp8DenseFactory(current, None, None if experts.config.fp8_wgrad else PlainMatmuls)
+    )
 
 
 def _is_quantized(block: torch.nn.Module) -> bool:
-    return any(isinstance(module, DenseStarter | GroupedStarter) for module in block.modules())
+    return any(isinstance(module, Fp8DenseFactory | Fp8GroupedFactory) for module in block.modules())
 
 
 def _make_plain(layer: torch.nn.Module) -> None:
@@ -175,9 +177,9 @@ def _make_plain(layer: torch.nn.Module) -> None:
 
     for module in list(layer.modules()):
         for name, child in list(module.named_children()):
-            if isinstance(child, DenseStarter | GroupedStarter):
+            if isinstance(child, Fp8DenseFactory | Fp8GroupedFactory):
                 delattr(module, name)
-                setattr(module, name, PlainDense if isinstance(child, DenseStarter) else PlainGrouped)
+                setattr(module, name, PlainDense if isinstance(child, Fp8DenseFactory) else PlainGrouped)
 
 
 @cache

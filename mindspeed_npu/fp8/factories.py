@@ -1,4 +1,4 @@
-"""What a layer holds to run in 8 bits: a starter of quantized calls, with the state that outlives them."""
+"""What a layer holds to run in 8 bits: a factory of quantized calls, with the state that outlives them."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -16,11 +16,11 @@ _STATE_KEY = "mindspeed_npu.fp8"
 _STATE_VERSION = 1
 
 
-class Starter(torch.nn.Module):
+class Fp8Factory(torch.nn.Module):
     """A module so that it follows `train()` and `eval()`: evaluation uses the history and adds nothing to it.
 
     Under delayed scaling, all ranks of `amax_group` must make the same training calls. Given `start_wgrad`, the weight
-    gradient is left to that starter's matmuls.
+    gradient is left to that factory's matmuls.
     """
 
     _DELAYED_ROLES: ClassVar[tuple[Role, ...]]
@@ -87,14 +87,14 @@ class Starter(torch.nn.Module):
         return {}
 
 
-class DenseStarter(Starter):
+class Fp8DenseFactory(Fp8Factory):
     _DELAYED_ROLES = ("input", "weight", "grad")
 
     def forward(self) -> QuantizedDense:
         return QuantizedDense(self.recipe, self._scales_of_call(), self._start_wgrad() if self._start_wgrad else None)
 
 
-class GroupedStarter(Starter):
+class Fp8GroupedFactory(Fp8Factory):
     """Each expert's weight is scaled by its current amax, so no state belongs to an expert, and checkpoints reshard."""
 
     _DELAYED_ROLES = ("input", "grad")

@@ -8,15 +8,15 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from torch import Tensor
 
 from mindspeed_npu.experts.linear import Projection
-from mindspeed_npu.matmuls import StartDense
+from mindspeed_npu.matmuls import DenseFactory
 
 
-def quantize_linears(experts: Any, new_starter: Callable[[], StartDense]) -> None:
-    """Gives each stock linear a starter. Parameters and checkpoints stay as they are."""
+def quantize_linears(experts: Any, new_factory: Callable[[], DenseFactory]) -> None:
+    """Gives each stock linear a factory. Parameters and checkpoints stay as they are."""
     for linear in list(experts.modules()):
         # A subclass may compute something else.
         if type(linear) in (ColumnParallelLinear, RowParallelLinear) and linear.is_expert and linear.skip_bias_add:
-            linear.start_matmuls = new_starter()
+            linear.start_matmuls = new_factory()
             linear.forward = partial(_forward, linear)
 
 

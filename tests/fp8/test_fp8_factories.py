@@ -7,14 +7,14 @@ import torch
 
 from conformance.compare import assert_identical
 from mindspeed_npu.backends.fp8_matmul import portable
-from mindspeed_npu.fp8 import DenseStarter, Recipe
+from mindspeed_npu.fp8 import Fp8DenseFactory, Recipe
 
 
 def trained(*amaxes, history=3):
-    starter = DenseStarter(Recipe("e4m3", amax_history_len=history))
+    factory = Fp8DenseFactory(Recipe("e4m3", amax_history_len=history))
     for amax in amaxes:
-        starter().forward(torch.full((2, 2), amax), torch.ones(2, 2))
-    return starter
+        factory().forward(torch.full((2, 2), amax), torch.ones(2, 2))
+    return factory
 
 
 def test_the_state_has_this_form():
@@ -28,16 +28,16 @@ def test_the_state_has_this_form():
 
 @pytest.mark.parametrize(("history", "expected"), [(2, [3.0, 2.0]), (4, [3.0, 2.0, 1.0, 0.0])])
 def test_a_history_of_another_length_keeps_its_newest_entries(history, expected):
-    starter = trained(history=history)
-    starter.load_scaling_state(trained(1.0, 2.0, 3.0).scaling_state())
-    assert starter.scaling_state()["input"]["amaxes"] == expected
+    factory = trained(history=history)
+    factory.load_scaling_state(trained(1.0, 2.0, 3.0).scaling_state())
+    assert factory.scaling_state()["input"]["amaxes"] == expected
 
 
 @pytest.mark.parametrize("foreign", [None, io.BytesIO(b"x"), torch.ones(3, dtype=torch.uint8), {"scale_fwd": 1}])
 def test_a_foreign_state_starts_the_history_anew(foreign):
-    starter = trained(1.0)
-    starter.load_scaling_state(foreign)
-    assert starter.scaling_state() == trained().scaling_state()
+    factory = trained(1.0)
+    factory.load_scaling_state(foreign)
+    assert factory.scaling_state() == trained().scaling_state()
 
 
 @pytest.mark.parametrize(
@@ -50,10 +50,10 @@ def test_a_foreign_state_starts_the_history_anew(foreign):
     ],
 )
 def test_a_damaged_state_is_refused_and_changes_nothing(damage, cause):
-    starter = trained(5.0)
+    factory = trained(5.0)
     with pytest.raises(ValueError, match=cause):
-        starter.load_scaling_state(trained(1.0).scaling_state() | damage)
-    assert starter.scaling_state() == trained(5.0).scaling_state()
+        factory.load_scaling_state(trained(1.0).scaling_state() | damage)
+    assert factory.scaling_state() == trained(5.0).scaling_state()
 
 
 def test_casting_the_module_does_not_round_the_history():
@@ -62,7 +62,7 @@ def test_casting_the_module_does_not_round_the_history():
 
 def test_autocast_does_not_narrow_the_simulation():
     x = torch.randn(9, 40, generator=torch.Generator().manual_seed(0))
-    call = DenseStarter(Recipe("e4m3", "tensorwise"))()
+    call = Fp8DenseFactory(Recipe("e4m3", "tensorwise"))()
     with torch.autocast("cpu"):
         narrowed = call.forward(x, x)
     assert_identical("product", narrowed, call.forward(x, x))
@@ -70,7 +70,7 @@ def test_autocast_does_not_narrow_the_simulation():
 
 def test_recompute_can_still_free_an_operand_and_the_result():
     x = torch.ones(4, 4, dtype=torch.bfloat16)
-    y = DenseStarter(Recipe("e4m3", "mxfp8"))().forward(x, x)
+    y = Fp8DenseFactory(Recipe("e4m3", "mxfp8"))().forward(x, x)
     assert x.untyped_storage().resizable()
     assert y.untyped_storage().resizable()
 
