@@ -36,12 +36,13 @@ _rerunning: ContextVar[bool] = ContextVar("rerunning", default=False)
 @contextmanager
 def rewinding(get_state: Callable[[], Any], set_state: Callable[[Any], object]) -> Iterator[None]:
     """Has functions checkpointed inside rerun under this state as they first saw it, and leave it as it was."""
-    state = _State(get_state, set_state)
-    _further_states.append(state)
+    # The block may end only at exit, when the module's names are gone.
+    state, states = _State(get_state, set_state), _further_states
+    states.append(state)
     try:
         yield
     finally:
-        _further_states.remove(state)
+        states.remove(state)
 
 
 class CheckpointWithoutOutput:

@@ -23,7 +23,7 @@ PASSED_SWITCHES = _flags("""
     no-initialization init-method-xavier-uniform data-parallel-random-init deterministic-mode no-position-embedding
     enable-experimental no-masked-softmax-fusion no-rope-fusion no-persist-layer-norm
     no-async-tensor-model-parallel-allreduce no-overlap-p2p-communication no-use-tokenizer-model-from-checkpoint-args
-    no-chat-template full-validation multiple-validation-sets allow-ambiguous-pad-tokens fim-data
+    full-validation multiple-validation-sets allow-ambiguous-pad-tokens fim-data
     no-pad-vocab-size calc-ft-timeouts disable-straggler-on-startup run-workload-inspector-server nvtx-ranges
     record-shapes
 """)

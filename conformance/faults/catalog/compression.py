@@ -76,7 +76,7 @@ FAULTS = (
     fault(
         "each-read-gives-a-new-tensor",
         "a gradient that lands on one read of a saved leaf is missing from the next",
-        {"originals.py": {"kept.pop(0)._in_place_of(tensor)": "tensor"}},
+        {"autograd/originals.py": {"kept.pop(0)._in_place_of(tensor)": "tensor"}},
         "test_saved_tensors.py::test_backward_cannot_tell",
     ),
     fault(

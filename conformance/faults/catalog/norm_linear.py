@@ -91,7 +91,7 @@ FAULTS = (
     fault(
         "accumulation-assumes-main-grad",
         "backward raises for a weight that has no main_grad",
-        {"main_grad.py": {'getattr(weight, "main_grad", None)': "weight.main_grad"}},
+        {"autograd/main_grad.py": {'getattr(weight, "main_grad", None)': "weight.main_grad"}},
         "test_layer.py::test_accumulation_needs_no_main_grad",
         raises="AttributeError",
     ),
