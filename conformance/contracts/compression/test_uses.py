@@ -1,9 +1,12 @@
 """The codec and `compress_activations` in every way of use."""
 
+from contextlib import nullcontext
 from functools import partial
 
+import pytest
 import torch
 
+from conformance.compare import assert_identical
 from conformance.contract import contract
 from conformance.contracts.compression.networks import LAYERS
 from conformance.contracts.compression.samples import Sample
@@ -73,3 +76,18 @@ def block_call(subject, seed, first, second, rows, dtype, layout, contexts):
 @contract("compression", "compress_activations")
 def test_any_use_of_compressed_activations_gives_stocks_bits(subject):
     search_sessions(subject, partial(play, subject, block_call, BLOCKS), BLOCKS, ("x", "weight"), examples=36)
+
+
+@contract("compression", "compress_activations")
+@pytest.mark.parametrize("refill", [lambda batch: batch, lambda batch: batch.data], ids=["versioned", "unversioned"])
+def test_one_block_may_span_a_loop_that_refills_its_batch(subject, refill):
+    def train(block):
+        weight = subject.place(Fill(0).make([64, 64], torch.float32)).requires_grad_()
+        batch = weight.new_empty(512, 64)
+        with block():
+            for seed in (1, 2, 3):
+                refill(batch).copy_(Fill(seed).make([512, 64], torch.float32))
+                (batch @ weight).square().sum().backward()
+        return weight.grad
+
+    assert_identical("gradient", train(subject.impl.compress_activations), train(nullcontext))
