@@ -22,7 +22,7 @@ def watch(
 
     A mismatch is logged and its case saved in `folder`, for `mindspeed-verify replay`; training goes on. `record` also
     saves cases that pass. A rank saves at most `keep` cases of each operator and verdict. Watching ends with the
-    result's `stop()` or `with` block, with the next `watch()`, or with the process. See docs/watch.md.
+    result's `stop()` or `with` block, with the next `watch()`, or with the process. See docs/verifying/watch.md.
     """
     from conformance.live.watcher import Watch
 

@@ -1,4 +1,4 @@
-"""A tiled `grouped_mlp` with a planted mistake, for the gate to find. docs/own-kernels.md walks through it.
+"""A tiled `grouped_mlp` with a planted mistake, for the gate to find. docs/verifying/own-kernels.md walks through it.
 
 cd examples && mindspeed-verify --impl own_kernel --only experts --max-ranks 1 --quick
 """

@@ -1,4 +1,4 @@
-"""Lets a tool see the live calls of the optimized operators. docs/watch.md lists them, with their arguments.
+"""Lets a tool see the live calls of the optimized operators. docs/verifying/watch.md lists them, with their arguments.
 
 While nobody observes, a call pays for one more Python frame.
 """

@@ -1,1 +1,1 @@
-"""The contracts, a folder for each area. docs/writing-contracts.md says how to add one."""
+"""The contracts, a folder for each area. docs/internals/writing-contracts.md says how to add one."""

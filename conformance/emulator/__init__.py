@@ -1,6 +1,6 @@
 """An emulated Ascend NPU: the real torch_npu on stand-in CANN libraries, with values computed on the host.
 
-Importing this package imports neither torch nor torch_npu. docs/emulator.md says what emulation proves.
+Importing this package imports neither torch nor torch_npu. docs/verifying/emulator.md says what emulation proves.
 
 Each part imports only those below it:
 

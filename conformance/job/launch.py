@@ -89,7 +89,7 @@ def _read(name: str, text: str, environment: Mapping[str, str], launch: Launch) 
     if inherited := sorted(n for n in script.state.read_from_environment if not _UNREMARKABLE_VARIABLES.fullmatch(n)):
         launch.notes.append(f"{name} takes {', '.join(inherited)} from the environment")
     if not (command := _training_command(script, launch)):
-        raise JobError(f"{ending} before any training command. See docs/launch-scripts.md")
+        raise JobError(f"{ending} before any training command. See docs/verifying/launch-scripts.md")
     words = _without_launcher(command.words, launch)
     if not launch.world_factors and (world_size := script.state.scopes[0].get("WORLD_SIZE")):
         launch.world_factors = {"WORLD_SIZE": world_size[0]}

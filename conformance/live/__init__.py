@@ -1,1 +1,1 @@
-"""Checks of a live run, the cases that they save, and their replay. docs/watch.md is the manual."""
+"""Checks of a live run, the cases that they save, and their replay. docs/verifying/watch.md is the manual."""

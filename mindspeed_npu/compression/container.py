@@ -1,4 +1,4 @@
-"""The header, directory and checksum of docs/compression-format.md."""
+"""The header, directory and checksum of docs/internals/compression-format.md."""
 
 import math
 import struct

@@ -42,7 +42,7 @@ class Compressed:
         return self.nbytes - self.device_nbytes
 
     def to_bytes(self) -> bytes:
-        """Writes docs/compression-format.md, whichever codec holds the tensor now."""
+        """Writes docs/internals/compression-format.md, whichever codec holds the tensor now."""
         if isinstance(self._payload, VendorPayload):
             return compress(decompress(self).cpu()).to_bytes()
         return container.write(self.shape, self.dtype, self._payload)

@@ -1,4 +1,4 @@
-"""Lossless compression, as docs/compression-format.md specifies it."""
+"""Lossless compression, as docs/internals/compression-format.md specifies it."""
 
 from mindspeed_ref.compression.activations import compress_activations
 from mindspeed_ref.compression.tensors import Compressed, compress, decompress

@@ -1,4 +1,4 @@
-"""The calls that an observer sees, against the table in docs/watch.md."""
+"""The calls that an observer sees, against the table in docs/verifying/watch.md."""
 
 from types import SimpleNamespace
 

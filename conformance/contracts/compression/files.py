@@ -1,4 +1,4 @@
-"""Writes docs/compression-format.md with every freedom that it leaves a writer, sharing no code with either package."""
+"""Writes docs/internals/compression-format.md with every freedom that it leaves, sharing no code with the packages."""
 
 import random
 import struct

@@ -16,7 +16,7 @@ from conformance.contracts.compression.samples import AWKWARD, samples
 from conformance.report.model import ABSENT
 
 READER = ("compression", "Compressed", "decompress")
-# The example of docs/compression-format.md. Version 1 is promised for ever, so these bytes never change.
+# The example of docs/internals/compression-format.md. Version 1 is promised for ever, so these bytes never change.
 EXAMPLE = bytes.fromhex(
     "4d534c43 0100 00 10 01000000 1000000000000000 0d000000 01000000 017f0880000000000000 00807e 00 e1dbca98"
 )

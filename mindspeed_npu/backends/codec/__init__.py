@@ -1,4 +1,4 @@
-"""The lossless codec: docs/compression-format.md on any device, or the vendor's own on Ascend."""
+"""The lossless codec: docs/internals/compression-format.md on any device, or the vendor's own on Ascend."""
 
 import torch
 
