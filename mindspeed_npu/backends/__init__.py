@@ -6,7 +6,8 @@ Each folder here is one family of kernels:
     portable.py   torch operators, for any device; its signatures and docstrings are the contract
     cpu.py        compiled kernels, under the same names
     ascend.py     the vendor's operators, under the same names
-    triton.py     if the family has one, it comes first on the devices that triton_switch.py names
+    cuda.py       torch's own fused operators, under the same names
+    triton.py     launches triton_kernels.py through triton_runtime/, on the devices that triton_switch.py names
 
 A device module may leave a kernel out, or mark with `@unless` the cases that it cannot take.
 """

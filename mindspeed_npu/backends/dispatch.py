@@ -15,12 +15,12 @@ from mindspeed_npu.backends.triton_switch import uses_triton
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_BACKEND_OF_DEVICE = {"cpu": "cpu", "npu": "ascend"}
+_BACKEND_OF_DEVICE = {"cpu": "cpu", "npu": "ascend", "cuda": "cuda"}
 _logger = logging.getLogger("mindspeed_npu")
 
 
 class KernelUse(NamedTuple):
-    """How a call was served. `reason` says why the device's own kernel did not take it, if it has one."""
+    """How a call was served. `reason` says why the device's first choice did not take it, if it has one."""
 
     kernel: str
     backend: str
@@ -52,7 +52,7 @@ def portable_only() -> Iterator[None]:
 
 
 def unless(objection: Callable[..., str | None]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Leaves a call to the portable kernel when `objection`, given the same arguments, returns a reason.
+    """Leaves a call to the next backend when `objection`, given the same arguments, returns a reason.
 
     Reasons are counted, so they name the limit and not the offending size.
     """
@@ -65,16 +65,19 @@ def unless(objection: Callable[..., str | None]) -> Callable[[Callable[P, R]], C
 
 
 @cache
-def _backend(family: str, device_type: str) -> str | None:
-    has_triton = find_spec(f"{family}.triton") and uses_triton(device_type)
-    return "triton" if has_triton else _BACKEND_OF_DEVICE.get(device_type)
-
-
-@cache
-def _device_kernel(family: str, backend: str, name: str) -> Callable[..., Any] | None:
+def _device_kernels(
+    family: str, name: str, device_type: str, vendor_first: bool
+) -> list[tuple[str, Callable[..., Any]]]:
+    """The backends that have this kernel for the device, best first."""
+    backends = [_BACKEND_OF_DEVICE[device_type]] if device_type in _BACKEND_OF_DEVICE else []
+    if find_spec(f"{family}.triton") and uses_triton(device_type):
+        # The CPU gets Triton only in order to test it.
+        backends.insert(len(backends) if vendor_first and device_type != "cpu" else 0, "triton")
     # Imported at first use: numba is slow to load, and torch_npu exists only on some machines.
-    module = f"{family}.{backend}"
-    return getattr(import_module(module), name, None) if find_spec(module) else None
+    modules = {
+        backend: import_module(f"{family}.{backend}") for backend in backends if find_spec(f"{family}.{backend}")
+    }
+    return [(backend, getattr(module, name)) for backend, module in modules.items() if hasattr(module, name)]
 
 
 def _record(use: KernelUse) -> None:
@@ -82,14 +85,18 @@ def _record(use: KernelUse) -> None:
         first = use not in _usage
         _usage[use] += 1
     if first and use.reason:
-        _logger.info("%s runs the portable kernel: %s", use.kernel, use.reason)
+        _logger.info("%s runs the %s kernel: %s", use.kernel, use.backend, use.reason)
 
 
 class Kernel(Generic[P, R]):
-    """One operation of the interface. Its first positional argument that has a device decides."""
+    """One operation of the interface. Its first positional argument that has a device decides.
 
-    def __init__(self, portable: Callable[P, R]) -> None:
-        self._portable = portable
+    A call goes to the first that takes it of Triton, the device's own backend and the portable kernel. `vendor_first`
+    swaps the first two.
+    """
+
+    def __init__(self, portable: Callable[P, R], *, vendor_first: bool = False) -> None:
+        self._portable, self._vendor_first = portable, vendor_first
         self._family = portable.__module__.rpartition(".")[0]
         self.name = f"{self._family.rpartition('.')[2]}.{portable.__name__}"
 
@@ -100,9 +107,10 @@ class Kernel(Generic[P, R]):
 
     def _choose(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Callable[P, R], KernelUse]:
         device = next(arg.device for arg in args if hasattr(arg, "device"))
-        backend = None if _portable_only else _backend(self._family, device.type)
-        if backend is None or (kernel := _device_kernel(self._family, backend, self._portable.__name__)) is None:
-            return self._portable, KernelUse(self.name, "portable")
-        if kernel in _objections and (reason := _objections[kernel](*args, **kwargs)):
-            return self._portable, KernelUse(self.name, "portable", reason)
-        return kernel, KernelUse(self.name, backend)
+        name, first_reason = self._portable.__name__, None
+        choices = [] if _portable_only else _device_kernels(self._family, name, device.type, self._vendor_first)
+        for backend, kernel in choices:
+            if not (kernel in _objections and (reason := _objections[kernel](*args, **kwargs))):
+                return kernel, KernelUse(self.name, backend, first_reason)
+            first_reason = first_reason or reason
+        return self._portable, KernelUse(self.name, "portable", first_reason)

@@ -1,23 +1,16 @@
-"""Compiles the kernels with no device and no driver, for the arguments that the backend really launches them with."""
+"""Compiles a launch with no device and no driver, specialized as Triton would for its arguments."""
 
 import os
+import re
 import subprocess
-from collections import defaultdict
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
-from triton.runtime.jit import mangle_type
+from triton.runtime.jit import create_function_from_signature
 
-from mindspeed_npu.backends.masters import AdamWStep, triton_kernels
-from mindspeed_npu.backends.masters import triton as backend
-
-KERNELS = ("split", "merge", "adamw, fp32 gradient", "adamw, bf16 gradient")
 SECONDS = 300
 
 
@@ -25,39 +18,39 @@ class CompileError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Launch:
-    kernel: triton.JITFunction
-    signature: dict
-    constants: dict
-
-
-def launch_of(name, count=5000, tile=backend.TILE):
-    """The tensors have a size and a dtype, but one element of memory."""
-
-    def tensor(dtype):
-        return torch.empty(1, dtype=dtype).expand(count)
-
-    kernel_name, floats = name.partition(",")[0], tensor(torch.float32)
-    parts = (tensor(torch.bfloat16), tensor(torch.int16), tensor(torch.int16))
-    grad, step = parts[0] if "bf16" in name else floats, AdamWStep(1, 1e-3, 0.9, 0.999, 1e-8, 0.01)
-    arguments = {"split": (floats, *parts), "merge": (*parts, floats), "adamw": (*parts, grad, floats, floats, step)}
-    kernel, recorder = getattr(triton_kernels, kernel_name), mock.Mock()
-    with mock.patch.object(triton_kernels, kernel_name, defaultdict(lambda: recorder)):
-        getattr(backend, kernel_name)(*arguments[kernel_name])
-    given = dict(zip(kernel.arg_names, recorder.call_args.args, strict=False))
-    # Triton compiles an integer of 1 into the kernel.
-    constants = {"TILE": tile, **({"count": 1} if count == 1 else {})}
-    return Launch(kernel, {key: mangle_type(value) for key, value in given.items() if key not in constants}, constants)
-
-
 def for_sm90(launch):
-    signature = {name: launch.signature.get(name, "constexpr") for name in launch.kernel.arg_names}
-    source = ASTSource(launch.kernel, signature, launch.constants)
+    kernel, target = launch.kernel, GPUTarget("cuda", 90, 32)
+    compiler = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
+    bound = bind(*launch.arguments, **launch.constants)
+    options, signature, constants, attributes = kernel._pack_args(compiler, launch.constants, *bound)
     try:
-        return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": backend.WARPS}).asm
+        return triton.compile(ASTSource(kernel, signature, constants, attributes), target, vars(options))
     except triton.CompilationError as error:
         raise CompileError(error) from error
+
+
+def resources(compiled, folder):
+    """Of a kernel for CUDA: a thread's registers as "REG", and the bytes that it spills as "STACK"."""
+    (folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", folder / "kernel.cubin"]
+    usage = subprocess.check_output(command, text=True, timeout=SECONDS)
+    return {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK):(\d+)", usage)}
+
+
+def _ascend_source(launch, compiler):
+    kernel = launch.kernel
+    bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
+    values, types, *_ = bind(*launch.arguments, **launch.constants)
+    names = [param.name for param in kernel.params if not param.is_constexpr]
+    signature = {name: "*i8" if kind == "none" else kind for name, kind in zip(names, types, strict=False)}
+    attributes = compiler.get_attrs_descriptor(kernel.params, tuple(values.values()))
+    constants = {
+        param.name: value
+        for param, value in zip(kernel.params, values.values(), strict=True)
+        if param.is_constexpr or param.num in attributes.get_constants() or value is None
+    }
+    return ASTSource(kernel, signature, constants, attributes)
 
 
 def for_ascend(launch, target, folder):
@@ -68,8 +61,9 @@ def for_ascend(launch, target, folder):
     stages, metadata, context = {}, dict(vars(options)), triton._C.libtriton.ir.context()
     compiler.add_stages(stages, options)
     triton._C.libtriton.ir.load_dialects(context)
-    source = ASTSource(launch.kernel, launch.signature, launch.constants)
+    source = _ascend_source(launch, compiler)
     module = source.make_ir(options, compiler.get_codegen_implementation(), compiler.get_module_map(), context)
+    folder.mkdir(exist_ok=True)
     (folder / "kernel.mlir").write_text(stages["ttadapter"](stages["ttir"](module, metadata), metadata))
 
     tools = Path(find_spec("ascendnpuir").origin).with_name("bin")
@@ -87,3 +81,26 @@ def for_ascend(launch, target, folder):
     if not (result := folder / "module.hivm.opt.mlir").exists():
         raise CompileError(ended.stdout + ended.stderr)
     return result.read_text()
+
+
+def scalar_loops(hivm):
+    """The accesses to single elements in loops that launch no vector instruction. A tile's own scalars are not such."""
+    found, loops = [], []
+    for line in hivm.splitlines():
+        depth = len(line) - len(line.lstrip())
+        while loops and depth <= loops[-1]["depth"]:
+            loop = loops.pop()
+            found += [] if loop["is_vector"] else loop["accesses"]
+        if re.search(r"\bscf\.(for|while)\b|\} do \{", line):
+            loops.append({"depth": depth, "is_vector": False, "accesses": []})
+        elif loops and re.search(r"memref\.(load|store)", line):
+            loops[-1]["accesses"].append(line.strip())
+        elif re.search(r"\bcall @|hivm\.hir\.v", line):
+            for loop in loops:
+                loop["is_vector"] = True
+    return found
+
+
+def rough_arithmetic(ptx):
+    """The names of the instructions that approximate, or flush subnormals to zero."""
+    return set(re.findall(r"(\w+)(?:\.\w+)*\.(?:approx|full|ftz)\.", ptx))

@@ -1,22 +1,17 @@
 """What the ordinary contracts cannot see of the Triton kernels in the interpreter."""
 
 import mmap
-import os
 
 import pytest
 import torch
+from triton.runtime.interpreter import interpreter_builder
 
 from conformance.compare import assert_identical
 from mindspeed_npu import MasterAdamW, merge_master, split_master
 from mindspeed_npu.backends import kernel_usage, portable_only
 from mindspeed_npu.backends.masters import AdamWStep, portable
-
-if os.environ.get("MINDSPEED_TRITON") != "interpret":
-    pytest.skip("needs MINDSPEED_TRITON=interpret and TRITON_INTERPRET=1", allow_module_level=True)
-
-from triton.runtime.interpreter import interpreter_builder
-
 from mindspeed_npu.backends.masters import triton as backend
+from mindspeed_npu.backends.triton_runtime import launching
 
 STEP = AdamWStep(1, 0.1, 0.9, 0.99, 0.0, 0.1)
 
@@ -63,7 +58,7 @@ def test_offsets_beyond_32_bits(monkeypatch):
     start, tail = 2**31 + backend.TILE, random_masters(37)
     backend.split(*(torch.zeros(1, dtype=d) for d in (torch.float32, torch.bfloat16, torch.int16, torch.int16)))
     place, size = interpreter_builder.set_grid_idx, interpreter_builder.set_grid_dim
-    monkeypatch.setattr(backend, "_most_programs", lambda _: 1)
+    monkeypatch.setattr(launching, "_INTERPRETED_PROGRAMS", 1)
     monkeypatch.setattr(interpreter_builder, "set_grid_dim", lambda *_: size(start // backend.TILE + 1, 1, 1))
     monkeypatch.setattr(interpreter_builder, "set_grid_idx", lambda *_: place(start // backend.TILE, 0, 0))
 
@@ -92,7 +87,8 @@ def test_offsets_beyond_32_bits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("merge", "message"), [(lambda *_: None, "get the merge wrong"), (lambda *_: 1 / 0, "cannot run our kernels")]
+    ("merge", "message"),
+    [(lambda *_: None, "get the merge wrong"), (lambda *_: 1 / 0, "cannot run our master kernels")],
 )
 def test_a_device_that_fails_the_trial_stops_before_any_weight_changes(monkeypatch, merge, message):
     param = torch.ones(5, dtype=torch.bfloat16, requires_grad=True)

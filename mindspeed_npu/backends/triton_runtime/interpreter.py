@@ -1,0 +1,31 @@
+"""Makes Triton's interpreter treat bf16 as cards do, so that it judges the very source that they compile.
+
+NumPy has no bf16, so the interpreter holds one as a uint16. Left alone, it narrows by cutting off bits, widens
+subnormals wrongly, and multiplies matrices of those integers.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def mend_bfloat16() -> None:
+    plain_cast, plain_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def cast(builder: InterpreterBuilder, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
+        if dtype.scalar != tl.bfloat16:
+            return plain_cast(builder, _widened(source), dtype)
+        rounded = torch.from_numpy(_widened(source).data.astype(np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def dot(builder: InterpreterBuilder, left: TensorHandle, right: TensorHandle, *others: object) -> TensorHandle:
+        return plain_dot(builder, _widened(left), _widened(right), *others)
+
+    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
+
+
+def _widened(values: TensorHandle) -> TensorHandle:
+    if values.dtype.scalar != tl.bfloat16:
+        return values
+    return TensorHandle((values.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
