@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from conformance.emulator.cann import standins
 from conformance.emulator.chips import CHIP_VARIABLE, CHIPS
@@ -14,7 +15,7 @@ from conformance.emulator.device.counters import REPORT_VARIABLE
 from conformance.emulator.errors import EmulatorError
 from conformance.system.foreground import run_to_end
 
-_RACES_SHOWN = 3
+_RACES_SHOWN, _LINES_SHOWN = 3, 10
 
 
 def environment(chip: str) -> dict[str, str]:
@@ -56,17 +57,28 @@ def _keeping_hook(folder: Path) -> dict[str, str]:
 
 def _summary(chip: str, folder: Path, races: list[str]) -> str:
     totals = [json.loads(path.read_text(encoding="utf-8")) for path in folder.glob("*.totals")]
-    fallbacks: Counter[str] = sum((Counter(each["fallbacks"]) for each in totals), Counter())
+    fallbacks, ai_cpu, waits = (_added(totals, kind) for kind in ("fallbacks", "ai_cpu", "waits"))
     names = f" ({', '.join(name for name, _ in fallbacks.most_common())})" if fallbacks else ""
     peak = max((each["peak_bytes"] for each in totals), default=0)
     rows = {
         "processes on the device": f"{len(totals)}",
         "kernel launches": f"{sum(each['launches'] for each in totals):,}",
         "CPU fallbacks": f"{fallbacks.total():,}{names}",
+        "calls on the AI CPU": f"{ai_cpu.total():,}",
         "host synchronizations": f"{sum(each['host_syncs'] for each in totals):,}",
         "peak device memory": f"{peak / 2**20:,.2f} MiB (largest process)",
         "races": f"{len(races)}",
     }
     lines = [f"npu (emulated), chip {chip}: this says nothing of CANN's numerics or speed"]
     lines += [f"  {name:<25}{value}" for name, value in rows.items()]
+    lines += [*_commonest("On the slow AI CPU", ai_cpu), *_commonest("The host waits", waits)]
     return "\n".join([*lines, *list(dict.fromkeys(races))[:_RACES_SHOWN]])
+
+
+def _added(totals: list[dict[str, Any]], kind: str) -> Counter[str]:
+    return sum((Counter(each[kind]) for each in totals), Counter())
+
+
+def _commonest(title: str, calls: Counter[str]) -> list[str]:
+    more = f", at the {_LINES_SHOWN} commonest of {len(calls)} places" if len(calls) > _LINES_SHOWN else ""
+    return [f"{title}{more}:", *(f"{n:>9,}  {call}" for call, n in calls.most_common(_LINES_SHOWN))] if calls else []

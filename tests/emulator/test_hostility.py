@@ -5,7 +5,7 @@ import torch
 
 from conformance import emulator
 from conformance.emulator.cann import runtime
-from conformance.emulator.dispatch import registry
+from conformance.emulator.dispatch import interception, registry
 
 pytestmark = pytest.mark.emulator
 
@@ -103,6 +103,28 @@ def test_the_meters_count_and_nest():
         mantissa, _ = x.frexp()
     assert fallen.cpu_fallbacks == 1
     assert (mantissa == 0.5).all()
+
+
+def _slow_calls():
+    halves, words, octets = (torch.ones(8).to(dtype).to("npu") for dtype in (torch.int16, torch.int32, torch.uint8))
+    with emulator.measure() as measured:
+        halves + 1, halves.clone().mul_(2), halves != 0, (words > 0).short(), octets & 3, octets | 3, words >> 1
+        words << 1, words.cumsum(0), words.sort(), torch.searchsorted(words, words), torch.zeros_like(halves)
+        halves & 3, halves + words, words * 2, halves.int(), words.cumsum(0, dtype=torch.int32), halves[:0] + 1
+        words.float().sort(), (words > 0) & (words < 2), halves.cpu() + 1
+    assert all(__file__ in call for call in (*measured.ai_cpu, *measured.waits))
+    assert (set(measured.ai_cpu.values()), measured.waits.total()) == ({1}, 1)
+    return sorted(call.partition(" at ")[0] for call in measured.ai_cpu)
+
+
+def test_calls_on_the_ai_cpu_and_waits_are_counted_by_their_line(monkeypatch):
+    everywhere = ["add (int16)", "ne (int16)", "bitwise_and (uint8)", "__lshift__ (int32)", "searchsorted (int32)"]
+    everywhere += ["zero_ (int16)"]
+    before_950 = ["mul_ (int16)", "_to_copy (bool to int16)", "bitwise_or (uint8)", "__rshift__ (int32)"]
+    before_950 += ["cumsum (int64)", "sort (int32)"]
+    for chip, expected in (("a2", everywhere + before_950), ("950", everywhere)):
+        monkeypatch.setattr(interception, "active_chip", lambda chip=chip: chip)
+        assert _slow_calls() == sorted(expected)
 
 
 def test_an_upload_from_pinned_memory_does_not_stop_the_host():

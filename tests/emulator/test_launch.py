@@ -56,6 +56,7 @@ torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("hccl", f"file://{os.getcwd()}/meeting", rank=int(os.environ["RANK"]), world_size=2)
 x = torch.ones(1 << 18, device="npu")
 dist.all_reduce(x)
+x.short() + 1
 print(f"<{torch.npu.get_device_name()} {x.device} of {torch.npu.device_count()} {x.frexp()[1][0].item()}>")
 dist.destroy_process_group()
 """
@@ -115,6 +116,7 @@ def test_torchrun_starts_emulated_ranks(run, monkeypatch):
     assert code == 0, errors
     assert sorted(re.findall("<(.*?)>", output)) == [f"Ascend910_9391 npu:{rank} of 3 2" for rank in range(2)]
     assert re.search(r"(?s)npu \(emulated\), chip a3.*device +2\n.*fallbacks +2 \(frexp\).* [3-9]\.\d+ MiB", errors)
+    assert re.search(r"(?s)AI CPU:\n +2  add \(int16\) at \S*train.py:11 .*waits:\n.*train.py:12", errors)
 
 
 @pytest.mark.emulator

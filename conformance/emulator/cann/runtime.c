@@ -21,9 +21,12 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 uint64_t emulator_launches, emulator_host_syncs;
 
 /* The operator that this thread is inside. `unmodelled` counts its kernels whose values nobody has computed yet. */
-static __thread struct { int open, unmodelled, stream, polling; } call;
+static __thread struct { int open, unmodelled, stream, polling, waited; } call;
 static __thread char message[256];
 const char *aclGetRecentErrMsg(void) { return message; }
+
+static void host_waits(void) { emulator_host_syncs++; call.waited |= call.open; }
+int emulator_waited(void) { int waited = call.waited; call.waited = 0; return waited; }
 
 /* Devices */
 
@@ -142,17 +145,17 @@ int aclrtEventElapsedTime(float *milliseconds) { *milliseconds = 0; return OK; }
 int aclrtEventGetTimestamp(Event *event, uint64_t *time) { *time = 0; return OK; }
 
 int aclrtSynchronizeEvent(Event *event) {
-    LOCKED({ emulator_host_syncs++; host_reaches(event->ticks, event->length); });
+    LOCKED({ host_waits(); host_reaches(event->ticks, event->length); });
     return OK;
 }
 int aclrtSynchronizeStream(Stream stream) {
     call.stream = stream;
-    LOCKED({ emulator_host_syncs++; host_reaches(known[stream], streams); });
+    LOCKED({ host_waits(); host_reaches(known[stream], streams); });
     return OK;
 }
 int aclrtSynchronizeStreamWithTimeout(Stream stream) { return aclrtSynchronizeStream(stream); }
 int aclrtSynchronizeDevice(void) {
-    LOCKED({ emulator_host_syncs++; for (size_t i = 0; i < streams; i++) host_reaches(known[i], streams); });
+    LOCKED({ host_waits(); for (size_t i = 0; i < streams; i++) host_reaches(known[i], streams); });
     return OK;
 }
 int aclrtSynchronizeDeviceWithTimeout(void) { return aclrtSynchronizeDevice(); }

@@ -1,4 +1,4 @@
-"""Counts what carries over to hardware: launches, CPU fallbacks, host synchronizations and peak device memory."""
+"""Counts what carries over to hardware: launches, slow calls, host synchronizations and peak device memory."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ REPORT_VARIABLE = "MINDSPEED_EMULATOR_REPORT"
 
 operators: Counter[str] = Counter()
 fallbacks: Counter[str] = Counter()
+ai_cpu: Counter[str] = Counter()
+waits: Counter[str] = Counter()
 
 
 @dataclass
@@ -31,6 +33,9 @@ class Measurement:
     launches: int = 0
     cpu_fallbacks: int = 0
     host_syncs: int = 0
+    # By operator and calling line, as in "add (int16) at train.py:7 in step".
+    ai_cpu: Counter[str] = field(default_factory=Counter)  # Calls that CANN runs on the AI CPU.
+    waits: Counter[str] = field(default_factory=Counter)  # Calls in which the host waited for the device.
     peak_bytes: int = 0  # The allocator's peak, above its level at the start.
 
 
@@ -68,6 +73,7 @@ def measure() -> Iterator[Measurement]:
         torch_npu.npu.reset_peak_memory_stats()
     level, peak, result = _allocated("current"), _Peak(), Measurement()
     operators_before, fallbacks_before = operators.copy(), fallbacks.total()
+    ai_cpu_before, waits_before = ai_cpu.copy(), waits.copy()
     launches_before, syncs_before = runtime.counter("launches"), runtime.counter("host_syncs")
     _peaks.append(peak)
     try:
@@ -76,6 +82,7 @@ def measure() -> Iterator[Measurement]:
         keep_peak()
         _peaks.remove(peak)
         result.operators = operators - operators_before
+        result.ai_cpu, result.waits = ai_cpu - ai_cpu_before, waits - waits_before
         result.launches = runtime.counter("launches") - launches_before
         result.cpu_fallbacks = fallbacks.total() - fallbacks_before
         result.host_syncs = runtime.counter("host_syncs") - syncs_before
@@ -93,6 +100,8 @@ def leave_totals() -> None:
         "launches": runtime.counter("launches"),
         "host_syncs": runtime.counter("host_syncs"),
         "fallbacks": fallbacks,
+        "ai_cpu": ai_cpu,
+        "waits": waits,
         "peak_bytes": _whole_process.highest,
     }
     _leave("totals", json.dumps(totals))

@@ -16,7 +16,10 @@ import torch_npu
 from torch import Tensor
 
 from conformance.emulator.cann import runtime
+from conformance.emulator.chips import active_chip
 from conformance.emulator.device import counters, memory, races
+from conformance.emulator.device.history import call_site, describe
+from conformance.emulator.dispatch import ai_cpu
 from conformance.emulator.dispatch.operators import Operator, host_only
 
 # These neither touch values nor allocate.
@@ -41,6 +44,7 @@ Kernel = Callable[..., Any]
 
 class _Thread(threading.local):
     outermost: Operator | None = None
+    in_listed = False
 
 
 _thread = _Thread()
@@ -101,7 +105,30 @@ def _wrap(name: str, key: str, *, falls_back: bool = False, real_key: str | None
         kernel = _computing(Operator(name, short, real), falls_back)
     if short in ("index", "index_put", "index_put_", "_index_put_impl_"):
         kernel = _without_masks(kernel, always=short == "index")
+    if ai_cpu.is_listed(short) and not falls_back:
+        kernel = _noting_ai_cpu(kernel, short)
     override(name, kernel, key)
+
+
+def _noting_ai_cpu(listed: Kernel, name: str) -> Kernel:
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _thread.in_listed:  # One call may pass through several of its spellings.
+            return listed(keys, *args, **kwargs)
+        _thread.in_listed = True
+        try:
+            result = listed(keys, *args, **kwargs)
+        finally:
+            _thread.in_listed = False
+        with host_only():
+            if case := ai_cpu.slow_case(name, args, result, active_chip()):
+                counters.ai_cpu[describe(call_site(f"{name} ({case})"))] += 1
+        return result
+
+    return kernel
+
+
+def note_wait(name: str) -> None:
+    counters.waits[describe(call_site(name))] += 1
 
 
 def _without_masks(index: Kernel, *, always: bool) -> Kernel:
@@ -191,6 +218,8 @@ def _computing(operator: Operator, falls_back: bool) -> Kernel:
         finally:
             _thread.outermost = None
             stream, unmodelled = divmod(library.emulator_close(), 2)
+        if library.emulator_waited():
+            note_wait(operator.name)
         if stream or operator.vendor:
             return operator.finish(args, kwargs, result, stream, bool(unmodelled), seed)
         return result

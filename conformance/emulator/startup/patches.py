@@ -13,7 +13,7 @@ import torch_npu
 from conformance.emulator import chips
 from conformance.emulator.cann import runtime
 from conformance.emulator.device import counters, memory
-from conformance.emulator.dispatch.interception import note_fresh
+from conformance.emulator.dispatch.interception import note_fresh, note_wait
 from conformance.emulator.dispatch.operators import host_only
 from conformance.emulator.hccl.work import complete_all
 from conformance.emulator.startup.settings import apply_settings
@@ -27,6 +27,7 @@ def install() -> None:
     _surround(torch._C, "_accelerator_synchronizeDevice", _finishing_collectives)
     for kind in (torch_npu.npu.Event, torch_npu.npu.Stream):
         _surround(kind, "query", _polling)
+        _surround(kind, "synchronize", _waiting)
     _surround(torch.UntypedStorage, "resize_", _reallocating)
 
 
@@ -59,6 +60,13 @@ def _keeping_peak(*_: Any) -> Iterator[None]:
 @contextmanager
 def _finishing_collectives(*_: Any) -> Iterator[None]:
     complete_all()
+    note_wait("synchronize")
+    yield
+
+
+@contextmanager
+def _waiting(*_: Any) -> Iterator[None]:
+    note_wait("synchronize")
     yield
 
 
