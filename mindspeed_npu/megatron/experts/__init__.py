@@ -17,6 +17,9 @@ from mindspeed_npu.megatron.experts.sequential import SequentialExperts
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.experts import ExpertFlags
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.moe import ExpertGroups, MoELayer
+from mindspeed_npu.megatron.protocols.specs import MoESubmodules
 from mindspeed_npu.megatron.versions import moe, specs
 
 __all__ = ["GroupedExperts", "SequentialExperts", "build_moe_layer", "patches"]
@@ -28,7 +31,7 @@ def patches() -> list[Patch]:
 
 
 def building_moe_layer(init: Callable[..., None]) -> Callable[..., None]:
-    def build(layer: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    def build(layer: MoELayer, config: Config, *args: Any, **kwargs: Any) -> None:
         options = active.options()
         ExpertFlags.configure(options, config)  # The config may be older than `enable()`.
         if options.moe_grouped_gemm or options.moe_permutation_async_comm or options.prof_file:
@@ -43,12 +46,12 @@ def building_moe_layer(init: Callable[..., None]) -> Callable[..., None]:
 def build_moe_layer(
     stock_init: Callable[..., None],
     options: Options,
-    layer: Any,
-    config: Any,
-    submodules: Any,
+    layer: MoELayer,
+    config: Config,
+    submodules: MoESubmodules,
     layer_number: int | None = None,
-    pg_collection: Any = None,
-    **kwargs: Any,
+    pg_collection: ExpertGroups | None = None,
+    **kwargs: object,
 ) -> None:
     """Runs `MoELayer.__init__` on changed copies of its arguments. No global state is touched."""
     groups = pg_collection or moe.default_groups()
@@ -70,17 +73,17 @@ def build_moe_layer(
     arguments = layer.num_local_experts, layer.local_expert_indices, config, groups
     if options.moe_bmm_mc2:
         layer.token_dispatcher = LocalDispatcher(*arguments)
-    elif options.moe_alltoall_overlap_comm:
-        layer.token_dispatcher = OverlappedAllToAll(layer.experts, *arguments)
-    elif options.moe_allgather_overlap_comm:
-        layer.token_dispatcher = OverlappedAllGather(layer.experts, *arguments)
+    elif options.moe_alltoall_overlap_comm or options.moe_allgather_overlap_comm:
+        assert isinstance(layer.experts, GroupedExperts)
+        overlapped = OverlappedAllToAll if options.moe_alltoall_overlap_comm else OverlappedAllGather
+        layer.token_dispatcher = overlapped(layer.experts, *arguments)
     else:
         return
     if layer.use_shared_expert and layer.shared_expert_overlap:
         layer.token_dispatcher.set_shared_experts(layer.shared_experts)
 
 
-def _with_whole_experts(groups: Any) -> Any:
+def _with_whole_experts(groups: ExpertGroups) -> ExpertGroups:
     """Expert TP 1 with a wider EP. Ranks that were replicas of each other still are, so expert DP stays."""
     widened = copy.copy(groups)
     # To Megatron, no group is a group of one.

@@ -2,16 +2,34 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import Parameter
 
 from mindspeed_npu.matmuls import GroupedFactory, restore_state, saved_state
+from mindspeed_npu.megatron.protocols.checkpoints import Offsets, ReplicaId, Sharded
+from mindspeed_npu.megatron.protocols.moe import Experts
 from mindspeed_npu.megatron.versions import flattened
 from mindspeed_npu.megatron.versions.moe import rank_in, size_of
+
+
+class _Grouped(Experts, Protocol):
+    """What is read here of a `GroupedExperts`."""
+
+    dp_group: ProcessGroup
+    num_local_experts: int
+    halves: int
+    weight1: Parameter
+    weight2: Parameter
+    shape1: tuple[int, int, int]
+    shape2: tuple[int, int, int]
+    start_fc1: GroupedFactory
+    start_fc2: GroupedFactory
 
 
 @dataclass(frozen=True)
@@ -37,19 +55,19 @@ class _Linear:
 class _Placement:
     """Where this rank's experts lie in a checkpoint. A singleton checkpoint gives each its own key, not an index."""
 
-    offsets: tuple[Any, ...]
+    offsets: Offsets
     singleton: bool
     local_experts: range
     all_experts: int
     tp_rank: int
     tp_size: int
 
-    def locate(self, stem: str, expert: int) -> tuple[str, tuple[Any, ...]]:
+    def locate(self, stem: str, expert: int) -> tuple[str, Offsets]:
         if self.singleton:
             return f"{stem}{expert}.", self.offsets
         return stem, (*self.offsets, (len(self.offsets), expert, self.all_experts))
 
-    def pieces(self, linear: _Linear, key: str, weight: Tensor, replica_id: Any) -> Iterator[Any]:
+    def pieces(self, linear: _Linear, key: str, weight: Tensor, replica_id: ReplicaId) -> Iterator[Sharded]:
         # The optimizer passes its moments through here too, under keys with a longer stem.
         leaf = f"{linear.name}.weight"
         for expert, matrix in zip(self.local_experts, weight.detach().view(linear.stacked_shape).mT, strict=True):
@@ -68,19 +86,19 @@ class _Placement:
                     prepend_axis_num=len(offsets),
                 )
 
-    def factory(self, linear: _Linear, stem: str, weight: Tensor, dp_rank: int) -> Any:
-        def build(key: str, tensor: Tensor, replica_id: Any, flattened_range: slice | None) -> Any:
+    def factory(self, linear: _Linear, stem: str, weight: Tensor, dp_rank: int) -> ShardedTensorFactory:
+        def build(key: str, tensor: Tensor, replica_id: ReplicaId, flattened_range: slice | None) -> object:
             if flattened_range is not None:
                 return flattened.pieces(linear, self, key, tensor, replica_id, flattened_range)
             return list(self.pieces(linear, key, tensor, replica_id))
 
-        def merge(loaded: Any) -> Tensor:
+        def merge(loaded: list[Tensor] | dict[str, Any]) -> Tensor:
             return flattened.join(linear, loaded) if isinstance(loaded, dict) else linear.join(loaded)
 
         return ShardedTensorFactory(f"{stem}{linear.name}.weight", weight, build, merge, (0, 0, dp_rank))
 
 
-def shard(experts: Any, prefix: str, offsets: tuple[Any, ...], singleton: bool) -> dict[str, Any]:
+def shard(experts: _Grouped, prefix: str, offsets: Offsets, singleton: bool) -> dict[str, Any]:
     """The sharded state of a `GroupedExperts`."""
     count, dp_rank = experts.num_local_experts, rank_in(experts.dp_group)
     first = rank_in(experts.ep_group) * count
@@ -107,7 +125,7 @@ def shard(experts: Any, prefix: str, offsets: tuple[Any, ...], singleton: bool) 
     return state
 
 
-def scaling_entries(experts: Any, prefix: str) -> dict[str, object]:
+def scaling_entries(experts: _Grouped, prefix: str) -> dict[str, object]:
     """What a plain state dict holds besides the weights: the history of delayed 8-bit scaling, if that is on."""
     return {
         _sequential_key(prefix, 0, linear, "_extra_state"): state
@@ -116,7 +134,7 @@ def scaling_entries(experts: Any, prefix: str) -> dict[str, object]:
     }
 
 
-def regroup(experts: Any, state: dict[str, Any], prefix: str) -> None:
+def regroup(experts: _Grouped, state: dict[str, Any], prefix: str) -> None:
     """Rewrites SequentialMLP's or TEGroupedMLP's entries as ours. Any that do not fit stay, for torch to report."""
     for linear in _linears(experts):
         count, inputs, outputs = linear.stacked_shape
@@ -133,7 +151,7 @@ def regroup(experts: Any, state: dict[str, Any], prefix: str) -> None:
             state[ours] = state.pop(f"{stem}.weight").reshape(linear.flat_shape)
 
 
-def _linears(experts: Any) -> tuple[_Linear, _Linear]:
+def _linears(experts: _Grouped) -> tuple[_Linear, _Linear]:
     gated = experts.halves == 2
     return (
         _Linear(

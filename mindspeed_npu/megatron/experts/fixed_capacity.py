@@ -3,11 +3,10 @@
 Shapes: H hidden width, C capacity, E local experts.
 """
 
-from typing import Any
-
 from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
 from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_npu.backends.experts import Exchange
 from mindspeed_npu.experts.exchange import Homebound, Outbound
@@ -24,7 +23,7 @@ class LocalDispatcher(AllToAll):  # type: ignore[misc]
     num_local_experts: int
     tp_size: int
 
-    def __init__(self, *stock_arguments: Any) -> None:
+    def __init__(self, *stock_arguments: object) -> None:
         super().__init__(*stock_arguments)
         self._counts, self._senders = (self.num_local_experts,), self.tp_size * self.ep_size
         # Stock then neither gathers the rows over TP nor sorts them by local expert.
@@ -34,21 +33,23 @@ class LocalDispatcher(AllToAll):  # type: ignore[misc]
         counts: Tensor = super().preprocess(routing_map)
         return counts.new_full(self._counts, self.capacity * self._senders)
 
-    def token_dispatch(self, *args: Any) -> Any:
+    def token_dispatch(self, *args: object) -> object:
         with instead(token_dispatcher, all_to_all=_staying):
             return super().token_dispatch(*args)
 
-    def token_combine(self, *args: Any) -> Any:
+    def token_combine(self, *args: object) -> object:
         with instead(token_dispatcher, all_to_all=_staying):
             return super().token_combine(*args)
 
 
-def _staying(group: Any, rows: Tensor, *splits: Any, **stream: Any) -> Tensor:
+def _staying(group: ProcessGroup, rows: Tensor, *splits: object, **stream: object) -> Tensor:
     return rows
 
 
 class ExchangingExperts(GroupedExperts):
     """The same parameters and checkpoints as `GroupedExperts`. Its matmuls are never quantized."""
+
+    tp_group: ProcessGroup
 
     def forward(
         self, permuted_local_hidden_states: Tensor, tokens_per_expert: Tensor, permuted_probs: Tensor | None

@@ -25,6 +25,9 @@ from mindspeed_npu.megatron.experts import checkpoints
 from mindspeed_npu.megatron.experts.checks import activation_of
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.fp8 import grouped_factory
+from mindspeed_npu.megatron.protocols.checkpoints import Offsets
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.moe import ExpertGroups
 from mindspeed_npu.megatron.versions import gated_stride
 from mindspeed_npu.megatron.versions.moe import rank_in, size_of
 
@@ -38,7 +41,12 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
     """
 
     def __init__(
-        self, num_local_experts: int, config: Any, pg_collection: Any, options: Options, name: str | None = None
+        self,
+        num_local_experts: int,
+        config: Config,
+        pg_collection: ExpertGroups,
+        options: Options,
+        name: str | None = None,
     ) -> None:
         super().__init__(config=config)
         self.num_local_experts = num_local_experts
@@ -70,11 +78,10 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
 
     def _parameter(self, rows: int, columns: int, tp_axis: int, dense_like: bool) -> Parameter:
         device = None if self.config.use_cpu_initialization else torch.cuda.current_device()
-        weight: Any = Parameter(torch.empty(rows, columns, dtype=self.config.params_dtype, device=device))
+        weight = Parameter(torch.empty(rows, columns, dtype=self.config.params_dtype, device=device))
         set_tensor_model_parallel_attributes(weight, True, tp_axis, 1)
-        weight.allreduce = dense_like
-        weight.reordered_by = "moe_grouped_gemm"
-        return weight  # type: ignore[no-any-return]
+        vars(weight).update(allreduce=dense_like, reordered_by="moe_grouped_gemm")
+        return weight
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -119,7 +126,7 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         """Megatron calls this for weight gradients that were delayed past backward. Ours never are."""
 
     def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
+        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: dict[str, Any] | None = None
     ) -> dict[str, Any]:
         """The keys and global shapes of SequentialMLP and GroupedMLP, so each loads the others' at any EP and TP."""
         singleton = bool(metadata and metadata.get("singleton_local_shards"))
@@ -129,6 +136,6 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update(checkpoints.scaling_entries(self, prefix))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: object, **kwargs: object) -> None:
         checkpoints.regroup(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -17,21 +17,24 @@ from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.experts.linear import PostponedGrad
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
 from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.protocols.moe import Counts
 from mindspeed_npu.megatron.versions.moe import AllGather, AllToAll
 
 
 class OverlappedAllToAll(AllToAll):  # type: ignore[misc]
     """`--moe-alltoall-overlap-comm`."""
 
-    def __init__(self, experts: GroupedExperts, *stock_arguments: Any) -> None:
+    def __init__(self, experts: GroupedExperts, *stock_arguments: object) -> None:
         super().__init__(*stock_arguments)
         self._experts = experts
 
-    def token_dispatch(self, *args: Any) -> Any:
+    def token_dispatch(self, *args: object) -> object:
         with instead(token_dispatcher, all_to_all=self._send):
             return super().token_dispatch(*args)
 
-    def _send(self, group: dist.ProcessGroup, rows: Tensor, received: Any, sent: Any, **stream: Any) -> Any:
+    def _send(
+        self, group: dist.ProcessGroup, rows: Tensor, received: Counts | None, sent: Counts | None, **stream: object
+    ) -> object:
         are_probs, experts = rows.ndim == 1, self._experts
         if are_probs:
             return all_to_all(group, rows, received, sent, **stream)
@@ -40,7 +43,7 @@ class OverlappedAllToAll(AllToAll):  # type: ignore[misc]
         return _Send.apply(rows, experts.weight1, experts.weight2, route, *experts.postponed)  # type: ignore[no-untyped-call]
 
 
-def _as_list(splits: Any) -> list[int] | None:
+def _as_list(splits: Counts | None) -> list[int] | None:
     return None if splits is None else list(splits.tolist())
 
 
@@ -52,7 +55,7 @@ class _Route:
     sent: list[int] | None
     received: list[int] | None
 
-    def start(self, rows: Tensor) -> tuple[Tensor, Any]:
+    def start(self, rows: Tensor) -> tuple[Tensor, dist.Work]:
         arriving = rows.new_empty(len(rows) if self.received is None else sum(self.received), rows.shape[1])
         return arriving, dist.all_to_all_single(arriving, rows, self.received, self.sent, self.group, async_op=True)
 
@@ -84,7 +87,7 @@ class _Send(torch.autograd.Function):
 class OverlappedAllGather(AllGather):  # type: ignore[misc]
     """`--moe-allgather-overlap-comm`. It also keeps this rank's tokens in place of the experts' input."""
 
-    def __init__(self, experts: GroupedExperts, *stock_arguments: Any) -> None:
+    def __init__(self, experts: GroupedExperts, *stock_arguments: object) -> None:
         super().__init__(*stock_arguments)
         self._experts = experts
         self._call: _GatherCall | None = None
@@ -99,7 +102,7 @@ class OverlappedAllGather(AllGather):  # type: ignore[misc]
         gathered = _Gather.apply(tokens, experts.weight1, experts.weight2, self._call)  # type: ignore[no-untyped-call]
         return gathered, gather_from_sequence_parallel_region(probs, group=group)
 
-    def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> Any:
+    def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> object:
         result = super().dispatch_postprocess(tokens, probs)
         assert self._call is not None
         self._call.chosen_rows, self._call = self.reversed_local_input_permutation_mapping, None
@@ -113,7 +116,7 @@ class _GatherCall:
     late2: PostponedGrad
     chosen_rows: Tensor | None = None
 
-    def start_gather(self, tokens: Tensor) -> tuple[Tensor, Any]:
+    def start_gather(self, tokens: Tensor) -> tuple[Tensor, dist.Work]:
         gathered = tokens.new_empty(self.group.size() * len(tokens), tokens.shape[1])
         return gathered, dist.all_gather_into_tensor(gathered, tokens, self.group, async_op=True)
 

@@ -1,6 +1,6 @@
 """Aliased masters, compressed moments, swapped state and safe checkpoints for Megatron's optimizers."""
 
-from typing import Any
+from torch.nn import Module
 
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer.foreign.orders import name_parameters
@@ -10,5 +10,5 @@ from mindspeed_npu.megatron.optimizer.table import patches
 __all__ = ["adapt_layer", "adapt_optimizer", "patches"]
 
 
-def adapt_layer(layer: Any, options: Options) -> None:
+def adapt_layer(layer: Module, options: Options) -> None:
     name_parameters(layer)

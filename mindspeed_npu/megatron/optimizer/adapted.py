@@ -31,7 +31,7 @@ class _WithStep:
     def __init__(self, inner: torch.optim.Optimizer, step: Callable[[], None]) -> None:
         self._inner, self.step = inner, step
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._inner, name)
 
 
@@ -151,7 +151,7 @@ class AdaptedChain(ChainedOptimizer):  # type: ignore[misc]
 
     loaders: dist.ProcessGroup | None = None
 
-    def load_state_dict(self, state_dict: Any) -> None:
+    def load_state_dict(self, state_dict: object) -> None:
         with all_or_nothing(self.loaders):
             super().load_state_dict(state_dict)
 

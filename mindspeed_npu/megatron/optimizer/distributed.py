@@ -1,6 +1,6 @@
 """Megatron's DistributedOptimizer. Its checkpoints keep Megatron's formats, with plain fp32 masters and moments."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -49,7 +49,7 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
             if self._takes_masters and shard.data_ptr() != weights.data_ptr():
                 yield shard.detach(), weights
 
-    def _copy_model_params_to_main_params(self, state_dict: Any = None) -> None:
+    def _copy_model_params_to_main_params(self, state_dict: object = None) -> None:
         if not self._takes_masters:
             super()._copy_model_params_to_main_params(*(() if state_dict is None else (state_dict,)))
         elif state_dict is None:
@@ -68,7 +68,7 @@ class AdaptedDistributed(Adapted, DistributedOptimizer):  # type: ignore[misc]
         main: Tensor = self.optimizer.param_groups[group]["params"][position]
         return main
 
-    def _start_state(self, model_params: Any) -> None:
+    def _start_state(self, model_params: Iterable[Tensor]) -> None:
         """Left to itself, Megatron would allocate the moments whole, and uninitialized."""
         for main in map(self._main_of, model_params):
             if isinstance(self._masters, SwappedState):

@@ -1,12 +1,13 @@
 """A distributed checkpoint is read straight into the model. Under master reuse, that changes the masters too."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-_protected: Any = WeakIdKeyDictionary()
+from mindspeed_npu.megatron.protocols import Function
+
+_protected = WeakIdKeyDictionary()
 
 
 def protect(weights: Iterable[Tensor]) -> None:
@@ -14,8 +15,8 @@ def protect(weights: Iterable[Tensor]) -> None:
     _protected.update(dict.fromkeys(weights))
 
 
-def restoring_weights(load: Callable[..., Any]) -> Callable[..., Any]:
-    def read(strategy: Any, sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+def restoring_weights(load: Function) -> Function:
+    def read(strategy: object, sharded_state_dict: object, *args: object, **kwargs: object) -> object:
         from megatron.core.dist_checkpointing.dict_utils import nested_values
 
         storages = {weight.untyped_storage() for weight in _protected}

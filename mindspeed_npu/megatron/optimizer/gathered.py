@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_npu.master_weights.checks import require_saved
+from mindspeed_npu.megatron.protocols.optimizers import Buffer, DistOptimizer
 
 KEYS = ("param", "exp_avg", "exp_avg_sq")
 
@@ -49,7 +50,7 @@ class Channel(NamedTuple):
         return [bucket[rank * shard_size + start :][:size] for rank in range(self.group.size())]
 
 
-def _buckets(optimizer: Any) -> Iterator[tuple[int, slice, int, dict[Tensor, slice]]]:
+def _buckets(optimizer: DistOptimizer) -> Iterator[tuple[int, slice, int, dict[Tensor, slice]]]:
     """Per bucket: its buffer's index, its place in the checkpoint, a shard's size, and this rank's parts of a shard."""
     for index, buffer in enumerate(optimizer.buffers):
         start = 0
@@ -60,7 +61,7 @@ def _buckets(optimizer: Any) -> Iterator[tuple[int, slice, int, dict[Tensor, sli
             start += bucket.numel_unpadded
 
 
-def _dtypes(buffer: Any) -> tuple[torch.dtype, torch.dtype]:
+def _dtypes(buffer: Buffer) -> tuple[torch.dtype, torch.dtype]:
     return buffer.param_dtype, buffer.grad_dtype
 
 
@@ -68,7 +69,7 @@ def _zero_shards(size: int) -> dict[str, Tensor]:
     return {key: torch.zeros(size, dtype=torch.float32, device="cpu") for key in KEYS}
 
 
-def gather(optimizer: Any, state: dict[Any, Any] | None, channel: Channel) -> None:
+def gather(optimizer: DistOptimizer, state: dict[Any, Any] | None, channel: Channel) -> None:
     """Fills Megatron's empty gathered `state`, on the ranks that have one."""
     for index, place, shard_size, parts in _buckets(optimizer):
         shards = _zero_shards(shard_size)
@@ -81,7 +82,7 @@ def gather(optimizer: Any, state: dict[Any, Any] | None, channel: Channel) -> No
             channel.gather(shards[key], whole)
 
 
-def scatter(optimizer: Any, tensors: list[dict[str, Tensor]] | None, channel: Channel) -> None:
+def scatter(optimizer: DistOptimizer, tensors: list[dict[str, Tensor]] | None, channel: Channel) -> None:
     """Sets every rank's state from the first rank's `checked_tensors`."""
     for index, place, shard_size, parts in _buckets(optimizer):
         shards = _zero_shards(shard_size)
@@ -91,7 +92,7 @@ def scatter(optimizer: Any, tensors: list[dict[str, Tensor]] | None, channel: Ch
             optimizer._set_main_param_and_optimizer_states(param, {key: shards[key][part] for key in KEYS})
 
 
-def checked_tensors(state: dict[Any, Any], buffers: list[Any], legacy: bool) -> list[dict[str, Tensor]]:
+def checked_tensors(state: dict[Any, Any], buffers: list[Buffer], legacy: bool) -> list[dict[str, Tensor]]:
     """Each buffer's masters and moments, on the host. The `legacy` format has a list of buckets in place of each."""
     if (count := sum(isinstance(key, int) for key in state)) != len(buffers):
         raise ValueError(f"the checkpoint has {count} buffers, and this optimizer has {len(buffers)}")

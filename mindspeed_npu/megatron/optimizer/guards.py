@@ -13,9 +13,15 @@ from mindspeed_npu.megatron import versions
 from mindspeed_npu.megatron.optimizer import intake, parameter_order
 from mindspeed_npu.megatron.optimizer.foreign import buffers
 from mindspeed_npu.megatron.optimizer.loading import current_load
-from mindspeed_npu.megatron.optimizer.parameter_order import KEY, is_distributed
-
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.optimizer.parameter_order import KEY
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.optimizers import (
+    DistOptimizer,
+    Optimizer,
+    OptimizerChain,
+    is_chain,
+    is_distributed,
+)
 
 # Megatron reads its own `state_dict()` while it makes a sharded one.
 _is_sharding = ContextVar("is_sharding", default=False)
@@ -27,7 +33,7 @@ def _inner(state_dict: dict[str, Any]) -> Any:
 
 
 def saving(state_dict: Function) -> Function:
-    def save(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def save(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
         # As the dense part of a chain is if only experts are trained.
         if optimizer.is_stub_optimizer:
             return {}
@@ -41,7 +47,7 @@ def saving(state_dict: Function) -> Function:
 
 
 def saving_gathered(get_state: Function) -> Function:
-    def save(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def save(optimizer: DistOptimizer, *args: object, **kwargs: object) -> object:
         if optimizer.is_stub_optimizer or (saved := get_state(optimizer, *args, **kwargs)) is None:
             return None
         saved = {**saved, **parameter_order.mark_of(optimizer), **buffers.recorded_places(optimizer)}
@@ -53,7 +59,7 @@ def saving_gathered(get_state: Function) -> Function:
 
 
 def sharding(sharded_state_dict: Function) -> Function:
-    def save(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def save(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
         from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
 
         token = _is_sharding.set(True)
@@ -74,14 +80,14 @@ def sharding(sharded_state_dict: Function) -> Function:
     return save
 
 
-def _is_read_in_place(optimizer: Any, form: str | None) -> bool:
+def _is_read_in_place(optimizer: Optimizer, form: str | None) -> bool:
     """An adapted optimizer hands out copies anyway, and one that offloads would keep those that it is given."""
     if form in (None, "fully_reshardable") or hasattr(optimizer, "adapt"):
         return False
     return isinstance(optimizer.optimizer, torch.optim.Adam) and not versions.uses_fsdp(optimizer)
 
 
-def _read_into_copies(param_state: Any) -> None:
+def _read_into_copies(param_state: object) -> None:
     """Megatron would read straight into the optimizer, before the state could be refused."""
     from megatron.core.dist_checkpointing.dict_utils import nested_values
 
@@ -109,7 +115,7 @@ def _agreed(intakes: Iterable[tuple[Any, Callable[[], Any]]], shared: bool) -> l
     return results
 
 
-def _own_state_dicts(members: list[Any], state_dicts: Iterable[Any]) -> list[Any]:
+def _own_state_dicts(members: list[Optimizer], state_dicts: Iterable[Any]) -> list[Any]:
     pairs = [(m, state) for m, state in zip(members, state_dicts, strict=True) if not m.is_stub_optimizer]
     intakes = [(member, partial(intake.own_state_dict, member, state)) for member, state in pairs]
     results = iter(_agreed(intakes, shared=any(intake.FORM in state for _, state in pairs)))
@@ -117,7 +123,7 @@ def _own_state_dicts(members: list[Any], state_dicts: Iterable[Any]) -> list[Any
 
 
 def loading(load_state_dict: Function) -> Function:
-    def load(optimizer: Any, state_dict: Any) -> None:
+    def load(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         if not optimizer.is_stub_optimizer:
             load_state_dict(optimizer, *_own_state_dicts([optimizer], [state_dict]))
 
@@ -125,7 +131,7 @@ def loading(load_state_dict: Function) -> Function:
 
 
 def loading_gathered(load_state: Function) -> Function:
-    def load(optimizer: Any, state_dict: Any, *, update_legacy_format: bool = False) -> None:
+    def load(optimizer: DistOptimizer, state_dict: object, *, update_legacy_format: bool = False) -> None:
         take = partial(intake.own_gathered, optimizer, state_dict, update_legacy_format)
         load_state(optimizer, *_agreed([(optimizer, take)], shared=True), update_legacy_format=update_legacy_format)
 
@@ -133,9 +139,9 @@ def loading_gathered(load_state: Function) -> Function:
 
 
 def loading_chain(load_state_dict: Function) -> Function:
-    def load(chain: Any, state_dict: Any) -> None:
+    def load(chain: OptimizerChain, state_dict: Any) -> None:
         members = chain.chained_optimizers
-        is_flat = not any(hasattr(member, "chained_optimizers") for member in members)
+        is_flat = not any(map(is_chain, members))
         if not (1 < len(members) == len(state_dict) and is_flat):
             load_state_dict(chain, state_dict)
             return
@@ -153,14 +159,14 @@ def loading_chain(load_state_dict: Function) -> Function:
 
 
 def loading_chain_file(load_parameter_state: Function) -> Function:
-    def load(chain: Any, filename: str, *, update_legacy_format: bool = False) -> None:
+    def load(chain: OptimizerChain, filename: str, *, update_legacy_format: bool = False) -> None:
         members = {index: member for index, member in enumerate(chain.chained_optimizers) if is_distributed(member)}
         if len(chain.chained_optimizers) == 1 or not members:
             load_parameter_state(chain, filename, update_legacy_format=update_legacy_format)
             return
-        states: list[Any] = []
+        states: list[object] = []
 
-        def take(index: int) -> Any:
+        def take(index: int) -> object:
             if members[index].data_parallel_group.rank():
                 return None
             if not states:

@@ -12,25 +12,26 @@ from mindspeed_npu.megatron.optimizer import parameter_order
 from mindspeed_npu.megatron.optimizer.foreign import buffers, groups, halves
 from mindspeed_npu.megatron.optimizer.foreign.groups import MASTERS
 from mindspeed_npu.megatron.optimizer.parameter_order import KEY, Pairs
+from mindspeed_npu.megatron.protocols.optimizers import DistOptimizer, Optimizer, is_distributed, is_float16
 
 FORM = "param_state_sharding_type"
 STORED_BY_NAME = ("fully_reshardable", "fully_sharded_model_space", "fsdp_dtensor")
 _OLD_NAMES = {"optimizer_state_dict": "optimizer", "fp32_from_fp16": MASTERS}
 
 
-def own_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+def own_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
     if versions.uses_fsdp(optimizer):
         return state_dict
-    if not (parameter_order.is_distributed(optimizer) or hasattr(optimizer, "float16_groups")):
+    if not (is_distributed(optimizer) or is_float16(optimizer)):
         parameter_order.check(optimizer, state_dict, ())
         return groups.with_settings(optimizer.optimizer, parameter_order.opened(state_dict))
     state_dict = {_OLD_NAMES.get(name, name): value for name, value in state_dict.items()}
     inner = state_dict["optimizer"] = parameter_order.opened(state_dict["optimizer"])
-    if parameter_order.is_distributed(optimizer):
+    if is_distributed(optimizer):
         _check_distributed(optimizer, state_dict)
         if state_dict.get(FORM) == "dp_zero_gather_scatter":
             state_dict["param_state"] = own_gathered(optimizer, state_dict["param_state"])
-    else:
+    elif is_float16(optimizer):
         if KEY not in inner:
             state_dict = groups.converted(optimizer, state_dict)
         pairs = zip(chain(*optimizer.float16_groups), chain(*state_dict[MASTERS]), strict=False)
@@ -38,7 +39,7 @@ def own_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]
     return {**state_dict, "optimizer": groups.with_settings(optimizer.optimizer, state_dict["optimizer"])}
 
 
-def own_gathered(optimizer: Any, state: Any, legacy: bool = False) -> Any:
+def own_gathered(optimizer: DistOptimizer, state: Any, legacy: bool = False) -> Any:
     """Only a group's first rank has this state. The `legacy` format has a list of buckets in place of each tensor."""
     if optimizer.data_parallel_group.rank():
         return state
@@ -52,7 +53,7 @@ def own_gathered(optimizer: Any, state: Any, legacy: bool = False) -> Any:
     return state
 
 
-def _check_distributed(optimizer: Any, state_dict: dict[str, Any]) -> None:
+def _check_distributed(optimizer: DistOptimizer, state_dict: dict[str, Any]) -> None:
     inner, form = state_dict["optimizer"], state_dict.get(FORM)
     if form == versions.form_by_bucket():
         parameter_order.check(optimizer, inner, _shard_pairs(optimizer, state_dict["param_state"]))
@@ -65,7 +66,7 @@ def _check_distributed(optimizer: Any, state_dict: dict[str, Any]) -> None:
             raise ValueError(halves.UNREADABLE)
 
 
-def _masters_in(state: Any) -> Iterator[Tensor]:
+def _masters_in(state: object) -> Iterator[Tensor]:
     if isinstance(state, list):
         yield from chain.from_iterable(map(_masters_in, state))
     elif isinstance(state, dict) and not state.get("padding"):
@@ -73,7 +74,7 @@ def _masters_in(state: Any) -> Iterator[Tensor]:
             yield from [value] if name in ("param", "fp32_param") and isinstance(value, Tensor) else _masters_in(value)
 
 
-def _shard_pairs(optimizer: Any, state: dict[Any, Any]) -> Pairs:
+def _shard_pairs(optimizer: DistOptimizer, state: dict[Any, Any]) -> Pairs:
     for index, by_dtype in enumerate(optimizer.gbuf_ranges):
         for dtypes, buckets in by_dtype.items():
             for bucket, saved in zip(buckets, state[index][dtypes], strict=False):
@@ -82,7 +83,7 @@ def _shard_pairs(optimizer: Any, state: dict[Any, Any]) -> Pairs:
                     yield param.detach().flatten()[ranges["param"].start : ranges["param"].end], shard["param"]
 
 
-def _gathered_pairs(optimizer: Any, state: dict[Any, Any]) -> Pairs:
+def _gathered_pairs(optimizer: DistOptimizer, state: dict[Any, Any]) -> Pairs:
     for index, buffer in enumerate(optimizer.buffers):
         for saved in state[index].values():
             masters = saved["param"] if isinstance(saved["param"], Tensor) else torch.cat(saved["param"])

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from mindspeed_npu.backends.masters import CARRIES_PER_WORD
 from mindspeed_npu.master_weights.split import SplitMaster, flat
 from mindspeed_npu.megatron.optimizer import failed_reads, parking
 from mindspeed_npu.megatron.optimizer.region import Apart, Region, Weights
+from mindspeed_npu.megatron.protocols.optimizers import Bucket, BucketGroup, DistOptimizer, Float16Optimizer, Range
 
 
 class Masters:
@@ -129,11 +129,11 @@ def _flat_weights(tensor: Tensor, elements: slice = slice(None)) -> Tensor:
     return tensor.detach().view(-1)[elements]
 
 
-def _bucket_weights(bucket: Any) -> Tensor:
+def _bucket_weights(bucket: Bucket) -> Tensor:
     return _flat_weights(bucket.param_data)
 
 
-def take_replicated(optimizer: Any, masters: Masters) -> None:
+def take_replicated(optimizer: Float16Optimizer, masters: Masters) -> None:
     """From a Float16OptimizerWithFloat16Params."""
     pairs = paired(optimizer.float16_groups, optimizer.fp32_from_float16_groups)
     main_of = {param: main for param, main in pairs.items() if param.dtype in masters.dtypes}
@@ -145,7 +145,7 @@ def take_replicated(optimizer: Any, masters: Masters) -> None:
         failed_reads.protect(main_of)
 
 
-def take_distributed(optimizer: Any, masters: Masters, aliased: bool) -> None:
+def take_distributed(optimizer: DistOptimizer, masters: Masters, aliased: bool) -> None:
     """From a DistributedOptimizer. Aliasing needs a neighbour, and so data parallelism."""
     main_of = paired(optimizer.model_float16_groups, optimizer.shard_fp32_from_float16_groups)
     buffers = [
@@ -173,11 +173,11 @@ def take_distributed(optimizer: Any, masters: Masters, aliased: bool) -> None:
         failed_reads.protect(params)
 
 
-def span_of(megatron_range: Any) -> slice:
+def span_of(megatron_range: Range) -> slice:
     return slice(megatron_range.start, megatron_range.end)
 
 
-def bucket_groups(optimizer: Any) -> list[Any]:
+def bucket_groups(optimizer: DistOptimizer) -> list[BucketGroup]:
     """The model's bucket groups that gather a DistributedOptimizer's parameters."""
     own = {bucket for buffer in optimizer.buffers for bucket in buffer.buckets}
     return [

@@ -13,6 +13,7 @@ from torch import Tensor
 from mindspeed_npu.megatron import versions
 from mindspeed_npu.megatron.flags import spell
 from mindspeed_npu.megatron.optimizer.foreign.orders import rounds_to
+from mindspeed_npu.megatron.protocols.optimizers import Optimizer, is_distributed
 
 # Weights, each with what the checkpoint holds in the place of its master.
 Pairs = Iterable[tuple[Tensor, Tensor]]
@@ -21,7 +22,7 @@ KEY, _VERSION = "mindspeed_npu_parameter_order", 2
 _ADVICE = "To switch, save with sharded_state_dict, and for the distributed optimizer in a form that reshards TP"
 
 
-def check(optimizer: Any, saved: dict[Any, Any], pairs: Pairs) -> None:
+def check(optimizer: Optimizer, saved: dict[Any, Any], pairs: Pairs) -> None:
     """Raises unless the mark in `saved`, or else `pairs`, shows this optimizer's order. Sends nothing."""
     own, mark = _flags_of(optimizer), saved.get(KEY)
     if mark is not None:
@@ -46,7 +47,7 @@ def check(optimizer: Any, saved: dict[Any, Any], pairs: Pairs) -> None:
         )
 
 
-def mark_of(optimizer: Any) -> dict[str, Any]:
+def mark_of(optimizer: Optimizer) -> dict[str, Any]:
     flags = _flags_of(optimizer)
     return {KEY: {"version": _VERSION, "flags": flags}} if flags else {}
 
@@ -80,15 +81,11 @@ def opened_gathered(state: dict[Any, Any]) -> dict[Any, Any]:
     return state
 
 
-def is_distributed(optimizer: Any) -> bool:
-    return hasattr(optimizer, "gbuf_ranges")
-
-
 def _buffers(state: dict[Any, Any]) -> list[dict[str, Any]]:
     return [saved for key, by_dtypes in state.items() if isinstance(key, int) for saved in by_dtypes.values()]
 
 
-def _flags_of(optimizer: Any) -> list[str]:
+def _flags_of(optimizer: Optimizer) -> list[str]:
     """A module that moves its parameters from stock's place names its flag in their `reordered_by`."""
     # FSDP stores its state by name.
     if optimizer.is_stub_optimizer or versions.uses_fsdp(optimizer):

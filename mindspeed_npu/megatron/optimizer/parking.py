@@ -1,7 +1,6 @@
 """RL trainers park the optimizer on the host while they generate, by moving its main parameters and its moments."""
 
 from collections.abc import Callable
-from typing import Any
 from weakref import WeakMethod
 
 import torch
@@ -9,9 +8,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mindspeed_npu.master_weights.movable import Movable
+from mindspeed_npu.megatron.protocols.optimizers import Optimizer, is_chain
 
-_DATA: Any = vars(torch._C.TensorBase)["data"]
-_followers: Any = WeakIdKeyDictionary()
+_DATA = vars(torch._C.TensorBase)["data"]
+_followers = WeakIdKeyDictionary()
 
 
 class _Watched(Tensor):
@@ -37,17 +37,17 @@ def point(main: Tensor, value: Tensor, *, watched: bool) -> None:
     main.__class__ = _Watched if watched and main in _followers else Tensor
 
 
-def offload_to_cpu(optimizer: Any) -> None:
+def offload_to_cpu(optimizer: Optimizer) -> None:
     _move(optimizer, torch.device("cpu"))
     torch.cuda.empty_cache()
 
 
-def restore_from_cpu(optimizer: Any) -> None:
+def restore_from_cpu(optimizer: Optimizer) -> None:
     _move(optimizer, torch.cuda.current_device())
 
 
-def _move(optimizer: Any, device: Any) -> None:
-    if hasattr(optimizer, "chained_optimizers"):
+def _move(optimizer: Optimizer, device: torch.device | int) -> None:
+    if is_chain(optimizer):
         for member in optimizer.chained_optimizers:
             _move(member, device)
     elif not optimizer.is_stub_optimizer:

@@ -74,11 +74,11 @@ class AdaptedFloat16(_Replicated, Float16OptimizerWithFloat16Params):  # type: i
         pairs = [(param, main) for param, main in self._pairs() if main not in self._masters]
         return [param.data for param, _ in pairs], [main.data for _, main in pairs]
 
-    def _copy_model_params_to_main_params(self, *args: Any, **kwargs: Any) -> None:
+    def _copy_model_params_to_main_params(self, *args: object, **kwargs: object) -> None:
         super()._copy_model_params_to_main_params(*args, **kwargs)
         self._reset_masters()
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def state_dict(self, *args: object, **kwargs: object) -> dict[str, Any]:
         state_dict = super().state_dict(*args, **kwargs)
         masters = [[self._plain(main) for main in group] for group in state_dict[MASTERS]]
         return {**state_dict, "optimizer": self._snapshot(state_dict["optimizer"]), MASTERS: masters}

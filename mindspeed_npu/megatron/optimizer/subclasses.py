@@ -15,6 +15,7 @@ from mindspeed_npu.megatron.optimizer.adapted import AdaptedChain
 from mindspeed_npu.megatron.optimizer.distributed import AdaptedDistributed
 from mindspeed_npu.megatron.optimizer.replicated import AdaptedFloat16, AdaptedFP32
 from mindspeed_npu.megatron.optimizer.update import is_plain_adam
+from mindspeed_npu.megatron.protocols.optimizers import Optimizer, OptimizerChain
 
 
 def adapt_optimizer(optimizer: Any, options: Options) -> None:
@@ -39,7 +40,7 @@ def adapt_optimizer(optimizer: Any, options: Options) -> None:
     optimizer.adapt(options)
 
 
-def _loaders(chain: Any) -> dist.ProcessGroup | None:
+def _loaders(chain: OptimizerChain) -> dist.ProcessGroup | None:
     """A collective. Megatron loads no stub, so the others agree on a checkpoint without the ranks that have one."""
     if not versions.may_have_stub_stages():
         return None
@@ -55,7 +56,7 @@ def _subclass(adapted: type, own: type) -> type:
     return adapted if issubclass(adapted, own) else type(own.__name__, (adapted, own), {})
 
 
-def _refuse_conflicts(optimizer: Any, options: Options) -> None:
+def _refuse_conflicts(optimizer: Optimizer, options: Options) -> None:
     inner, ddp_config = optimizer.optimizer, getattr(optimizer, "ddp_config", None)
     # Some settings stand in both configs, and count if either has them on.
     switched_on = {name: True for name, value in getattr(ddp_config, "__dict__", {}).items() if value is True}

@@ -1,15 +1,14 @@
 """The patches of Megatron's optimizers, their groups and their checkpoints."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.optimizer import failed_reads, guards, parking
 from mindspeed_npu.megatron.optimizer.subclasses import adapt_optimizer
 from mindspeed_npu.megatron.patching import Patch, add, require, wrap
-
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.optimizers import Optimizer
 
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
@@ -76,7 +75,7 @@ def patches() -> Iterator[Patch]:
 
 
 def building_optimizer(init: Function) -> Function:
-    def build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def build(optimizer: Optimizer, *args: object, **kwargs: object) -> None:
         init(optimizer, *args, **kwargs)
         if any(getattr(active.options(), flag) for flag in _FLAGS):
             adapt_optimizer(optimizer, active.options())
@@ -85,7 +84,7 @@ def building_optimizer(init: Function) -> Function:
 
 
 def building_groups(initialize_model_parallel: Function) -> Function:
-    def build(*args: Any, **kwargs: Any) -> None:
+    def build(*args: object, **kwargs: object) -> None:
         call = inspect.signature(initialize_model_parallel).bind(*args, **kwargs)
         if active.options().disable_gloo_group:
             call.arguments["create_gloo_process_groups"] = False

@@ -12,6 +12,7 @@ from torch import Tensor
 from mindspeed_npu.megatron.optimizer.foreign import halves
 from mindspeed_npu.megatron.optimizer.foreign.halves import RESIDUALS, bits_of
 from mindspeed_npu.megatron.optimizer.foreign.orders import Piece, orders
+from mindspeed_npu.megatron.protocols.optimizers import Buffer, DistOptimizer
 
 # Megatron does not say where its buckets ended, and each drops the gap after its last parameter.
 PLACES = "mindspeed_npu_parameter_places"
@@ -34,14 +35,14 @@ class Layout(NamedTuple):
         return [(id(param), expert) for param, expert in self.pieces], self.starts, sum(self.buckets)
 
 
-def own_layout(buffer: Any) -> Layout:
+def own_layout(buffer: Buffer) -> Layout:
     sizes = [bucket.numel_unpadded for bucket in buffer.buckets]
     padding = [bucket.offset - start for bucket, start in zip(buffer.buckets, accumulate([0, *sizes]), strict=False)]
     starts = [start - padding[bucket] for start, _, bucket in buffer.param_index_map.values()]
     return Layout(list(map(Piece, buffer.param_index_map)), starts, sizes)
 
 
-def recorded_places(optimizer: Any) -> dict[str, Any]:
+def recorded_places(optimizer: DistOptimizer) -> dict[str, Any]:
     """An entry for a gathered state, if other buckets would put a parameter elsewhere."""
     places = {
         index: [(start, piece.size) for piece, start in zip(own.pieces, own.starts, strict=True)]
@@ -51,7 +52,7 @@ def recorded_places(optimizer: Any) -> dict[str, Any]:
     return {PLACES: places} if places else {}
 
 
-def converted(optimizer: Any, state: dict[Any, Any], is_ours: bool) -> dict[Any, Any]:
+def converted(optimizer: DistOptimizer, state: dict[Any, Any], is_ours: bool) -> dict[Any, Any]:
     """`state`, with plain masters in the optimizer's own places. A part that is no gathered state stays as it is."""
     residuals = state.get(RESIDUALS, [None] * len(optimizer.buffers))
     if len(residuals) != len(optimizer.buffers):
@@ -88,7 +89,7 @@ def converted(optimizer: Any, state: dict[Any, Any], is_ours: bool) -> dict[Any,
 
 
 def _recognized(
-    layouts: Iterator[Layout], saved: dict[str, Any], residuals: Tensor | None, buffer: Any
+    layouts: Iterator[Layout], saved: dict[str, Any], residuals: Tensor | None, buffer: Buffer
 ) -> Layout | None:
     """The first layout under which the model's weights are found. Split masters in `saved` are replaced by plain."""
     raw = saved["param"].detach().cpu()
@@ -120,7 +121,7 @@ def _moved(values: Tensor, layout: Layout, own: Layout) -> Tensor:
     return moved
 
 
-def _layouts(optimizer: Any, buffer: Any, size: int, is_ours: bool) -> Iterator[Layout]:
+def _layouts(optimizer: DistOptimizer, buffer: Buffer, size: int, is_ours: bool) -> Iterator[Layout]:
     """Those of that size."""
     limits = dict.fromkeys([optimizer.ddp_config.bucket_size, None, _DEFAULT_BUCKET_SIZE])
     params = list(buffer.param_index_map)[::-1]

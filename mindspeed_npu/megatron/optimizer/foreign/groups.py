@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mindspeed_npu.megatron.optimizer.foreign import halves
 from mindspeed_npu.megatron.optimizer.foreign.orders import Piece, orders
+from mindspeed_npu.megatron.protocols.optimizers import Float16Optimizer
 
 MASTERS = "fp32_from_fp16_params"
 Group = dict[str, Any]
@@ -49,7 +50,7 @@ def with_settings(inner: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[s
     return {**saved, "state": state, "param_groups": settled}
 
 
-def converted(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+def converted(optimizer: Float16Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
     """A Float16OptimizerWithFloat16Params's `state_dict`, with plain masters in that optimizer's order."""
     inner, masters = state_dict["optimizer"], state_dict[MASTERS]
     groups, own = inner["param_groups"], optimizer.optimizer.param_groups

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 _NORM = ("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
 _BEFORE_QKV = ("self_attention.core_attention.", "self_attention.linear_proj.")
@@ -51,10 +52,10 @@ def rounds_to(master: Tensor, weight: Tensor) -> bool:
     return torch.allclose(weight, master, rtol=limits.eps, atol=limits.tiny, equal_nan=True)
 
 
-def name_parameters(layer: Any) -> None:
+def name_parameters(layer: Module) -> None:
     """An optimizer has only the parameters, so each must know its place."""
     for name, param in layer.named_parameters():
-        param.place_in_layer = id(layer), name
+        vars(param)["place_in_layer"] = id(layer), name
 
 
 def orders(groups: list[list[Tensor]]) -> Iterator[list[list[Piece]]]:
