@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from importlib import import_module
+from types import FunctionType
 from typing import Any, NamedTuple
+
+from mindspeed_npu.megatron.protocols import Function
 
 LOOP = "megatron.training"
 _ABSENT = object()
@@ -58,13 +61,24 @@ def wrap_in_loop(module: str, name: str, wrapper: Callable[[Any], Any], reason: 
 
 @contextmanager
 def instead(owner: Any, **values: Any) -> Iterator[None]:
-    """Replaces attributes of a module for the length of one call into it."""
+    """Replaces attributes of a module for the length of one call into it. For setting up, never for a step."""
     before = {name: _existing(owner, name) for name in values}
     vars(owner).update(values)
     try:
         yield
     finally:
         vars(owner).update(before)
+
+
+def with_globals(function: FunctionType, **values: object) -> Function:
+    """A copy of `function` that reads `values` in place of these names of its module, which stays as it is."""
+    if unread := values.keys() - function.__code__.co_names:
+        raise ImportError(f"mindspeed_npu needs {function.__qualname__} to call {', '.join(unread)} itself, unwrapped")
+    copy = FunctionType(
+        function.__code__, function.__globals__ | values, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _patch(owner: str, makers: Mapping[str, Callable[[Any, str], Any]], reason: str) -> Patch:

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import pytest
 
-from mindspeed_npu.megatron.patching import add, assign, instead, require, wrap
+from mindspeed_npu.megatron.patching import add, assign, instead, require, with_globals, wrap
 
 
 @pytest.fixture
@@ -49,6 +49,13 @@ def test_only_add_makes_a_name(module):
     with add("made_up", {"first": 3, "third": 4}, "").change(), assign("made_up", {"second": 5}, "").change():
         assert (module.first, module.second, module.third) == (3, 5, 4)
     assert vars(module) == before
+
+
+def test_a_function_reads_other_globals_while_its_module_keeps_its_own(module):
+    exec("def read(ask, a=3, *, b=4): return first, second, a, b, ask()", vars(module))
+    assert with_globals(module.read, first=5)(lambda: module.first) == (5, 2, 3, 4, 1)
+    with pytest.raises(ImportError, match="to call first itself"):
+        with_globals(shouting(module.read), first=5)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ Shapes: H hidden width, C capacity, E local experts.
 """
 
 from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
-from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -13,8 +12,7 @@ from mindspeed_npu.experts.exchange import Homebound, Outbound
 from mindspeed_npu.experts.linear import PlainMatmuls
 from mindspeed_npu.experts.observed import observed_run_mlp
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
-from mindspeed_npu.megatron.patching import instead
-from mindspeed_npu.megatron.versions.moe import AllToAll
+from mindspeed_npu.megatron.versions.moe import AllToAll, combine_by, dispatch_by
 
 
 class LocalDispatcher(AllToAll):  # type: ignore[misc]
@@ -34,12 +32,10 @@ class LocalDispatcher(AllToAll):  # type: ignore[misc]
         return counts.new_full(self._counts, self.capacity * self._senders)
 
     def token_dispatch(self, *args: object) -> object:
-        with instead(token_dispatcher, all_to_all=_staying):
-            return super().token_dispatch(*args)
+        return dispatch_by(_staying)(self, *args)
 
     def token_combine(self, *args: object) -> object:
-        with instead(token_dispatcher, all_to_all=_staying):
-            return super().token_combine(*args)
+        return combine_by(_staying)(self, *args)
 
 
 def _staying(group: ProcessGroup, rows: Tensor, *splits: object, **stream: object) -> Tensor:

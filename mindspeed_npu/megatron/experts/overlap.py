@@ -10,15 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
-from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 
 from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.experts.linear import PostponedGrad
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
-from mindspeed_npu.megatron.patching import instead
 from mindspeed_npu.megatron.protocols.moe import Counts
-from mindspeed_npu.megatron.versions.moe import AllGather, AllToAll
+from mindspeed_npu.megatron.versions.moe import AllGather, AllToAll, dispatch_by
 
 
 class OverlappedAllToAll(AllToAll):  # type: ignore[misc]
@@ -29,8 +27,7 @@ class OverlappedAllToAll(AllToAll):  # type: ignore[misc]
         self._experts = experts
 
     def token_dispatch(self, *args: object) -> object:
-        with instead(token_dispatcher, all_to_all=self._send):
-            return super().token_dispatch(*args)
+        return dispatch_by(self._send)(self, *args)
 
     def _send(
         self, group: dist.ProcessGroup, rows: Tensor, received: Counts | None, sent: Counts | None, **stream: object

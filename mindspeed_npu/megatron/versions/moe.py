@@ -12,7 +12,8 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDisp
 from torch import Tensor
 
 from mindspeed_npu.megatron.flags import spell
-from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.patching import instead, with_globals
+from mindspeed_npu.megatron.protocols import Function
 from mindspeed_npu.megatron.versions import installed, is_0_12
 
 
@@ -67,6 +68,18 @@ def init_layer(
             layer.token_dispatcher.set_shared_experts(shared_experts)
 
 
+def dispatch_by(all_to_all: Function) -> Function:
+    """`AllToAll.token_dispatch`, with another collective."""
+    stock = MoEAlltoAllTokenDispatcher
+    return with_globals(stock.token_permutation if is_0_12() else stock.token_dispatch, all_to_all=all_to_all)
+
+
+def combine_by(all_to_all: Function) -> Function:
+    """`AllToAll.token_combine`, with another collective."""
+    stock = MoEAlltoAllTokenDispatcher
+    return with_globals(stock.token_unpermutation if is_0_12() else stock.token_combine, all_to_all=all_to_all)
+
+
 class _GivenGroups:
     # In 0.12 these are properties that read global state.
     ep_group = tp_group = tp_ep_group = tp_rank = None
@@ -109,8 +122,9 @@ class _AllGatherInStages(_GivenGroups, MoEAllGatherTokenDispatcher):  # type: ig
         return gather(tokens, group=group, use_global_buffer=True), gather(probs, group=group)
 
     def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> Any:
-        with instead(token_dispatcher, gather_from_sequence_parallel_region=lambda gathered, **_: gathered):
-            return super().token_permutation(tokens, probs, self.__dict__.pop("routing_map"))
+        stock = MoEAllGatherTokenDispatcher.token_permutation
+        permute = with_globals(stock, gather_from_sequence_parallel_region=lambda gathered, **_: gathered)
+        return permute(self, tokens, probs, self.__dict__.pop("routing_map"))
 
 
 AllToAll: Any = _AllToAllInStages if is_0_12() else MoEAlltoAllTokenDispatcher
