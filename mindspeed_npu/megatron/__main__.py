@@ -1,6 +1,5 @@
 """`python -m mindspeed_npu.megatron`: prints every flag, and every patch for the installed release, with its reason."""
 
-from dataclasses import fields
 from itertools import chain
 
 from mindspeed_npu.megatron import script, versions
@@ -14,8 +13,8 @@ from mindspeed_npu.megatron.patches.table import patches_for
 def main() -> None:
     for feature in FEATURES:
         print(f"Flags of {feature.name}")
-        for option in fields(feature.flags):
-            print(f"  {written(option.name)}: {FLAGS[option.name].help} [{FLAGS[option.name].effect.value}]")
+        for name in feature.option_names():
+            print(f"  {written(name)}: {FLAGS[name].help} [{FLAGS[name].effect.value}]")
     print("Flags without effect")
     for row in ROWS:
         print(f"  {row.what}{' (would save memory)' * row.saves_memory}: {' '.join(row.flags)}")

@@ -21,6 +21,8 @@ from mindspeed_npu.megatron.flags.pipeline import PipelineFlags
 from mindspeed_npu.megatron.flags.process import ProcessFlags
 from mindspeed_npu.megatron.flags.recompute import RecomputeFlags
 from mindspeed_npu.megatron.flags.router import RouterFlags
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Args, Config
 
 
 class Feature(NamedTuple):
@@ -35,6 +37,10 @@ class Feature(NamedTuple):
     name: str
     flags: type[FlagGroup]
     module: str
+
+    def option_names(self) -> list[str]:
+        """Without those that its group only inherits."""
+        return [name for name in vars(self.flags) if name in FLAGS]
 
 
 # Each is applied on top of those before it.
@@ -56,7 +62,7 @@ FEATURES = (
 )
 
 
-def hooks(name: str) -> list[Any]:
+def hooks(name: str) -> list[Function]:
     """Each feature's function of that name. This imports Megatron."""
     modules = [import_module(f"{__package__}.{feature.module}") for feature in FEATURES]
     return [getattr(module, name) for module in modules if hasattr(module, name)]
@@ -111,27 +117,19 @@ class Options(
                 raise ValueError(f"unknown option {name}; {hint}")
         return cls(**{name: value for name, value in values.items() if value is not None})
 
-    def given(self, *effects: Effect) -> dict[str, Any]:
-        """The options that differ from their defaults: all, or those with these effects."""
-        return {
-            name: getattr(self, name)
-            for name, flag in FLAGS.items()
-            if getattr(self, name) != DEFAULTS[name] and (not effects or flag.effect in effects)
-        }
-
     def baseline(self) -> "Options":
         """The same model on the same data, with no feature on."""
         return Options(**self.given(Effect.MODEL, Effect.DATA))
 
-    def apply_to(self, config: Any) -> None:
+    def apply_to(self, config: Config) -> None:
         for feature in FEATURES:
             feature.flags.configure(self, config)
 
-    def problems_with_model(self, config: Any) -> Iterator[str]:
+    def problems_with_model(self, config: Config) -> Iterator[str]:
         for feature in FEATURES:
             yield from feature.flags.model_problems(self, config)
 
-    def problems_with_run(self, args: Any) -> Iterator[str]:
+    def problems_with_run(self, args: Args) -> Iterator[str]:
         for feature in FEATURES:
             yield from feature.flags.run_problems(self, args)
 

@@ -4,7 +4,6 @@ import logging
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,7 +22,7 @@ ULYSSES = "--context-parallel-algo ulysses_cp_algo"
 
 
 def test_every_option_belongs_to_one_feature():
-    assert sorted(option.name for feature in FEATURES for option in fields(feature.flags)) == sorted(FLAGS)
+    assert sorted(name for feature in FEATURES for name in feature.option_names()) == sorted(FLAGS)
 
 
 def test_no_flag_has_two_fates():

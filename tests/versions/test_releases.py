@@ -15,8 +15,10 @@ from unittest import SkipTest, mock
 
 import pytest
 import torch
+from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer
+from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, OptimizerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.transformer_layer import TransformerLayer
@@ -27,6 +29,7 @@ from conformance.training import Job, Model, Run, enable
 from mindspeed_npu.megatron import patching, versions
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.layernorm_linear import LayerNormColumnParallelLinear, adapt_submodules
+from mindspeed_npu.megatron.protocols import config as protocols
 from mindspeed_npu.megatron.versions import specs
 
 ROOT = Path(__file__).parents[2]
@@ -119,6 +122,16 @@ def test_a_passing_replacement_is_undone_after_an_error():
     with pytest.raises(TypeError), patching.instead(token_dispatcher, all_to_all=None):
         token_dispatcher.all_to_all()
     assert token_dispatcher.all_to_all is stock
+
+
+def test_megatrons_configs_have_the_fields_that_our_protocols_name():
+    for protocol, config in (
+        (protocols.Config, TransformerConfig),
+        (protocols.LatentConfig, MLATransformerConfig),
+        (protocols.OptimizerConfig, OptimizerConfig),
+        (protocols.DDPConfig, DistributedDataParallelConfig),
+    ):
+        assert set(protocol.__annotations__) - set(config.__dataclass_fields__) == set()
 
 
 def lack(subject):

@@ -1,12 +1,11 @@
 """How a feature declares its flags. Nothing in this package imports torch or Megatron."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Args, Config
 
 
 class Effect(Enum):
@@ -47,30 +46,38 @@ def value(kind: type, help: str, effect: Effect, default: Any = None, **rules: A
 class FlagGroup:
     """A feature's flags are the fields of a subclass, and its rules these methods.
 
+    A group inherits from another whose flags it reads. `Options` inherits from all, so name the group whose rule you
+    call: `RouterFlags.configure(options, config)`.
+
     `mindspeed-verify job` calls them too, on a namespace with the names of both Megatron's arguments and its config.
     """
 
     # Further values for flags of Megatron's own.
     CHOICES: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
-    @staticmethod
-    def check(options: "Options") -> None:
+    def given(self, *effects: Effect) -> dict[str, Any]:
+        """The options that differ from their defaults: all, or those with these effects."""
+        return {
+            option.name: getattr(self, option.name)
+            for option in fields(self)
+            if getattr(self, option.name) != option.default
+            and (not effects or option.metadata["flag"].effect in effects)
+        }
+
+    def check(self) -> None:
         """Raises ValueError for what is wrong with the options alone."""
 
-    @staticmethod
-    def configure(options: "Options", config: Any) -> None:
+    def configure(self, config: Config) -> None:
         """Writes what the flags mean into Megatron's parsed arguments, or a TransformerConfig, before their checks.
 
         It meets both, and copies of both, so a second call must change nothing.
         """
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterable[str]:
+    def model_problems(self, config: Config) -> Iterable[str]:
         """Why a model with this TransformerConfig cannot have the options."""
         return ()
 
-    @staticmethod
-    def run_problems(options: "Options", args: Any) -> Iterable[str]:
+    def run_problems(self, args: Args) -> Iterable[str]:
         """Why a run with these arguments of Megatron's cannot."""
         return ()
 
@@ -89,6 +96,6 @@ def refuse(problems: Iterable[str]) -> None:
         raise ValueError("\n".join(found))
 
 
-def beyond_last_layer(options: "Options", name: str, layers: int | None, config: Any) -> Iterable[str]:
+def beyond_last_layer(options: FlagGroup, name: str, layers: int | None, config: Config) -> Iterable[str]:
     if layers and layers > config.num_layers:
         yield f"{spell(name)} is {getattr(options, name)!r}, but {spell('num_layers')} is only {config.num_layers}"

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Config
 
 # Config fields that ask for another formula, with the value at which they do not.
 _NEUTRAL = {
@@ -30,24 +27,23 @@ class AttentionFlags(FlagGroup):
         int, "in layers 1, 3, 5 and so on, a token sees this many, itself included", Effect.MODEL, least=1
     )
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
+    def model_problems(self, config: Config) -> Iterator[str]:
         refused = [
             f"{spell(name)} = {found!r}"
             for name, neutral in _NEUTRAL.items()
             if (found := getattr(config, name, neutral)) != neutral
         ]
-        if options.use_flash_attn and refused:
+        if self.use_flash_attn and refused:
             yield f"{spell('use_flash_attn')} cannot be combined with {', or '.join(refused)}"
         window = getattr(config, "window_size", None)
         if window and (len(window) != 2 or min(window) < -1):
             yield f"{spell('window_size')} must be two counts of keys, each -1 for all of them, not {window!r}"
-        if options.use_fused_rotary_pos_emb and getattr(config, "mrope_section", None) and config.rotary_interleaved:
+        if self.use_fused_rotary_pos_emb and getattr(config, "mrope_section", None) and config.rotary_interleaved:
             # Megatron then gives the two features of a pair different angles.
             yield f"{spell('use_fused_rotary_pos_emb')} cannot take {spell('mrope_section')} if interleaved"
 
 
-def window_of(options: AttentionFlags, config: Any, layer: int, *, is_self: bool = True) -> tuple[int, int] | None:
+def window_of(options: AttentionFlags, config: Config, layer: int, *, is_self: bool = True) -> tuple[int, int] | None:
     """How many keys a query sees before and after its own in that layer, counted from 1. None is no limit."""
     windows = []
     # Every so many layers have no window, or a list says which have one. Megatron 0.12 lacks the field.

@@ -3,12 +3,9 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, beyond_last_layer, spell, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Config
 
 _ITEM = re.compile(r"\s*([0-9]+)\s*(?:-\s*([0-9]+)\s*)?")
 
@@ -24,15 +21,13 @@ class CompressionFlags(FlagGroup):
         ranges = parse_layer_ranges(self.compress_activation)
         return ranges is None or any(layer_number in layers for layers in ranges)
 
-    @staticmethod
-    def check(options: "Options") -> None:
-        parse_layer_ranges(options.compress_activation)
+    def check(self) -> None:
+        parse_layer_ranges(self.compress_activation)
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
-        last = max((layers[-1] for layers in parse_layer_ranges(options.compress_activation) or ()), default=0)
-        yield from beyond_last_layer(options, "compress_activation", last, config)
-        if options.compress_activation.strip() and getattr(config, "overlap_moe_expert_parallel_comm", False):
+    def model_problems(self, config: Config) -> Iterator[str]:
+        last = max((layers[-1] for layers in parse_layer_ranges(self.compress_activation) or ()), default=0)
+        yield from beyond_last_layer(self, "compress_activation", last, config)
+        if self.compress_activation.strip() and getattr(config, "overlap_moe_expert_parallel_comm", False):
             yield (
                 f"{spell('compress_activation')} cannot work with {spell('overlap_moe_expert_parallel_comm')}, "
                 "whose schedule runs a layer's parts without the layer"

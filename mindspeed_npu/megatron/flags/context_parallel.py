@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
-from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, value
-from mindspeed_npu.megatron.flags.attention import window_of
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags import Effect, spell, value
+from mindspeed_npu.megatron.flags.attention import AttentionFlags, window_of
+from mindspeed_npu.megatron.protocols.config import Args, Config
 
 RING, ULYSSES, HYBRID = "megatron_cp_algo", "ulysses_cp_algo", "hybrid_cp_algo"
 # Other schedules for the same values, by MindSpeed's names and by Megatron's.
@@ -25,7 +22,7 @@ _NEUTRAL = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContextParallelFlags(FlagGroup):
+class ContextParallelFlags(AttentionFlags):
     context_parallel_algo: str = value(
         str,
         "how ranks that share a sequence attend: as a ring, by trading tokens for heads, or both",
@@ -37,8 +34,7 @@ class ContextParallelFlags(FlagGroup):
         int, f"how many ranks trade tokens for heads under {HYBRID}", Effect.ROUNDS, least=1
     )
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
+    def model_problems(self, config: Config) -> Iterator[str]:
         size = getattr(config, "context_parallel_size", None) or 1
         if size == 1:
             return
@@ -49,7 +45,7 @@ class ContextParallelFlags(FlagGroup):
         if len(kinds := _comm_types(config)) > 1 or kinds[0] not in _COMM_TYPES:
             yield f"{spell('cp_comm_type')} must be one of {', '.join(_COMM_TYPES)} for all layers, not {kinds}"
             return
-        degree, source = ulysses_degree(options, config)
+        degree, source = ulysses_degree(self, config)
         heads = config.num_attention_heads // config.tensor_model_parallel_size
         if not degree or size % degree:
             yield f"{source} must be a divisor of {context}, not {degree}"
@@ -58,11 +54,10 @@ class ContextParallelFlags(FlagGroup):
                 f"{source} spreads each tensor-parallel rank's {heads} heads over {degree} ranks, which does not "
                 f"divide them; {RING} takes any number"
             )
-        elif degree != size and any(window_of(options, config, layer + 1) for layer in range(config.num_layers)):
+        elif degree != size and any(window_of(self, config, layer + 1) for layer in range(config.num_layers)):
             yield f"{context} takes a sliding window only with {spell('context_parallel_algo')} {ULYSSES}"
 
-    @staticmethod
-    def run_problems(options: "Options", args: Any) -> Iterator[str]:
+    def run_problems(self, args: Args) -> Iterator[str]:
         size, length = getattr(args, "context_parallel_size", None) or 1, getattr(args, "seq_length", None)
         if size == 1 or not length:
             return
@@ -72,7 +67,7 @@ class ContextParallelFlags(FlagGroup):
             yield f"{spell('context_parallel_size')} {size} needs {spell('seq_length')} to be a multiple of {multiple}"
 
 
-def ulysses_degree(options: ContextParallelFlags, config: Any) -> tuple[int | None, str]:
+def ulysses_degree(options: ContextParallelFlags, config: Config) -> tuple[int | None, str]:
     """How many ranks trade tokens for heads, and which flag says so. The ring has the rest."""
     algorithm, kind = options.context_parallel_algo, _comm_types(config)[0]
     if algorithm == HYBRID:
@@ -85,13 +80,13 @@ def ulysses_degree(options: ContextParallelFlags, config: Any) -> tuple[int | No
     return config.context_parallel_size if algorithm == ULYSSES else 1, f"{spell('context_parallel_algo')} {algorithm}"
 
 
-def replaced_by_ring(options: ContextParallelFlags, config: Any) -> str | None:
+def replaced_by_ring(options: ContextParallelFlags, config: Config) -> str | None:
     """The schedule that was asked for, if the ring runs in its place."""
     asked = _comm_types(config)[0] if options.context_parallel_algo == RING else options.context_parallel_algo
     return asked if asked in (*_RUN_AS_RING, *_GATHERS) else None
 
 
-def _comm_types(config: Any) -> list[str]:
+def _comm_types(config: Config) -> list[str]:
     """Megatron's arguments hold a list, and its config a string or a list."""
     kinds = getattr(config, "cp_comm_type", None) or "p2p"
     return [kinds] if isinstance(kinds, str) else list(kinds)

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Args, Config
 
 HUGGINGFACE = "PretrainedFromHF"
 
@@ -85,35 +83,33 @@ class DataFlags(FlagGroup):
     enable_mg2hf_convert: bool = switch("only warns: no HuggingFace weights are written", Effect.DATA)
     load_checkpoint_loosely: bool = switch("allow missing and unexpected weights in --load", Effect.DATA)
 
-    @staticmethod
-    def configure(options: "Options", config: Any) -> None:
-        if options.padded_vocab_size and hasattr(config, "padded_vocab_size"):
-            config.padded_vocab_size = options.padded_vocab_size
-        if options.variable_seq_lengths:
+    def configure(self, config: Config) -> None:
+        if self.padded_vocab_size and hasattr(config, "padded_vocab_size"):
+            config.padded_vocab_size = self.padded_vocab_size
+        if self.variable_seq_lengths:
             config.variable_seq_lengths = True
             if not _experts(config):
                 # Megatron refuses its default dispatcher even where there is nothing to dispatch.
                 config.moe_token_dispatcher_type = "alltoall"
 
-    @staticmethod
-    def run_problems(options: "Options", args: Any) -> Iterator[str]:
+    def run_problems(self, args: Args) -> Iterator[str]:
         given = vars(args).get
-        if given("tokenizer_type") == HUGGINGFACE and not options.tokenizer_name_or_path:
+        if given("tokenizer_type") == HUGGINGFACE and not self.tokenizer_name_or_path:
             yield f"--tokenizer-type {HUGGINGFACE} needs {spell('tokenizer_name_or_path')}"
-        if options.neat_pack and not given("reset_attention_mask"):
+        if self.neat_pack and not given("reset_attention_mask"):
             yield f"{spell('neat_pack')} needs {spell('reset_attention_mask')}"
-        has_blocks = given("reset_attention_mask") and 0 < options.fix_sub_seq_length <= (given("seq_length") or 0)
-        if has_blocks and given("reset_position_ids") and not options.is_instruction_dataset:
+        has_blocks = given("reset_attention_mask") and 0 < self.fix_sub_seq_length <= (given("seq_length") or 0)
+        if has_blocks and given("reset_position_ids") and not self.is_instruction_dataset:
             yield (
                 f"{spell('fix_sub_seq_length')} cannot be combined with {spell('reset_position_ids')}: "
                 "rotary positions would have to start again inside a block"
             )
-        if (options.padded_vocab_size or 0) % (tp_size := given("tensor_model_parallel_size") or 1):
+        if (self.padded_vocab_size or 0) % (tp_size := given("tensor_model_parallel_size") or 1):
             yield (
-                f"{spell('padded_vocab_size')} is {options.padded_vocab_size}, "
+                f"{spell('padded_vocab_size')} is {self.padded_vocab_size}, "
                 f"not a multiple of {spell('tensor_model_parallel_size')}, {tp_size}"
             )
-        if options.variable_seq_lengths and _experts(args) and given("moe_token_dispatcher_type") == "allgather":
+        if self.variable_seq_lengths and _experts(args) and given("moe_token_dispatcher_type") == "allgather":
             yield f"variable lengths, as of {spell('no_pad_to_seq_lengths')}, need --moe-token-dispatcher-type alltoall"
         loads_shards = given("use_distributed_optimizer") and not (given("no_load_optim") or given("finetune"))
         if given("ckpt_step") and given("ckpt_format") == "torch" and loads_shards:
@@ -123,5 +119,5 @@ class DataFlags(FlagGroup):
             )
 
 
-def _experts(config: Any) -> int | None:
+def _experts(config: Config) -> int | None:
     return getattr(config, "num_moe_experts", None) or getattr(config, "num_experts", None)

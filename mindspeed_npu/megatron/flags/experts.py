@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import ClassVar
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Config
 
 _GROUPED = ("moe_grouped_gemm",)
 _OTHER_DISPATCHER = "they belong to different token dispatchers"
@@ -58,20 +56,18 @@ class ExpertFlags(FlagGroup):
     moe_permutation_async_comm: bool = switch("accepted for MindSpeed's scripts; changes nothing", Effect.SAME_BITS)
     prof_file: str | None = value(str, "mark each sequential expert with a profiler range", Effect.SAME_BITS)
 
-    @staticmethod
-    def configure(options: "Options", config: Any) -> None:
+    def configure(self, config: Config) -> None:
         if config.moe_token_dispatcher_type == "alltoall_seq":
             config.moe_token_dispatcher_type = "alltoall"
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
-        if options.moe_grouped_gemm and config.num_moe_experts:
+    def model_problems(self, config: Config) -> Iterator[str]:
+        if self.moe_grouped_gemm and config.num_moe_experts:
             tp_size, ep_size = config.expert_tensor_parallel_size, config.expert_model_parallel_size
-            sizes = (1, tp_size * ep_size) if options.moe_tp_extend_ep else (tp_size, ep_size)
-            yield from grouped_problems(options, config, *sizes)
+            sizes = (1, tp_size * ep_size) if self.moe_tp_extend_ep else (tp_size, ep_size)
+            yield from grouped_problems(self, config, *sizes)
 
 
-def grouped_problems(options: "Options", config: Any, tp_size: int, ep_size: int) -> Iterator[str]:
+def grouped_problems(options: ExpertFlags, config: Config, tp_size: int, ep_size: int) -> Iterator[str]:
     """For experts that are sliced over `tp_size` ranks and spread over `ep_size`."""
     grouped = spell("moe_grouped_gemm")
     if config.add_bias_linear:
@@ -84,7 +80,7 @@ def grouped_problems(options: "Options", config: Any, tp_size: int, ep_size: int
             f"{spell('moe_ffn_hidden_size')} is {config.moe_ffn_hidden_size}, "
             f"not a multiple of {spell('expert_tensor_parallel_size')}, {tp_size}"
         )
-    if config.num_moe_experts % ep_size:
+    if (config.num_moe_experts or 0) % ep_size:
         yield (
             f"num_moe_experts (--num-experts) is {config.num_moe_experts}, not a multiple of the {ep_size} ranks that "
             f"{spell('moe_tp_extend_ep' if options.moe_tp_extend_ep else 'expert_model_parallel_size')} "

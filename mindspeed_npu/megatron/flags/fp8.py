@@ -1,12 +1,8 @@
 """The flags of FP8. Megatron has most of them too, so None leaves the choice to the TransformerConfig."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
 
 _RECIPES = ("delayed", "tensorwise", "blockwise", "mxfp8", "mxfp8-32x32")
 
@@ -25,7 +21,6 @@ class Fp8Flags(FlagGroup):
     )
     use_gmm_fp8: bool = switch("keep the experts out of --fp8-format", Effect.ROUNDS, default=True)
 
-    @staticmethod
-    def check(options: "Options") -> None:
-        if options.fp8_format == "hif8" and options.fp8_recipe not in (None, "tensorwise"):
+    def check(self) -> None:
+        if self.fp8_format == "hif8" and self.fp8_recipe not in (None, "tensorwise"):
             raise ValueError(f"{spell('fp8_format')} hif8 needs {spell('fp8_recipe')} tensorwise")

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Args, Config, LatentConfig, has_latent_fields
 
 _SPEC_PACKAGE = "mindspeed_llm.tasks.models.spec."
 # Those of MindSpeed-LLM's specs that are Megatron's own layer, and whether their attention is latent.
@@ -78,45 +76,42 @@ class ModelFlags(FlagGroup):
     def predicts_as_mindspeed_llm(self) -> bool:
         return self.mtp_variant == "mindspeed-llm" if self.mtp_variant else bool(self.mindspeed_llm_spec)
 
-    @staticmethod
-    def check(options: "Options") -> None:
-        kind = options.rope_scaling_type
-        if missing := [name for name in _NEEDED_BY_SCALING.get(kind or "", ()) if getattr(options, name) is None]:
+    def check(self) -> None:
+        kind = self.rope_scaling_type
+        if missing := [name for name in _NEEDED_BY_SCALING.get(kind or "", ()) if getattr(self, name) is None]:
             raise ValueError(f"{spell('rope_scaling_type')} {kind} needs {' and '.join(map(spell, missing))}")
-        if kind and not options.rope_scaling_factor:
+        if kind and not self.rope_scaling_factor:
             raise ValueError(f"{spell('rope_scaling_factor')} must be above 0")
-        if kind == "llama3" and not 0 < (options.low_freq_factor or 0) < (options.high_freq_factor or 0):
+        if kind == "llama3" and not 0 < (self.low_freq_factor or 0) < (self.high_freq_factor or 0):
             raise ValueError(f"{spell('low_freq_factor')} must lie between 0 and {spell('high_freq_factor')}")
-        if options.add_dense_bias and options.mindspeed_llm_spec not in (None, "phi35_moe_spec"):
+        if self.add_dense_bias and self.mindspeed_llm_spec not in (None, "phi35_moe_spec"):
             raise ValueError(
-                f"MindSpeed-LLM ignores {spell('add_dense_bias')} under {options.mindspeed_llm_spec}: leave one out"
+                f"MindSpeed-LLM ignores {spell('add_dense_bias')} under {self.mindspeed_llm_spec}: leave one out"
             )
 
-    @staticmethod
-    def configure(options: "Options", config: Any) -> None:
+    def configure(self, config: Config) -> None:
         if name := _spec_named(getattr(config, "spec", None)):
             # Without a spec, Megatron's script builds its own layers, dense and MoE by their pattern.
-            config.spec, config.mindspeed_llm_spec = None, name
-        if options.multi_head_latent_attention:
+            vars(config).update(spec=None, mindspeed_llm_spec=name)
+        if self.multi_head_latent_attention:
             config.multi_latent_attention = True
-        if options.qk_rope_head_dim:
-            config.qk_pos_emb_head_dim = options.qk_rope_head_dim
-        if options.qk_nope_head_dim:
-            config.qk_head_dim = options.qk_nope_head_dim
-        if options.use_glm_rope:
+        if self.qk_rope_head_dim:
+            vars(config)["qk_pos_emb_head_dim"] = self.qk_rope_head_dim
+        if self.qk_nope_head_dim:
+            vars(config)["qk_head_dim"] = self.qk_nope_head_dim
+        if self.use_glm_rope:
             config.rotary_interleaved, config.apply_rope_fusion = True, False
-        if options.geglu:
+        if self.geglu:
             # Megatron's activation is the GELU already, but its fusion with a bias takes the tanh form.
             config.gated_linear_unit, config.bias_activation_fusion = True, False
-        if options.rope_scaling_type == "yarn":
+        if self.rope_scaling_type == "yarn":
             # TransformerEngine's kernel drops the factor of the tables.
             config.apply_rope_fusion = False
-        if is_dataclass(config) and hasattr(config, "kv_lora_rank"):
-            _configure_latent(options, config)
+        if has_latent_fields(config) and is_dataclass(config):
+            _configure_latent(self, config)
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
-        spec, is_latent = options.mindspeed_llm_spec, bool(config.multi_latent_attention)
+    def model_problems(self, config: Config) -> Iterator[str]:
+        spec, is_latent = self.mindspeed_llm_spec, bool(config.multi_latent_attention)
         if spec and _SPECS[spec] != is_latent:
             yield f"{spec} {'cannot be combined with' if is_latent else 'needs'} {spell('multi_latent_attention')}"
         if spec == "minicpm_spec" and config.num_moe_experts:
@@ -126,29 +121,28 @@ class ModelFlags(FlagGroup):
                 f"Megatron's latent projections have no biases, and those of {spec} would: "
                 "it needs --disable-bias-linear, and no --add-qkv-bias"
             )
-        if is_latent and not hasattr(config, "kv_lora_rank"):
-            yield f"{spell('multi_latent_attention')} needs an MLATransformerConfig"
-        elif is_latent:
+        if is_latent and has_latent_fields(config):
             latent = (config.kv_lora_rank or 0) + (config.qk_pos_emb_head_dim or 0)
             if (config.q_lora_rank or 0) % (ranks := config.tensor_model_parallel_size) or latent % ranks:
                 yield (
                     f"{spell('q_lora_rank')}, and the sum of {spell('kv_lora_rank')} and "
                     f"{spell('qk_pos_emb_head_dim')}, must be multiples of the {ranks} tensor-parallel ranks"
                 )
+        elif is_latent:
+            yield f"{spell('multi_latent_attention')} needs an MLATransformerConfig"
 
-    @staticmethod
-    def run_problems(options: "Options", args: Any) -> Iterator[str]:
+    def run_problems(self, args: Args) -> Iterator[str]:
         def given(name: str) -> Any:
             return getattr(args, name, None)
 
         if (words := given("spec")) and words[0].startswith("mindspeed_llm."):
             yield f"--spec {' '.join(words)}: of MindSpeed-LLM's specs there is only layer_spec of {', '.join(_SPECS)}"
-        if options.geglu:
+        if self.geglu:
             for name in filter(given, ("swiglu", "squared_relu", "quick_geglu")):
                 yield f"{spell('geglu')} cannot be combined with {spell(name)}"
-        is_latent_spec = _SPECS.get(options.mindspeed_llm_spec or "")
-        if options.rope_scaling_type or is_latent_spec:
-            what = spell("rope_scaling_type") if options.rope_scaling_type else options.mindspeed_llm_spec
+        is_latent_spec = _SPECS.get(self.mindspeed_llm_spec or "")
+        if self.rope_scaling_type or is_latent_spec:
+            what = spell("rope_scaling_type") if self.rope_scaling_type else self.mindspeed_llm_spec
             if given("position_embedding_type") != "rope" and not given("use_rotary_position_embeddings"):
                 yield f"{what} needs --position-embedding-type rope"
             for name, off in _OTHER_SCALING.items():
@@ -156,10 +150,10 @@ class ModelFlags(FlagGroup):
                     yield f"{what} cannot be combined with {spell(name)}, which is Megatron's way to scale"
 
 
-def _configure_latent(options: "Options", config: Any) -> None:
-    if getattr(config, "original_max_position_embeddings", 0) is None:
+def _configure_latent(options: ModelFlags, config: LatentConfig) -> None:
+    if getattr(config, name := "original_max_position_embeddings", 0) is None:
         # Megatron fills its config from arguments of the same name, and ours is None unless given.
-        config.original_max_position_embeddings = type(config).original_max_position_embeddings
+        setattr(config, name, getattr(type(config), name))
     if options.rope_scaling_type or options.mindspeed_llm_spec:
         # The tables are then ours, and the other fields give only the softmax scale. 0.12 reads `mscale` for that.
         config.rope_type, config.apply_rope_fusion = "rope", False

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,12 +16,11 @@ class NormLinearFlags(FlagGroup):
     )
     use_mc2: bool = switch("its older name", Effect.ROUNDS, implies=("use_ascend_mc2",))
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
-        yield from mc2_problems(options, config.tensor_model_parallel_size, config.sequence_parallel)
+    def model_problems(self, config: Config) -> Iterator[str]:
+        yield from mc2_problems(self, config.tensor_model_parallel_size, config.sequence_parallel)
 
 
-def mc2_problems(options: "Options", tp_size: int, sequence_parallel: bool) -> Iterator[str]:
+def mc2_problems(options: NormLinearFlags, tp_size: int, sequence_parallel: bool) -> Iterator[str]:
     if options.use_ascend_mc2 and not (tp_size > 1 and sequence_parallel):
         yield (
             f"{spell('use_ascend_mc2')} needs {spell('sequence_parallel')} "

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Args, Config
 
 # Each of these keeps masters or moments somewhere that we cannot see.
 _OWN_STORAGE = (
@@ -39,17 +36,15 @@ class OptimizerFlags(FlagGroup):
         "load on every rank or on none; MindSpeed's checkpoints are recognized without it", Effect.SAME_BITS
     )
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
-        if options.swap_optimizer and getattr(config, "qk_clip", False):
+    def model_problems(self, config: Config) -> Iterator[str]:
+        if self.swap_optimizer and getattr(config, "qk_clip", False):
             yield f"{spell('swap_optimizer')} cannot be combined with {spell('qk_clip')}, which edits masters in place"
 
-    @staticmethod
-    def run_problems(options: "Options", args: Any) -> Iterator[str]:
+    def run_problems(self, args: Args) -> Iterator[str]:
         """Also for an optimizer's own settings, which have the same names."""
         conflicts = [name for name in _OWN_STORAGE if getattr(args, name, False)]
         for flag in ("fused_adamw", "reuse_fp32_param", "compress_optimizer", "swap_optimizer"):
-            if not getattr(options, flag):
+            if not getattr(self, flag):
                 continue
             if conflicts:
                 yield f"{spell(flag)} cannot be combined with {spell(conflicts[0])}"

@@ -3,12 +3,9 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Args, Config
 
 _NUMBERS = r"[0-9]{1,5}(?:,[0-9]{1,5})*"
 _STAGE = rf"\[({_NUMBERS})\](?:\*([1-9][0-9]{{0,2}}))?"
@@ -51,22 +48,19 @@ class PipelineFlags(FlagGroup):
         rows = re.findall(_STAGE, text)
         return tuple(tuple(map(int, row.split(","))) for row, times in rows for _ in range(int(times or 1)))
 
-    @staticmethod
-    def check(options: "Options") -> None:
-        options.noops()
-        options.stages()
+    def check(self) -> None:
+        self.noops()
+        self.stages()
 
-    @staticmethod
-    def configure(options: "Options", config: Any) -> None:
-        if stages := options.stages():
+    def configure(self, config: Config) -> None:
+        if stages := self.stages():
             config.layers_by_stage = stages
         # Megatron refuses virtual stages at PP 2 without this, and MindSpeed-LLM does not. It only orders the sends.
         if getattr(config, "num_layers_per_virtual_pipeline_stage", None) and config.pipeline_model_parallel_size == 2:
             config.overlap_p2p_comm = True
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
-        if noops := options.noops():
+    def model_problems(self, config: Config) -> Iterator[str]:
+        if noops := self.noops():
             if max(noops) >= config.num_layers:
                 yield (
                     f"{spell('noop_layers')} has {max(noops)}, but counts from 0, and {spell('num_layers')}, "
@@ -76,21 +70,20 @@ class PipelineFlags(FlagGroup):
                 yield f"{spell('noop_layers')} lists every layer"
             if getattr(config, "overlap_moe_expert_parallel_comm", False):
                 yield f"{spell('noop_layers')} cannot be combined with {spell('overlap_moe_expert_parallel_comm')}"
-        if stages := options.stages():
+        if stages := self.stages():
             yield from stage_problems(stages, config)
 
-    @staticmethod
-    def run_problems(options: "Options", args: Any) -> Iterator[str]:
-        if (options.noops() or options.stages()) and getattr(args, "use_legacy_models", False):
+    def run_problems(self, args: Args) -> Iterator[str]:
+        if (self.noops() or self.stages()) and getattr(args, "use_legacy_models", False):
             yield f"{spell('use_legacy_models')} has neither no-op layers nor uneven stages"
 
 
-def stage_problems(stages: Stages, config: Any) -> Iterator[str]:
+def stage_problems(stages: Stages, config: Config) -> Iterator[str]:
     flag = spell("pipeline_num_transformer_layers" if len(stages[0]) > 1 else "num_layer_list")
     return (f"{flag} {problem}" for problem in _misfits(stages, config))
 
 
-def _misfits(stages: Stages, config: Any) -> Iterator[str]:
+def _misfits(stages: Stages, config: Config) -> Iterator[str]:
     size = config.pipeline_model_parallel_size
     chunks = getattr(config, "virtual_pipeline_model_parallel_size", None) or 1
     if len(stages) != size:

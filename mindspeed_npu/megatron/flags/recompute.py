@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, beyond_last_layer, spell, switch, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Config
 
 # Config fields under which a layer does not call its MLP exactly once, with the value at which it does. A norm's output
 # is freed when that call returns: too early if more follow, and never if there is none.
@@ -30,10 +27,9 @@ class RecomputeFlags(FlagGroup):
         "count recomputed layers per pipeline rank, not per chunk", Effect.SAME_BITS
     )
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
+    def model_problems(self, config: Config) -> Iterator[str]:
         for name in ("recompute_activation_function_num_layers", "recompute_norm_num_layers"):
-            yield from beyond_last_layer(options, name, getattr(options, name), config)
+            yield from beyond_last_layer(self, name, getattr(self, name), config)
         for name, neutral in _ONE_MLP_CALL.items():
-            if options.recompute_norm and getattr(config, name, neutral) != neutral:
+            if self.recompute_norm and getattr(config, name, neutral) != neutral:
                 yield f"{spell('recompute_norm')} cannot be combined with {spell(name)}"

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, dashed, spell, switch, value
-
-if TYPE_CHECKING:
-    from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.config import Config
 
 SOFTMAX_TOPK, PAI, GREEDY = OWN_TYPES = ("softmax_topk", "pai_megatron_aux_loss", "group_limited_greedy")
 _TYPE = "moe_router_load_balancing_type"
@@ -49,58 +47,56 @@ class RouterFlags(FlagGroup):
     topk_group: int | None = value(int, "the same as --moe-router-group-topk", Effect.MODEL)
     routed_scaling_factor: float | None = value(float, "the same as --moe-router-topk-scaling-factor", Effect.MODEL)
 
-    @staticmethod
-    def configure(options: "Options", config: Any) -> None:
+    def configure(self, config: Config) -> None:
         if not (getattr(config, "num_moe_experts", None) or getattr(config, "num_experts", None)):
             return
         for ours, megatrons in _SPELLINGS.items():
-            if getattr(options, ours) and not getattr(config, megatrons, None):
-                setattr(config, megatrons, getattr(options, ours))
-        if options.moe_intermediate_size:
-            config.moe_ffn_hidden_size = options.moe_intermediate_size
+            if getattr(self, ours) and not getattr(config, megatrons, None):
+                setattr(config, megatrons, getattr(self, ours))
+        if self.moe_intermediate_size:
+            config.moe_ffn_hidden_size = self.moe_intermediate_size
         if balancing_type(config) in OWN_TYPES:
             # It is true of them, and Megatron refuses a top-1 without it.
             config.moe_router_pre_softmax = True
-        if options.router_gating_in_fp32:
+        if self.router_gating_in_fp32:
             config.moe_router_dtype = "fp32"
-        if (width := _shared_width(options, config)) and not config.moe_shared_expert_intermediate_size:
+        if (width := _shared_width(self, config)) and not config.moe_shared_expert_intermediate_size:
             config.moe_shared_expert_intermediate_size = width
         if config.num_layers:
-            config.moe_layer_freq = _expert_layers(options.first_k_dense_replace, config)
+            config.moe_layer_freq = _expert_layers(self.first_k_dense_replace, config)
 
-    @staticmethod
-    def model_problems(options: "Options", config: Any) -> Iterator[str]:
+    def model_problems(self, config: Config) -> Iterator[str]:
         if not config.num_moe_experts:
             return
-        if (options.first_k_dense_replace or 0) >= config.num_layers:
+        if (self.first_k_dense_replace or 0) >= config.num_layers:
             yield (
-                f"{spell('first_k_dense_replace')} is {options.first_k_dense_replace}, which leaves none of the "
+                f"{spell('first_k_dense_replace')} is {self.first_k_dense_replace}, which leaves none of the "
                 f"{config.num_layers} layers with experts"
             )
         shared = getattr(config, "moe_shared_expert_intermediate_size", None)
-        if (width := _shared_width(options, config)) and width != shared:
+        if (width := _shared_width(self, config)) and width != shared:
             yield (
                 f"{spell('n_shared_experts')} makes the shared experts {width} wide, and "
                 f"{spell('moe_shared_expert_intermediate_size')} {shared}: give only one of them"
             )
-        if options.shared_expert_gate and options.shared_expert_gate_output_dimension not in (1, config.hidden_size):
+        if self.shared_expert_gate and self.shared_expert_gate_output_dimension not in (1, config.hidden_size):
             yield f"{spell('shared_expert_gate_output_dimension')} must be 1 or the hidden size, {config.hidden_size}"
-        yield from _routing_problems(options, config)
+        yield from _routing_problems(self, config)
 
 
-def balancing_type(config: Any) -> str:
+def balancing_type(config: Config) -> str:
     """Later releases take a list. Several types come back as one string that equals none of them."""
     kind = getattr(config, _TYPE, None) or "aux_loss"
     return kind if isinstance(kind, str) else " ".join(kind)
 
 
-def acting(options: "Options", config: Any) -> dict[str, Any]:
+def acting(options: RouterFlags, config: Config) -> dict[str, Any]:
     """The options of the router that are given, and that its balancing type reads."""
     given, kind = options.given(), balancing_type(config)
     return {name: given[name] for name, kinds in _READ_UNDER.items() if name in given and kind in kinds}
 
 
-def unread(options: "Options", config: Any) -> list[str]:
+def unread(options: RouterFlags, config: Config) -> list[str]:
     """The flags that are given, and that this router passes over, as MindSpeed-LLM's does."""
     kind, read = balancing_type(config), acting(options, config)
     is_sigmoid = config.moe_router_score_function == "sigmoid"
@@ -118,18 +114,18 @@ def unread(options: "Options", config: Any) -> list[str]:
     return [dashed(name) for name in (*ours, *filter(others.get, others))]
 
 
-def _shared_width(options: "Options", config: Any) -> int:
+def _shared_width(options: RouterFlags, config: Config) -> int:
     width = getattr(config, "moe_ffn_hidden_size", None) or config.ffn_hidden_size
     return (options.n_shared_experts or 0) * (width or 0)
 
 
-def has_experts(config: Any) -> list[int]:
+def has_experts(config: Config) -> list[int]:
     """1 or 0 for each layer, no-op layers included."""
     given = config.moe_layer_freq
     return given if isinstance(given, list) else [int(layer % given == 0) for layer in range(config.num_layers)]
 
 
-def _expert_layers(first_k: int | None, config: Any) -> int | list[int]:
+def _expert_layers(first_k: int | None, config: Config) -> int | list[int]:
     """Megatron's `moe_layer_freq`. A list makes it store each layer apart, so there is one only for a mixed model."""
     given = getattr(config, "moe_layer_freq", None)
     if isinstance(given, list):
@@ -143,7 +139,7 @@ def _expert_layers(first_k: int | None, config: Any) -> int | list[int]:
     return [int(layer >= first_k and layer % every == 0) for layer in range(config.num_layers)]
 
 
-def _routing_problems(options: "Options", config: Any) -> Iterator[str]:
+def _routing_problems(options: RouterFlags, config: Config) -> Iterator[str]:
     kind = balancing_type(config)
     groups, kept = getattr(config, "moe_router_num_groups", None), getattr(config, "moe_router_group_topk", None)
     topk = getattr(config, "moe_router_topk", None) or 2
