@@ -1,4 +1,4 @@
-"""The outcomes as text and as JSON. docs/internals/faults.md specifies the latter."""
+"""The outcomes as text and as JSON. docs/internals/formats.md specifies the latter."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence

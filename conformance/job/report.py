@@ -1,4 +1,4 @@
-"""What the check of a job found. `as_document` is the JSON that docs/verifying/job.md specifies."""
+"""What the check of a job found. `as_document` is the JSON that docs/internals/formats.md specifies."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""A sample of one call, and its file. docs/verifying/watch.md specifies the format."""
+"""A sample of one call, and its file. docs/internals/formats.md specifies the format."""
 
 import hashlib
 import json

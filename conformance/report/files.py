@@ -1,4 +1,4 @@
-"""The report as JSON and as JUnit XML. docs/verifying/gate.md specifies both."""
+"""The report as JSON and as JUnit XML. docs/internals/formats.md specifies both."""
 
 import json
 import platform
