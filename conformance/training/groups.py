@@ -1,7 +1,8 @@
 """Megatron's process groups, made once for a world and reused by every layout."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 from unittest import mock
 
 import torch.distributed as dist
@@ -12,15 +13,15 @@ from conformance.training.description import Layout
 
 T = TypeVar("T")
 
-_groups: dict[tuple[tuple[int, ...], str | None], Any] = {}
+_groups: dict[tuple[tuple[int, ...], str | None], dist.ProcessGroup] = {}
 
 
-def parallel_globals() -> dict[str, Any]:
+def parallel_globals() -> dict[str, object]:
     """All that Megatron remembers about the layout. `restore` brings it back."""
     return {name: value for name, value in vars(parallel_state).items() if name.startswith("_") and name.isupper()}
 
 
-def restore(state: dict[str, Any]) -> None:
+def restore(state: dict[str, object]) -> None:
     vars(parallel_state).update(state)
 
 
@@ -45,7 +46,7 @@ def use_layout(layout: Layout) -> None:
         )
 
 
-def host_group() -> Any:
+def host_group() -> dist.ProcessGroup:
     """All ranks, for host tensors: what compares results does not depend on the device's collectives."""
     return _group(dist.new_group, list(range(dist.get_world_size())), backend="gloo")
 
@@ -56,7 +57,9 @@ def from_every_rank(own: T) -> list[T]:
     return everyones
 
 
-def _group(new_group: Any, ranks: list[int], backend: str | None = None, **keywords: Any) -> Any:
+def _group(
+    new_group: Callable[..., dist.ProcessGroup], ranks: list[int], backend: str | None = None, **keywords: object
+) -> dist.ProcessGroup:
     key = (tuple(ranks), backend)
     if not _groups:
         at_world_end(_forget)

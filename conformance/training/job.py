@@ -3,7 +3,7 @@
 import logging
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,8 @@ from conformance.training.models import build_model, transformer_config
 from conformance.training.parameter_map import ParameterMap, Part
 from mindspeed_npu import megatron as adaptor
 from mindspeed_npu.megatron.optimizer import parameter_order
+from mindspeed_npu.megatron.protocols.layers import GPT, TorchModule
+from mindspeed_npu.megatron.protocols.optimizers import DistOptimizer
 
 LEARNING_RATE = 1e-2
 # Enough to change some of a router's choices, but not to make them all.
@@ -35,7 +37,7 @@ _BIAS_SCALE = 0.02
 logging.getLogger("mindspeed_npu").addHandler(logging.NullHandler())
 
 
-def enable(subject: Subject, **options: Any) -> None:
+def enable(subject: Subject, **options: object) -> None:
     """`mindspeed_npu.enable`, on the device under test."""
     adaptor.enable(device=subject.device.type, **options)
 
@@ -129,7 +131,7 @@ class Job:
         places = batches.held_by(self._cp_rank, self.run.layout.cp, whole.shape[dim])
         return whole.index_select(dim, places.to(whole.device))
 
-    def forward(self, chunk: Any, rows: Tensor) -> Any:
+    def forward(self, chunk: Callable[..., Tensor], rows: Tensor) -> Tensor:
         run = self.run
         tokens, positions = self.share(rows[:, :-1], 1), self.share(batches.positions(run, rows), 1)
         targets = {"labels": self.share(rows[:, 1:], 1).contiguous()}
@@ -174,13 +176,13 @@ class Job:
     def weight_parts(self) -> dict[Any, Part]:
         return {param: Part(param.data) for model in self.models for param in model.parameters()}
 
-    def gradient_parts(self) -> dict[Any, Part]:
+    def gradient_parts(self) -> dict[Tensor, Part]:
         """Views of `main_grad`. The distributed optimizer reduces only the shard that a rank owns."""
         if not self.run.distributed:
             return {param: Part(param.main_grad) for param in self.weight_parts() if param.requires_grad}
         return {param: Part(param.main_grad.view(-1)[own], own.start) for _, param, own in self._own_shards()}
 
-    def state_parts(self, name: str) -> dict[Any, Part]:
+    def state_parts(self, name: str) -> dict[Tensor, Part]:
         """In a stock job these are the optimizer's own tensors. A frozen weight is its own master."""
         frozen = {param: part for param, part in self.weight_parts().items() if not param.requires_grad}
         parts = frozen if name == "param" else {}
@@ -196,7 +198,9 @@ class Job:
         self._data_size, self.data_rank = group.size() // layout.replicas, group.rank() // layout.replicas
         self._cp_rank = parallel_state.get_context_parallel_rank()
 
-    def _forward_step(self, microbatches: Iterator[Tensor], chunk: Any) -> tuple[Any, Any]:
+    def _forward_step(
+        self, microbatches: Iterator[Tensor], chunk: Callable[..., Tensor]
+    ) -> tuple[Tensor, Callable[[Tensor], object]]:
         rows = next(microbatches)
         return self.forward(chunk, rows), partial(batches.loss, self.share(batches.loss_mask(self.run, rows), 1))
 
@@ -211,7 +215,7 @@ class Job:
     def _optimizers(self) -> list[Any]:
         return [optimizer for optimizer in self.optimizer.chained_optimizers if not optimizer.is_stub_optimizer]
 
-    def _own_shards(self) -> Iterator[tuple[Any, Any, slice]]:
+    def _own_shards(self) -> Iterator[tuple[DistOptimizer, Any, slice]]:
         for optimizer in self._optimizers():
             for param in getattr(optimizer, "model_param_gbuf_map", ()):
                 own = optimizer._get_model_param_range_map(param)["param"]
@@ -233,7 +237,7 @@ class Job:
         for param, key in self.parameter_map.key_of.items():
             param.requires_grad_(not any(name in key for name in self.run.model.frozen))
 
-    def _wrap(self, model: Any) -> Any:
+    def _wrap(self, model: GPT) -> Any:
         run = self.run
         keywords = {
             "use_distributed_optimizer": run.distributed,
@@ -264,21 +268,21 @@ class Job:
         )
 
 
-def global_name(model: Any, local_name: str) -> str:
+def global_name(model: GPT, local_name: str) -> str:
     """Counts layers over the whole model from 0, as a checkpoint does, and not within a pipeline stage."""
     return re.sub(
         r"(?<=^decoder\.layers\.)\d+", lambda n: str(model.decoder.layers[int(n[0])].layer_number - 1), local_name
     )
 
 
-def _drop_graphs(models: list[Any]) -> None:
+def _drop_graphs(models: Sequence[TorchModule]) -> None:
     """A token dispatcher keeps its last graph, whose hooks hold the model in a cycle that no collector can see."""
     for module in (module for model in models for module in model.modules()):
         kept = vars(module.token_dispatcher) if hasattr(module, "token_dispatcher") else {}
         kept.update({name: value.detach() for name, value in kept.items() if isinstance(value, Tensor)})
 
 
-def saved_states(optimizer: Any) -> Iterator[tuple[Any, dict[str, Tensor]]]:
+def saved_states(optimizer: Any) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
     """Each model parameter of a non-distributed optimizer, with what `state_dict()` holds for it."""
     saved = optimizer.state_dict()
     inner = parameter_order.opened(saved.get("optimizer", saved))

@@ -10,11 +10,12 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec,
 
 from conformance.training import versions
 from conformance.training.description import Run
+from mindspeed_npu.megatron.protocols.config import Config
 
 _ACTIVATIONS = {"swiglu": F.silu, "geglu": F.gelu, "gelu": F.gelu, "squared_relu": versions.squared_relu}
 
 
-def transformer_config(run: Run) -> Any:
+def transformer_config(run: Run) -> Config:
     layout, model = run.layout, run.model
     keywords = {
         "num_layers": model.layers,
@@ -50,10 +51,11 @@ def transformer_config(run: Run) -> Any:
     if model.config.get("multi_latent_attention"):
         # It reads these from the config, where a script passes them to both.
         keywords |= {name: model.gpt[name] for name in ("rotary_base", "rotary_percent") if name in model.gpt}
-    return versions.transformer_config(**{**keywords, **model.config})
+    config: Config = versions.transformer_config(**{**keywords, **model.config})
+    return config
 
 
-def build_model(run: Run, config: Any, stage: int) -> Any:
+def build_model(run: Run, config: Config, stage: int) -> Any:
     layout, model = run.layout, run.model
     chunk = versions.enter_chunk(stage if layout.virtual_stages > 1 else None)
     keywords = {

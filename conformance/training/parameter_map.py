@@ -39,7 +39,7 @@ class ParameterMap:
         self.key_of = {param: shard.key for param, shard in pieces}
 
         numbers = self.by_key(torch.arange(self.size))
-        self._positions = {
+        self._positions: dict[Tensor, Tensor] = {
             param: torch.full((param.numel(),), -1) for module in modules for param in module.parameters()
         }
         for param, shard in pieces:
@@ -54,7 +54,7 @@ class ParameterMap:
         runs = whole.split([math.prod(shape) for shape in self.shapes.values()])
         return {key: run.view(shape) for (key, shape), run in zip(self.shapes.items(), runs, strict=True)}
 
-    def whole(self, what: str, parts: Mapping[Any, Part]) -> Tensor:
+    def whole(self, what: str, parts: Mapping[Tensor, Part]) -> Tensor:
         """Joins every rank's parts, with zeros where none has any. Replicas must agree bit for bit."""
         # The complement reverses the order, so one MAX finds both the largest and the smallest bits.
         extremes = torch.full((2, self.size), _LOWEST, dtype=torch.int32)
@@ -72,14 +72,14 @@ class ParameterMap:
         return torch.where(largest == smallest, largest, 0).view(torch.float32)
 
     @torch.no_grad()
-    def fill(self, parts: Mapping[Any, Part], whole: Tensor) -> None:
+    def fill(self, parts: Mapping[Tensor, Part], whole: Tensor) -> None:
         """Overwrites this rank's parts from a whole vector."""
         for param, (values, start) in parts.items():
             positions = self._positions[param][start : start + values.numel()]
             values.copy_(whole[positions].to(values.dtype).view(values.shape))
 
 
-def _pieces(module: Any) -> Iterator[tuple[Any, Any]]:
+def _pieces(module: Any) -> Iterator[tuple[Tensor, Any]]:
     """Each ShardedTensor with its parameter. In place of data, it holds the numbers of the parameter's elements."""
     params = set(module.parameters())
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}

@@ -1,10 +1,10 @@
 """Replays one model's routing in another. A token near a tie may choose differently, and would swamp all else."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from conformance.training.groups import from_every_rank
 from conformance.training.job import Job
+from mindspeed_npu.megatron.protocols import Function
 
 
 class _Seat(NamedTuple):
@@ -73,12 +74,14 @@ class Routing:
                 stack.enter_context(mock.patch.object(router, "routing", route))
             yield
 
-    def _route(self, layer: int, routing: Callable[..., Any], logits: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _route(self, layer: int, routing: Function, logits: Tensor, *args: object, **kwargs: object) -> object:
         self._logits[layer].append(logits.detach().cpu().float())
         with mock.patch.object(torch, "topk", partial(self._topk, layer, len(self._choices[layer]), torch.topk)):
             return routing(logits, *args, **kwargs)
 
-    def _topk(self, layer: int, first: int, topk: Any, scores: Tensor, k: int, dim: int = -1, **kwargs: Any) -> Any:
+    def _topk(
+        self, layer: int, first: int, topk: Function, scores: Tensor, k: int, dim: int = -1, **kwargs: object
+    ) -> object:
         values, chosen = topk(scores, k, dim, **kwargs)
         turn = len(self._choices[layer])
         if self._leader:

@@ -5,6 +5,7 @@ Where a contract needs what is lacking, `SkipTest` reports it as not run, with t
 
 import inspect
 import queue
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
@@ -22,6 +23,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 from megatron.core.transformer.spec_utils import build_module
 from torch import Tensor
 
+from mindspeed_npu.megatron.protocols.layers import MegatronModule
 from mindspeed_npu.megatron.versions import installed, is_0_12
 
 HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = SAVES_BY_BUCKET = not is_0_12()
@@ -43,7 +45,7 @@ def require(is_there: bool, what: str) -> None:
         raise SkipTest(f"megatron-core {installed()} has no {what}")
 
 
-def _squared_relu() -> Any:
+def _squared_relu() -> object:
     if not is_0_12():
         return import_module("megatron.core.activations").squared_relu
 
@@ -57,7 +59,7 @@ def _squared_relu() -> Any:
 squared_relu = _squared_relu()
 
 
-def transformer_config(**keywords: Any) -> Any:
+def transformer_config(**keywords: object) -> Any:
     has_moe_biases = keywords.get("num_moe_experts") and keywords["add_bias_linear"]
     require(HAS_MOE_BIASES or not has_moe_biases, "MoE models with biases")
     for name in ("activation_func_clamp_value", "glu_linear_offset"):
@@ -72,7 +74,7 @@ def transformer_config(**keywords: Any) -> Any:
     return MLATransformerConfig(**keywords)
 
 
-def optimizer_config(**keywords: Any) -> Any:
+def optimizer_config(**keywords: object) -> Any:
     if is_0_12():
         require("decoupled_weight_decay" not in keywords, "decoupled_weight_decay")
         # It is read from the data-parallel wrapper's config alone.
@@ -80,7 +82,7 @@ def optimizer_config(**keywords: Any) -> Any:
     return OptimizerConfig(**keywords)
 
 
-def enter_chunk(stage: int | None) -> dict[str, Any]:
+def enter_chunk(stage: int | None) -> dict[str, int | None]:
     """Returns the keywords that tell Megatron's builders the chunk. 0.12 reads it from global state."""
     if is_0_12() and stage is not None:
         parallel_state.set_virtual_pipeline_model_parallel_rank(stage)
@@ -97,7 +99,7 @@ def forget_auxiliary_losses() -> None:
         moe_utils.get_moe_layer_wise_logging_tracker().clear()
 
 
-def report_auxiliary_losses(**keywords: Any) -> None:
+def report_auxiliary_losses(**keywords: object) -> None:
     if hasattr(moe_utils, "get_moe_metrics_tracker"):
         moe_utils.get_moe_metrics_tracker().report(**keywords)
     else:
@@ -110,11 +112,11 @@ def moe_spec(count: int, *, grouped: bool = False) -> Any:
     return get_moe_module_spec(False, count, True, True) if grouped else get_moe_module_spec(False, count)
 
 
-def build(spec: Any, **keywords: Any) -> Any:
+def build(spec: Any, **keywords: object) -> Any:
     return build_module(spec, **keywords) if is_0_12() else spec(**keywords)
 
 
-def expert_tp_group(module: Any) -> Any:
+def expert_tp_group(module: object) -> Any:
     """Of an MoE layer's experts, under the current layout."""
     return getattr(module, "tp_group", parallel_state.get_expert_tensor_parallel_group())
 
@@ -125,13 +127,13 @@ def grouped_gemm_library() -> Any:
     return experts.gg
 
 
-def sharded_state(models: list[Any], optimizer: Any, form: str, *, loading: bool) -> dict[str, Any]:
+def sharded_state(models: Sequence[MegatronModule], optimizer: Any, form: str, *, loading: bool) -> dict[str, Any]:
     """What Megatron's loop hands to `dist_checkpointing`. `form` is the optimizer's sharding type, as 0.16 names it."""
     require(SAVES_SHARDED, f"distributed checkpoints under torch {torch.__version__}")
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     metadata = {"distrib_optim_sharding_type": form, "dp_cp_group": group, "chained_optim_avoid_prefix": True}
     state = {f"model{index}": model.sharded_state_dict(metadata=metadata) for index, model in enumerate(models)}
-    keywords: dict[str, Any] = {"metadata": metadata}
+    keywords: dict[str, object] = {"metadata": metadata}
     if is_0_12():
         is_distributed = optimizer.config.use_distributed_optimizer
         require(form != "dp_reshardable" or not is_distributed, "working checkpoints by bucket")
@@ -141,7 +143,7 @@ def sharded_state(models: list[Any], optimizer: Any, form: str, *, loading: bool
     return {**state, "optimizer": optimizer.sharded_state_dict(state, is_loading=loading, **keywords)}
 
 
-def saving_in_process() -> AbstractContextManager[Any]:
+def saving_in_process() -> AbstractContextManager[object]:
     """Megatron would start a process for each rank, which imports torch, only to hold a queue for background saves."""
     require(SAVES_SHARDED, f"distributed checkpoints under torch {torch.__version__}")
     if is_0_12():
@@ -152,5 +154,5 @@ def saving_in_process() -> AbstractContextManager[Any]:
     return mock.patch.object(filesystem_async, name if hasattr(filesystem_async, name) else f"_{name}", _queue)
 
 
-def _queue(*_: Any) -> queue.Queue[Any]:
+def _queue(*_: object) -> queue.Queue[object]:
     return queue.Queue()

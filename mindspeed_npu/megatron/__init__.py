@@ -1,13 +1,11 @@
 """The features inside Megatron. Nothing is imported from Megatron, and nothing changes, until `enable()`."""
 
-from typing import Any
-
 from mindspeed_npu.megatron.command_line import add_arguments
 
 __all__ = ["add_arguments", "disable", "enable"]
 
 
-def enable(*, device: str = "auto", **options: Any) -> None:
+def enable(*, device: str = "auto", **options: object) -> None:
     """Adapts Megatron to the device, and switches features on for what is built from now on.
 
     Call it before or after importing Megatron. The options are MindSpeed's flag names with underscores, and all

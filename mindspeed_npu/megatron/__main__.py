@@ -3,7 +3,7 @@
 from itertools import chain
 
 from mindspeed_npu.megatron import script, versions
-from mindspeed_npu.megatron.features import FEATURES, FLAGS, written
+from mindspeed_npu.megatron.features import FEATURES, FLAGS, hooks, written
 from mindspeed_npu.megatron.flags.idle import ROWS
 from mindspeed_npu.megatron.flags.refused import GAPS
 from mindspeed_npu.megatron.patches.device import choose_device
@@ -26,6 +26,9 @@ def main() -> None:
     print(f"Patches for megatron-core {versions.installed()} on {device}")
     for patch in chain(patches_for(device), script.patches_for(device, lambda _: None)):
         print(f"  {patch.target}\n      {patch.reason}")
+    print("Changes to each layer as it is built")
+    for hook in (*hooks("adapt_submodules"), *hooks("adapt_layer")):
+        print(f"  {hook.__module__}: {hook.__name__}\n      {hook.__doc__}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """`--compress-activation` on Megatron's transformer layers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from mindspeed_npu.compression.call_sites import Region
 from mindspeed_npu.compression.saved import Tally, in_backward
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.layers import Block, Layer
 
 
 def patches() -> list[Patch]:
@@ -22,9 +23,10 @@ def patches() -> list[Patch]:
     ]
 
 
-def adapt_layer(layer: Any, options: Options) -> None:
+def adapt_layer(layer: Layer, options: Options) -> None:
+    """Replaces the `forward` of a layer that `--compress-activation` selects."""
     if options.compresses_layer(layer.layer_number):
-        layer.forward = layer.activation_compressor = _LayerCompressor(layer)
+        layer.forward = vars(layer)["activation_compressor"] = _LayerCompressor(layer)
 
 
 def activation_stats(model: torch.nn.Module) -> ActivationStats:
@@ -33,10 +35,10 @@ def activation_stats(model: torch.nn.Module) -> ActivationStats:
     return ActivationStats(compressor.tally for compressor in compressors if compressor)
 
 
-def compressing_checkpoints(checkpointed_forward: Callable[..., Any]) -> Callable[..., Any]:
+def compressing_checkpoints(checkpointed_forward: Function) -> Function:
     """Full recompute saves only a layer's input, and does so outside the layer. This brings it under the hooks."""
 
-    def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(block: Block, *args: object, **kwargs: object) -> object:
         compressors = [layer.activation_compressor for layer in block.layers if hasattr(layer, "activation_compressor")]
         if not compressors or not torch.is_grad_enabled() or _under_torch_checkpoint():
             return checkpointed_forward(block, *args, **kwargs)
@@ -52,23 +54,23 @@ def compressing_checkpoints(checkpointed_forward: Callable[..., Any]) -> Callabl
     return forward
 
 
-def remembering_weight(forward: Callable[..., Any]) -> Callable[..., Any]:
+def remembering_weight(forward: Function) -> Function:
     """For the forward of Megatron's linear function; see `restoring_weight`."""
 
-    def remember(ctx: Any, x: Tensor, weight: Tensor, *args: Any) -> Any:
+    def remember(ctx: Any, x: Tensor, weight: Tensor, *args: object) -> object:
         ctx.parameter = weight if isinstance(weight, torch.nn.Parameter) else None
         return forward(ctx, x, weight, *args)
 
     return remember
 
 
-def restoring_weight(backward: Callable[..., Any]) -> Callable[..., Any]:
+def restoring_weight(backward: Function) -> Function:
     """Under any saved-tensor hooks, backward gets a new tensor for the weight, without the parameter's attributes.
 
     Megatron's linear function then returns no gradient for a fused accumulation, which overlapped reduction refuses.
     """
 
-    def restore(ctx: Any, *grads: Tensor) -> Any:
+    def restore(ctx: Any, *grads: Tensor) -> object:
         return backward(ctx if getattr(ctx, "parameter", None) is None else _WithParameter(ctx), *grads)
 
     return restore
@@ -80,20 +82,20 @@ class _WithParameter:
         x, _ = ctx.saved_tensors
         self.saved_tensors = x, ctx.parameter
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._ctx, name)
 
 
 class _LayerCompressor:
     """Stands in for one layer's `forward`."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Layer) -> None:
         self._layer, self._forward = layer, layer.forward
         self._region, self.checkpoints = Region(), Region()
         self.tally = Tally()
         self.last_input_id: int | None = None
 
-    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, hidden_states: Tensor, *args: object, **kwargs: object) -> object:
         if not torch.is_grad_enabled() or _under_torch_checkpoint():
             self.last_input_id = id(hidden_states)
             return self._forward(hidden_states, *args, **kwargs)

@@ -32,6 +32,8 @@ class Feature(NamedTuple):
     - `loop_patches()`: those for `megatron.training`, applied once the script has imported that.
     - `adapt_submodules(submodules, config, options)`: the spec that a `TransformerLayer` is to be built from.
     - `adapt_layer(layer, options)`: changes to the built layer.
+
+    The docstrings of the last two are printed with the patches.
     """
 
     name: str

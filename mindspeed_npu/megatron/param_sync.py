@@ -9,8 +9,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.optimizers import DDP, Optimizer, OptimizerChain, is_float16
 
 # For each group, the attribute of Megatron's DistributedDataParallel that lists the other group's buckets.
 _OTHER_BUCKETS = {"dense": "expert_parallel_bucket_groups", "moe": "bucket_groups"}
@@ -28,8 +32,8 @@ def patches() -> list[Patch]:
     ]
 
 
-def chaining(init: Callable[..., None]) -> Callable[..., None]:
-    def build(chain: Any, *args: Any, **kwargs: Any) -> None:
+def chaining(init: Function) -> Function:
+    def build(chain: OptimizerChain, *args: object, **kwargs: object) -> None:
         init(chain, *args, **kwargs)
         if active.options().split_param_sync:
             split_param_sync(chain)
@@ -37,10 +41,10 @@ def chaining(init: Callable[..., None]) -> Callable[..., None]:
     return build
 
 
-def with_selector(start_param_sync: Callable[..., None]) -> Callable[..., None]:
+def with_selector(start_param_sync: Function) -> Function:
     """Gives `start_param_sync` the keyword `dense_or_moe_group`: "dense", "moe", or None for both."""
 
-    def start(chunk: Any, *args: Any, dense_or_moe_group: str | None = None, **kwargs: Any) -> None:
+    def start(chunk: DDP, *args: object, dense_or_moe_group: str | None = None, **kwargs: object) -> None:
         if dense_or_moe_group not in (None, "dense", "moe"):
             raise ValueError(f"dense_or_moe_group must be None, 'dense' or 'moe', not {dense_or_moe_group!r}")
         with _only(dense_or_moe_group, [chunk]):
@@ -49,7 +53,7 @@ def with_selector(start_param_sync: Callable[..., None]) -> Callable[..., None]:
     return start
 
 
-def split_param_sync(chain: Any) -> None:
+def split_param_sync(chain: OptimizerChain) -> None:
     """Labels each member of a ChainedOptimizer, in `is_moe_param`, and confines its step to that group."""
     _check_chunks(chain.model_chunks)
     for optimizer in chain.chained_optimizers:
@@ -60,7 +64,7 @@ def split_param_sync(chain: Any) -> None:
         chain.step_with_ready_grads = partial(_step_and_dispatch, chain.chained_optimizers)
 
 
-def _check_chunks(chunks: Iterable[Any]) -> None:
+def _check_chunks(chunks: Iterable[DDP]) -> None:
     from megatron.core.distributed import DistributedDataParallel
 
     for chunk in chunks:
@@ -69,7 +73,7 @@ def _check_chunks(chunks: Iterable[Any]) -> None:
                 raise ImportError(f"mindspeed_npu needs DistributedDataParallel.{name}, which this version lacks")
 
 
-def _group_of(optimizer: Any) -> str | None:
+def _group_of(optimizer: Optimizer) -> str | None:
     """None, which gathers everything, is for an optimizer that holds parameters of both groups."""
     # Buffers list the same parameters on every rank, whereas a rank's own shards may be none.
     buffers = getattr(optimizer, "buffers", None)
@@ -82,13 +86,13 @@ def _group_of(optimizer: Any) -> str | None:
     return None if len(is_dense) == 2 else "dense" if all(is_dense) else "moe"
 
 
-def _model_params(optimizer: Any) -> list[Any]:
-    if hasattr(optimizer, "float16_groups"):
+def _model_params(optimizer: Optimizer) -> list[Tensor]:
+    if is_float16(optimizer):
         return [param for group in optimizer.float16_groups + optimizer.fp32_from_fp32_groups for param in group]
     return [] if getattr(optimizer, "is_stub_optimizer", False) else list(optimizer.get_parameters())
 
 
-def _step(optimizer: Any, step_with_ready_grads: Callable[[], bool]) -> bool:
+def _step(optimizer: Optimizer, step_with_ready_grads: Callable[[], bool]) -> bool:
     with _only(optimizer.is_moe_param, getattr(optimizer, "model_chunks", ())):
         return step_with_ready_grads()
 
@@ -106,7 +110,7 @@ def _step_and_dispatch(optimizers: list[Any]) -> bool:
 
 
 @contextmanager
-def _only(group: str | None, chunks: Iterable[Any]) -> Iterator[None]:
+def _only(group: str | None, chunks: Iterable[DDP]) -> Iterator[None]:
     """Hides the other group's buckets. Chunks without such buckets, FSDP's for one, stay as they are."""
     name = _OTHER_BUCKETS[group] if group else None
     hidden = [(chunk, name, getattr(chunk, name)) for chunk in chunks if name and hasattr(chunk, name)]

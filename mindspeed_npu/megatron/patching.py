@@ -19,15 +19,15 @@ class Patch(NamedTuple):
 
     target: str
     reason: str
-    change: Callable[[], AbstractContextManager[Any]]
+    change: Callable[[], AbstractContextManager[object]]
 
 
-def assign(owner: str, values: Mapping[str, Any], reason: str) -> Patch:
+def assign(owner: str, values: Mapping[str, object], reason: str) -> Patch:
     """Replaces attributes of `owner`, which is "module" or "module:Class"."""
     return _patch(owner, {name: partial(_in_place_of, value) for name, value in values.items()}, reason)
 
 
-def add(owner: str, values: Mapping[str, Any], reason: str) -> Patch:
+def add(owner: str, values: Mapping[str, object], reason: str) -> Patch:
     """As `assign`, for attributes that `owner` may lack."""
     return _patch(owner, {name: partial(_constant, value) for name, value in values.items()}, reason)
 
@@ -43,12 +43,12 @@ def require(owner: str, names: str, reason: str) -> Patch:
     return Patch(f"{owner}: {', '.join(names.split())}", reason, check)
 
 
-def wrap(owner: str, names: str, wrapper: Callable[[Any], Any], reason: str) -> Patch:
+def wrap(owner: str, names: str, wrapper: Callable[[Function], Function], reason: str) -> Patch:
     """Replaces each function or method in the space-separated `names` by `wrapper(original)`."""
     return _patch(owner, dict.fromkeys(names.split(), partial(_wrapped, wrapper)), reason)
 
 
-def wrap_in_loop(module: str, name: str, wrapper: Callable[[Any], Any], reason: str) -> Iterator[Patch]:
+def wrap_in_loop(module: str, name: str, wrapper: Callable[[Function], Function], reason: str) -> Iterator[Patch]:
     """For a function of the training loop, also where its other modules or the script have imported it by name."""
     home = import_module(f"{LOOP}.{module}")
     stock = getattr(home, name, None)
@@ -60,7 +60,7 @@ def wrap_in_loop(module: str, name: str, wrapper: Callable[[Any], Any], reason: 
 
 
 @contextmanager
-def instead(owner: Any, **values: Any) -> Iterator[None]:
+def instead(owner: object, **values: object) -> Iterator[None]:
     """Replaces attributes of a module for the length of one call into it. For setting up, never for a step."""
     before = {name: _existing(owner, name) for name in values}
     vars(owner).update(values)
@@ -81,20 +81,20 @@ def with_globals(function: FunctionType, **values: object) -> Function:
     return copy
 
 
-def _patch(owner: str, makers: Mapping[str, Callable[[Any, str], Any]], reason: str) -> Patch:
+def _patch(owner: str, makers: Mapping[str, Callable[[object, str], object]], reason: str) -> Patch:
     return Patch(f"{owner}: {', '.join(makers)}", reason, partial(_replaced, owner, makers))
 
 
-def _constant(value: Any, owner: Any, name: str) -> Any:
+def _constant(value: object, owner: object, name: str) -> object:
     return value
 
 
-def _in_place_of(value: Any, owner: Any, name: str) -> Any:
+def _in_place_of(value: object, owner: object, name: str) -> object:
     _existing(owner, name)
     return value
 
 
-def _resolved(owner: str) -> Any:
+def _resolved(owner: str) -> object:
     module, _, name = owner.partition(":")
     return _existing(import_module(module), name) if name else import_module(module)
 
@@ -105,14 +105,14 @@ def _existing(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def _wrapped(wrapper: Callable[[Any], Any], owner: Any, name: str) -> Any:
+def _wrapped(wrapper: Callable[[Function], Function], owner: object, name: str) -> object:
     original = _existing(owner, name)
     replacement = wraps(original)(wrapper(original))
     return staticmethod(replacement) if isinstance(vars(owner).get(name), staticmethod) else replacement
 
 
 @contextmanager
-def _replaced(owner_name: str, makers: Mapping[str, Callable[[Any, str], Any]]) -> Iterator[None]:
+def _replaced(owner_name: str, makers: Mapping[str, Callable[[object, str], object]]) -> Iterator[None]:
     owner = _resolved(owner_name)
     with ExitStack() as undo:
         for name, make in makers.items():

@@ -13,6 +13,8 @@ from torch import Tensor
 from mindspeed_npu.megatron import versions
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.patching import Patch
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.layers import Layer
 from mindspeed_npu.recompute import CheckpointWithoutOutput, rewinding
 
 
@@ -24,7 +26,7 @@ def patches() -> list[Patch]:
 def rewinding_rng_tracker() -> AbstractContextManager[None]:
     """While this is open, a rerun draws from Megatron's model-parallel generators what the first run drew."""
 
-    def get_states() -> Any:
+    def get_states() -> object:
         tracker = get_cuda_rng_tracker()
         return tracker.get_states() if tracker.is_initialized() else None
 
@@ -44,8 +46,8 @@ def is_selected(index: int, count: int | None, fully_recomputed: int, chunk: int
     return priority >= 0 and (count is None or priority < count)
 
 
-def adapt_layer(layer: Any, options: Options) -> None:
-    """Switches on, in a built `TransformerLayer`, each kind of recompute that selects it."""
+def adapt_layer(layer: Layer, options: Options) -> None:
+    """Where recompute selects the layer, gives its stock MLPs a subclass, and its norms another `forward`."""
     if not (options.recompute_activation_function or options.recompute_norm):
         return
     chunk, chunks, index = _place_of(layer)
@@ -61,25 +63,25 @@ def adapt_layer(layer: Any, options: Options) -> None:
         _recompute_norms(layer)
 
 
-def _place_of(layer: Any) -> tuple[int, int, int]:
+def _place_of(layer: Layer) -> tuple[int, int, int]:
     """The layer's chunk, this rank's count of chunks, and the layer's index in its chunk, however uneven they are."""
     starts = versions.layers_before_chunks(layer)
     chunk = max((stage for stage, start in enumerate(starts) if start < layer.layer_number), default=0)
     return chunk, len(starts), layer.layer_number - 1 - starts[chunk]
 
 
-def _recompute_activations(layer: Any) -> None:
+def _recompute_activations(layer: Layer) -> None:
     for module in layer.mlp.modules():
         if hasattr(module, "recompute_activation"):
-            module.recompute_activation = True
+            vars(module).update(recompute_activation=True)
         elif isinstance(module, MLP):
             module.__class__ = _recomputing(module.__class__)
 
 
-def _recompute_norms(layer: Any) -> None:
+def _recompute_norms(layer: Layer) -> None:
     for module in layer.modules():
-        if hasattr(module, "enable_recompute_norm"):
-            module.enable_recompute_norm()
+        if enable := getattr(module, "enable_recompute_norm", None):
+            enable()
     for name, consumer in (("input_layernorm", layer.self_attention), ("pre_mlp_layernorm", layer.mlp)):
         norm = getattr(layer, name)
         # Megatron's own selective recompute may have taken the norm already.
@@ -91,15 +93,17 @@ def _recompute_norms(layer: Any) -> None:
 class _CheckpointedForward:
     """A norm's `forward`, whose output is freed when the block that reads it returns."""
 
-    def __init__(self, forward: Any) -> None:
+    def __init__(self, forward: Function) -> None:
         self._forward = forward
         self._pending: CheckpointWithoutOutput | None = None
 
-    def __call__(self, x: Tensor) -> Any:
+    def __call__(self, x: Tensor) -> object:
         self._pending = CheckpointWithoutOutput()
         return self._pending.checkpoint(self._forward, x)
 
-    def discard_after(self, block: torch.nn.Module, args: object, output_and_bias: Any) -> None:
+    def discard_after(
+        self, block: torch.nn.Module, args: object, output_and_bias: tuple[Tensor, Tensor | None]
+    ) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.discard_output_and_register_recompute(output_and_bias[0])
@@ -118,7 +122,7 @@ class _RecomputingMLP(MLP):  # type: ignore[misc]
         checkpoint.discard_output_and_register_recompute(output)
         return output, bias
 
-    def _activate(self, projected: Tensor, bias: Tensor | None, per_token_scale: Tensor | None) -> Any:
+    def _activate(self, projected: Tensor, bias: Tensor | None, per_token_scale: Tensor | None) -> object:
         return MLP.forward(_WithoutLinears(self, bias), projected, per_token_scale)[0]
 
 
@@ -137,7 +141,7 @@ class _WithoutLinears:
         self._mlp = mlp
         self.linear_fc1, self.linear_fc2 = _PassThrough(bias), _PassThrough(None)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._mlp, name)
 
 

@@ -78,5 +78,11 @@ def test_one_line_lists_the_flags_without_effect_and_those_that_would_save_memor
 def test_the_table_can_be_printed():
     command = [sys.executable, "-m", "mindspeed_npu.megatron"]
     printed = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[2]).stdout
-    for expected in (*map(written, FLAGS), "--use-ascend-coc", "--lora-r", "resume is silently wrong"):
+    for expected in (
+        *map(written, FLAGS),
+        "--use-ascend-coc",
+        "--lora-r",
+        "resume is silently wrong",
+        "Replaces the `forward`",
+    ):
         assert expected in printed

@@ -153,7 +153,7 @@ FAULTS = (
         "without EP, whole experts on TP ranks are reduced over the dense group",
         {
             "megatron/experts/grouped.py": {" and tp_size == config.tensor_model_parallel_size": ""},
-            "megatron/patches/repairs.py": {"param.allreduce = False": "pass"},
+            "megatron/patches/repairs.py": {"vars(param).update(allreduce=False)": "pass"},
         },
         "test_training.py::test_whole_experts_on_tp_ranks_stay_replicas",
     ),

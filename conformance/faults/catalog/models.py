@@ -78,7 +78,7 @@ FAULTS: tuple[Fault, ...] = (
     fault(
         "dense-bias-is-not-summed",
         "under sequence parallelism, each rank's bias learns from its own tokens",
-        {"megatron/models/biases.py": {"= linear.sequence_parallel": "= False"}},
+        {"megatron/models/biases.py": {"=linear.sequence_parallel": "=False"}},
         f"{_FORMULAS}biases",
     ),
     fault(

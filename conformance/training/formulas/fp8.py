@@ -19,6 +19,7 @@ from conformance.training.groups import from_every_rank
 from conformance.training.job import Job, global_name
 from mindspeed_npu.fp8.factories import Fp8Factory, Fp8GroupedFactory
 from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.protocols import Function
 
 
 def with_its_baseline(subject: Subject, run: Run) -> tuple[Job, Job]:
@@ -70,7 +71,7 @@ def _modules(job: Job) -> Iterator[tuple[str, torch.nn.Module]]:
     return ((global_name(model, name), module) for model in job.models for name, module in model.named_modules())
 
 
-def _rounded_forward(forward: Callable[..., Any], recipe: reference.Recipe, *args: Any) -> Any:
+def _rounded_forward(forward: Function, recipe: reference.Recipe, *args: object) -> Any:
     def rounded(linear: Any) -> Any:
         # Megatron keeps a mark on the function, and finds it by the function's name.
         return wraps(linear)(partial(_rounded_linear, linear, reference.QuantizedDense(recipe)))
@@ -81,7 +82,7 @@ def _rounded_forward(forward: Callable[..., Any], recipe: reference.Recipe, *arg
 
 
 def _rounded_linear(
-    linear: Callable[..., Tensor], rounding: reference.QuantizedDense, input: Tensor, weight: Tensor, **keywords: Any
+    linear: Callable[..., Tensor], rounding: reference.QuantizedDense, input: Tensor, weight: Tensor, **keywords: object
 ) -> Tensor:
     def rounded(role: str, x: Tensor) -> Tensor:
         return rounding.rounded(x.cpu().flatten(0, -2), role, -1).view(x.shape).to(x)

@@ -13,6 +13,7 @@ from conformance.compare import assert_share, assert_within
 from conformance.training.description import Run
 from conformance.training.job import Job
 from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.protocols.layers import RotaryEmbedding
 from mindspeed_ref.models import rotary_scaling as formulas
 
 _LIBRARY_ERROR = tolerances.LIBRARY_ROUNDINGS * tolerances.WORKING_ROUNDOFF
@@ -66,7 +67,7 @@ def check(job: Job) -> None:
             assert_share("the softmax scale: relative error", error, tolerances.WORKING_ROUNDOFF, rule="rotary")
 
 
-def _check_tables(job: Job, embedding: Any, wanted: Positions) -> None:
+def _check_tables(job: Job, embedding: RotaryEmbedding, wanted: Positions) -> None:
     config, length = job.config, job.run.model.sequence
     positions = job.share(torch.arange(length, dtype=torch.float64), 0)
     positions /= embedding.seq_len_interpolation_factor or 1

@@ -4,7 +4,7 @@ Shapes: S tokens of a whole sequence, B sequences, E experts.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -102,7 +102,7 @@ class Formula:
         by_sequence = kind == "seq_aux_loss" or (options.seq_aux and kind in ("none", _GREEDY))
         parts = [each.unbind(1) if by_sequence else [each.flatten(0, 1)] for each in (scores, chosen)]
 
-        def mean(loss: Any, *sizes: int) -> Tensor:
+        def mean(loss: Callable[..., Tensor], *sizes: int) -> Tensor:
             return torch.stack([loss(*part, *sizes) for part in zip(*parts, strict=True)]).mean()
 
         found = {"z_loss": (config.moe_z_loss_coeff, reference.z_loss(logits))}
@@ -158,7 +158,7 @@ def assert_close(what: str, actual: Tensor, expected: Tensor, size: float = 0.0)
     assert_share(f"{what}: worst error", error, bound, rule="router")
 
 
-def unscaled_losses(device: torch.device) -> AbstractContextManager[Any]:
+def unscaled_losses(device: torch.device) -> AbstractContextManager[object]:
     """For a backward pass outside Megatron's schedule, which otherwise sets this scale."""
     return mock.patch.object(MoEAuxLossAutoScaler, "main_loss_backward_scale", torch.ones((), device=device))
 

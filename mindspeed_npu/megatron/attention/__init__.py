@@ -1,9 +1,7 @@
 """Flash attention, packed sequences, sliding windows and the small fusions, in Megatron's attention and MLP."""
 
 import logging
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import Tensor
@@ -14,8 +12,9 @@ from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags import refuse, spell
 from mindspeed_npu.megatron.flags.attention import AttentionFlags, window_of
 from mindspeed_npu.megatron.patching import Patch, wrap
-
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import MLP, Attention, Layer
 
 _ATTENTION = "megatron.core.transformer.attention:Attention"
 _LATENT_ATTENTION = "megatron.core.transformer.multi_latent_attention:MultiLatentAttention"
@@ -46,15 +45,15 @@ def patches() -> list[Patch]:
     ]
 
 
-def adapt_layer(layer: Any, options: Options) -> None:
-    """Megatron 0.12 numbers an attention within its pipeline stage, and only the layer within the model."""
+def adapt_layer(layer: Layer, options: Options) -> None:
+    """Sets the window: 0.12 numbers an attention within its pipeline stage, and only the layer within the model."""
     core_attention = getattr(layer.self_attention, "core_attention", None)
     if hasattr(core_attention, "window"):
         layer.self_attention.core_attention.window = window_of(options, layer.config, layer.layer_number)
 
 
 def building_attention(init: Function) -> Function:
-    def build(attention: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    def build(attention: Attention, config: Config, *args: object, **kwargs: object) -> None:
         options = active.options()
         refuse(AttentionFlags.model_problems(options, config))
         init(attention, config, *args, **kwargs)
@@ -73,7 +72,7 @@ def building_attention(init: Function) -> Function:
 
 
 def dropping_sample_axis(rotate_packed: Function) -> Function:
-    def call(t: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def call(t: Tensor, *args: object, **kwargs: object) -> object:
         if t.dim() == 4 and t.shape[1] == 1:
             return rotate_packed(t[:, 0], *args, **kwargs)[:, None]
         return rotate_packed(t, *args, **kwargs)
@@ -82,7 +81,7 @@ def dropping_sample_axis(rotate_packed: Function) -> Function:
 
 
 def building_mlp(init: Function) -> Function:
-    def build(mlp: Any, *args: Any, **kwargs: Any) -> None:
+    def build(mlp: MLP, *args: object, **kwargs: object) -> None:
         init(mlp, *args, **kwargs)
         mlp.fuses_swiglu = active.options().use_fused_swiglu and fusions.has_plain_swiglu(mlp.config)
 

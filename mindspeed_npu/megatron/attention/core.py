@@ -6,7 +6,7 @@ Shapes: S queries, K keys, B samples, N heads, G query groups, D and V features 
 from collections.abc import Callable
 from contextlib import nullcontext
 from copy import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
@@ -19,10 +19,11 @@ from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.attention.masks import documents_in, documents_of_packing, is_plainly_causal
 from mindspeed_npu.megatron.flags import spell
 from mindspeed_npu.megatron.flags.attention import window_of
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import PackedSeqParams
 
 __all__ = ["attending", "building", "documents_in", "dropout_of", "scale_of"]
-
-Function = Callable[..., Any]
 
 
 class _Seen(NamedTuple):
@@ -39,11 +40,11 @@ def building(init: Function) -> Function:
 
     def build(
         core: DotProductAttention,
-        config: Any,
-        *args: Any,
+        config: Config,
+        *args: object,
         k_channels: int | None = None,
         v_channels: int | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         # Megatron 0.12 refuses a window, and later releases let it replace any mask. The values' width needs no note.
         plain = copy(config)
@@ -56,7 +57,7 @@ def building(init: Function) -> Function:
     return build
 
 
-def attending(forward: Function) -> Function:
+def attending(forward: Callable[..., Tensor]) -> Function:
     def call(
         core: DotProductAttention,
         query: Tensor,
@@ -65,8 +66,8 @@ def attending(forward: Function) -> Function:
         attention_mask: Tensor | None,
         attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
-    ) -> Any:
+        packed_seq_params: PackedSeqParams | None = None,
+    ) -> Tensor:
         """`query` [S, B, N, D], `key` [K, B, G, D] and `value` [K, B, G, V] give [S, B, N * V].
 
         With `packed_seq_params` they may lack the axis B, and the result then does too.
@@ -107,7 +108,9 @@ def _flash(core: DotProductAttention, query: Tensor, key: Tensor, value: Tensor,
         return attend(query, key, value, **seen._asdict(), scale=scale_of(core), dropout=dropout).flatten(2)
 
 
-def _seen(core: DotProductAttention, query: Tensor, key: Tensor, mask: Tensor | None, packing: Any) -> _Seen:
+def _seen(
+    core: DotProductAttention, query: Tensor, key: Tensor, mask: Tensor | None, packing: PackedSeqParams | None
+) -> _Seen:
     queries, keys, window = len(query), len(key), getattr(core, "window", None)
     causal = core.attn_mask_type == AttnMaskType.causal
     if (documents := documents_in(mask)) is not None:

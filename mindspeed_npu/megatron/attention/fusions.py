@@ -1,7 +1,6 @@
 """`--use-fused-swiglu` and `--use-fused-rotary-pos-emb`, for modules that were built with those options."""
 
 import logging
-from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
@@ -12,18 +11,19 @@ from torch import Tensor
 
 from mindspeed_npu.attention import rotate, swiglu
 from mindspeed_npu.megatron.flags import spell
-
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import MLP, Attention
 
 _fuses_rotary = ContextVar("fuses_rotary", default=False)
 
 
-def keeps_fp8_input(config: Any) -> bool:
+def keeps_fp8_input(config: Config) -> bool:
     """Megatron reads `activation_func_fp8_input_store` only in its own fused activation."""
     return bool(config.activation_func_fp8_input_store and config.bias_activation_fusion)
 
 
-def has_plain_swiglu(config: Any) -> bool:
+def has_plain_swiglu(config: Config) -> bool:
     """Says once if not: the flag then has nothing to act on."""
     clamp, offset = getattr(config, "activation_func_clamp_value", None), getattr(config, "glu_linear_offset", 0)
     is_plain = config.gated_linear_unit and config.activation_func is F.silu and clamp is None and not offset
@@ -39,14 +39,14 @@ def _warn_no_swiglu() -> None:
 
 
 def fusing_swiglu(forward: Function) -> Function:
-    def call(mlp: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(mlp: MLP, *args: Any, **kwargs: Any) -> object:
         return (_forward_fused if getattr(mlp, "fuses_swiglu", False) else forward)(mlp, *args, **kwargs)
 
     return call
 
 
 def _forward_fused(
-    mlp: Any, hidden_states: Tensor, per_token_scale: Tensor | None = None, **_: object
+    mlp: MLP, hidden_states: Tensor, per_token_scale: Tensor | None = None, **_: object
 ) -> tuple[Tensor, Tensor | None]:
     projected, bias = mlp.linear_fc1(hidden_states)
     inner = swiglu(projected if bias is None else projected + bias)
@@ -62,21 +62,21 @@ def _forward_fused(
 def marking_rotary(forward: Function) -> Function:
     """Tells `fusing_rotary`, which sees no module, how the calling attention was built."""
 
-    def call(attention: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(attention: Attention, *args: object, **kwargs: object) -> object:
         return _marked(getattr(attention, "fuses_rotary", False), forward, attention, *args, **kwargs)
 
     return call
 
 
 def keeping_mark(checkpoint: Function) -> Function:
-    def call(keeper: Any, run_function: Function, *args: Any, **kwargs: Any) -> Any:
+    def call(keeper: object, run_function: Function, *args: object, **kwargs: object) -> object:
         function = partial(_marked, True, run_function) if _fuses_rotary.get() else run_function
         return checkpoint(keeper, function, *args, **kwargs)
 
     return call
 
 
-def _marked(fuses: bool, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _marked(fuses: bool, function: Function, /, *args: object, **kwargs: object) -> object:
     before = _fuses_rotary.set(fuses)
     try:
         return function(*args, **kwargs)
@@ -87,7 +87,7 @@ def _marked(fuses: bool, function: Function, /, *args: Any, **kwargs: Any) -> An
 def fusing_rotary(apply: Function) -> Function:
     """For the function that all rotary positions end in: packed, split over ranks, scaled, or those of MLA."""
 
-    def call(t: Tensor, freqs: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def call(t: Tensor, freqs: Tensor, *args: Any, **kwargs: Any) -> object:
         # Learned angles need a gradient, which the kernel does not give.
         fuses = _fuses_rotary.get() and not freqs.requires_grad
         return (_rotate_fused if fuses else apply)(t, freqs, *args, **kwargs)

@@ -1,13 +1,13 @@
 """Megatron's attention masks, which are true where a query may not see a key, and its packed sequences."""
 
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from mindspeed_npu.attention.checks import holds_integers
+from mindspeed_npu.megatron.protocols.layers import PackedSeqParams
 
 
 @dataclass
@@ -45,7 +45,7 @@ def documents_in(attention_mask: Tensor | None) -> Tensor | None:
     return attention_mask if is_numbers else None
 
 
-def documents_of_packing(packing: Any, tokens: int) -> Tensor:
+def documents_of_packing(packing: PackedSeqParams, tokens: int) -> Tensor:
     """Document numbers [1, tokens] for Megatron's `PackedSeqParams`. Reading its lengths waits for the device.
 
     Padding counts as part of its sequence. It comes last, so no real token sees it.
@@ -60,6 +60,6 @@ def documents_of_packing(packing: Any, tokens: int) -> Tensor:
     return torch.repeat_interleave(starts.diff())[None]
 
 
-def _boundaries(packing: Any, side: str) -> Tensor:
+def _boundaries(packing: PackedSeqParams, side: str) -> Tensor:
     padded: Tensor | None = getattr(packing, f"cu_seqlens_{side}_padded")
     return getattr(packing, f"cu_seqlens_{side}") if padded is None else padded

@@ -3,12 +3,11 @@
 Shapes: S tokens of a whole sequence, T of them on this rank, B samples, N heads, V features of a value.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import cache
 from hashlib import blake2b
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,8 +23,9 @@ from mindspeed_npu.megatron.attention.core import documents_in, dropout_of, scal
 from mindspeed_npu.megatron.flags import refuse
 from mindspeed_npu.megatron.flags.context_parallel import ContextParallelFlags, replaced_by_ring, ulysses_degree
 from mindspeed_npu.megatron.flags.idle import announce
-
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import PackedSeqParams
 
 _INSTEAD = "for packed sequences, pass their document numbers [batch, whole sequence] as attention_mask"
 
@@ -33,7 +33,7 @@ _INSTEAD = "for packed sequences, pass their document numbers [batch, whole sequ
 def building(init: Function) -> Function:
     """Adds `cp_group` and `ulysses_degree`, where the sequence is split."""
 
-    def build(core: DotProductAttention, config: Any, *args: Any, **kwargs: Any) -> None:
+    def build(core: DotProductAttention, config: Config, *args: object, **kwargs: object) -> None:
         if config.context_parallel_size == 1:
             init(core, config, *args, **kwargs)
             return
@@ -65,8 +65,8 @@ def attending(forward: Function) -> Function:
         attention_mask: Tensor | None,
         attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
-    ) -> Any:
+        packed_seq_params: PackedSeqParams | None = None,
+    ) -> object:
         """Returns [T, B, N * V]."""
         if not hasattr(core, "ulysses_degree"):
             return forward(core, query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params)

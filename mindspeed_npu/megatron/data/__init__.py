@@ -1,9 +1,8 @@
 """MindSpeed-LLM's tokenizer, datasets and starting weights, in Megatron's own training loop."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import import_module
-from typing import Any
 
 import torch
 
@@ -12,8 +11,9 @@ from mindspeed_npu.megatron.data import instructions, raw, tokenizer, weights
 from mindspeed_npu.megatron.data.feed import Feed
 from mindspeed_npu.megatron.flags.data import HUGGINGFACE
 from mindspeed_npu.megatron.patching import LOOP, Patch, wrap, wrap_in_loop
-
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Args
+from mindspeed_npu.megatron.protocols.data import Dataset
 
 
 def loop_patches() -> Iterator[Patch]:
@@ -43,7 +43,7 @@ def loop_patches() -> Iterator[Patch]:
 
 
 def keeping_loss_mask(get_item: Function) -> Function:
-    def get(dataset: Any, index: int | None) -> Any:
+    def get(dataset: Dataset, index: int | None) -> object:
         sample = get_item(dataset, index)
         if dataset.masks_and_position_ids_are_cached:
             dataset.cached_loss_mask = torch.ones_like(dataset.cached_loss_mask)
@@ -55,7 +55,7 @@ def keeping_loss_mask(get_item: Function) -> Function:
 def checking_paths(validate_args: Function) -> Function:
     """Here no process group exists yet, so no rank can be left waiting."""
 
-    def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
+    def validate(args: Args, *rest: object, **kwargs: object) -> object:
         validated = validate_args(args, *rest, **kwargs)
         options = active.options()
         weights.find_start(options, args)
@@ -70,7 +70,7 @@ def checking_paths(validate_args: Function) -> Function:
 
 
 def tokenizing_raw_data(initialize_megatron: Function) -> Function:
-    def initialize(*args: Any, **kwargs: Any) -> Any:
+    def initialize(*args: object, **kwargs: object) -> object:
         result = initialize_megatron(*args, **kwargs)
         loop = import_module(LOOP)
         raw.tokenize_paths(active.options(), loop.get_args(), loop.get_tokenizer)
@@ -80,7 +80,7 @@ def tokenizing_raw_data(initialize_megatron: Function) -> Function:
 
 
 def feeding(pretrain: Function) -> Function:
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         call = inspect.signature(pretrain).bind(*args, **kwargs)
         given = call.arguments
         feed = Feed(given["train_valid_test_dataset_provider"], given["forward_step_func"], import_module(LOOP))

@@ -1,8 +1,8 @@
 """Stands between Megatron's loop and the script's two functions that make and use batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 from megatron.core.datasets.gpt_dataset import GPTDataset
 
@@ -10,8 +10,8 @@ from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.data import instructions, nodes, packed, sft
 from mindspeed_npu.megatron.flags.data import HUGGINGFACE
 from mindspeed_npu.megatron.patching import wrap
-
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.data import DatasetBuilder
 
 _BUILDER = "megatron.core.datasets.blended_megatron_dataset_builder:BlendedMegatronDatasetBuilder"
 
@@ -23,7 +23,7 @@ class Feed:
     `loop` has `get_args` and `get_tokenizer`.
     """
 
-    def __init__(self, provider: Function, forward_step: Function, loop: Any) -> None:
+    def __init__(self, provider: Function, forward_step: Function, loop: ModuleType) -> None:
         self._provider, self._loop = provider, loop
         self._scripts_step = self._step = forward_step
 
@@ -32,7 +32,7 @@ class Feed:
         """Whether the loop calls this on every rank."""
         return active.options().is_instruction_dataset or getattr(self._provider, "is_distributed", False)
 
-    def __call__(self, sample_counts: Sequence[int | None], vp_stage: int | None = None) -> Any:
+    def __call__(self, sample_counts: Sequence[int | None], vp_stage: int | None = None) -> object:
         options, args = active.options(), self._loop.get_args()
         if options.is_instruction_dataset:
             self._step = partial(sft.forward_step, args.calculate_per_token_loss)
@@ -40,11 +40,11 @@ class Feed:
         with wrap(_BUILDER, "build", self._building, "only while the script builds its datasets").change():
             return self._provider(sample_counts, **({} if vp_stage is None else {"vp_stage": vp_stage}))
 
-    def forward_step(self, *args: Any, **kwargs: Any) -> Any:
+    def forward_step(self, *args: object, **kwargs: object) -> object:
         return self._step(*args, **kwargs)
 
     def _building(self, build: Function) -> Function:
-        def build_datasets(builder: Any) -> Any:
+        def build_datasets(builder: DatasetBuilder) -> object:
             options, args, config = active.options(), self._loop.get_args(), builder.config
             if issubclass(builder.cls, GPTDataset) and config.reset_attention_mask:
                 # MindSpeed-LLM's preprocessing pads documents with the first id past the vocabulary.

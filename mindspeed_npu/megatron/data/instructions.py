@@ -18,6 +18,7 @@ from torch.utils.data import Dataset
 from mindspeed_npu.megatron.data.cutting import IGNORED, cut_turns
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.data import TEMPLATES
+from mindspeed_npu.megatron.protocols.config import Args
 
 Ids = NDArray[np.int64]
 
@@ -46,7 +47,7 @@ def check_files(data_path: Sequence[str] | None) -> None:
 
 
 def build_datasets(
-    options: Options, args: Any, tokenizer: SpecialTokens, sample_counts: Sequence[int | None]
+    options: Options, args: Args, tokenizer: SpecialTokens, sample_counts: Sequence[int | None]
 ) -> list["InstructionDataset | None"]:
     """For training, validation and test."""
     fields = [IndexedDataset(prefix) for prefix in _prefixes(args.data_path[0])]
@@ -64,7 +65,7 @@ def build_datasets(
     ]
 
 
-def sample_order(options: Options, args: Any, part: range, count: int) -> Ids:
+def sample_order(options: Options, args: Args, part: range, count: int) -> Ids:
     """Whole epochs, in MindSpeed-LLM's order. Every rank computes the same."""
     size = len(part) + (-len(part) % args.global_batch_size if options.padded_samples else 0)
     epochs = np.tile(part.start + np.arange(size) % len(part), (math.ceil(count / size), 1))
@@ -86,7 +87,7 @@ class InstructionDataset(Dataset[dict[str, Tensor]]):
     It has "documents" too if some token must not see all earlier ones. Padding on the right needs none.
     """
 
-    def __init__(self, fields: list[Any], order: Ids, options: Options, args: Any, tokenizer: SpecialTokens) -> None:
+    def __init__(self, fields: list[Any], order: Ids, options: Options, args: Args, tokenizer: SpecialTokens) -> None:
         self._fields, self._order, self._options, self._eod = fields, order, options, tokenizer.eod
         pad = getattr(tokenizer, "pad", None)
         self._pad = tokenizer.eod if pad is None or pad < 0 else pad

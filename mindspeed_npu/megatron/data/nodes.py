@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable
 from copy import copy
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.protocols.data import DatasetBuilder
 
 
 def on_each_node(task: Callable[[], object], what: str) -> None:
@@ -42,7 +42,7 @@ def _largest(own: int) -> int:
     return int(value)
 
 
-def build_indexes(builder: Any, build: Callable[[Any], object]) -> None:
+def build_indexes(builder: DatasetBuilder, build: Callable[[DatasetBuilder], object]) -> None:
     """Fills each node's cache. Megatron's datasets write theirs only where they take themselves for rank 0."""
 
     def build_alone() -> None:

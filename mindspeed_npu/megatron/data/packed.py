@@ -1,18 +1,20 @@
 """`--reset-attention-mask` in pretraining: every rank gives the model its batch's document numbers, and no mask."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.data import DatasetBuilder
+
 Batch = dict[str, Tensor]
 
 
-def number_documents(builder: Any) -> None:
+def number_documents(builder: DatasetBuilder) -> None:
     """Every rank reads the samples, and learns from their positions where a document starts.
 
     The tokens cannot tell: where the end token is also the pad token, the dataset replaces it with 0.
@@ -26,13 +28,13 @@ def number_documents(builder: Any) -> None:
 class PackedStep:
     """The script's forward step, with the numbers in place of whatever it passes as the model's `attention_mask`."""
 
-    forward_step: Callable[..., Any]
+    forward_step: Function
     resets_positions: bool
     filler: int | None
     # If a sequence can hold one, blocks of this length take the documents' place.
     block: int
 
-    def __call__(self, batches: Iterator[Batch], model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, batches: Iterator[Batch], model: torch.nn.Module, *args: object, **kwargs: object) -> object:
         # A copy: the loop may replay the batch.
         batch = dict(next(batches))
         positions = batch["position_ids"]
@@ -47,7 +49,9 @@ class PackedStep:
                 batch["loss_mask"] = batch["loss_mask"].masked_fill(is_filler, 0)
         called = False
 
-        def with_documents(_: Any, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, Any]:
+        def with_documents(
+            _: object, given: tuple[object, ...], named: dict[str, object]
+        ) -> tuple[tuple[object, ...], dict[str, object]]:
             nonlocal called
             called = True
             if len(given) > 2:

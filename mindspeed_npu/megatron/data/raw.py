@@ -10,7 +10,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 import torch
@@ -21,6 +20,7 @@ from mindspeed_npu.megatron.data.tokenizer import PretrainedTokenizer
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.data import HUGGINGFACE
 from mindspeed_npu.megatron.flags.idle import announce
+from mindspeed_npu.megatron.protocols.config import Args
 
 _PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
 _OF_ARROW = (".parquet", ".arrow")
@@ -40,7 +40,7 @@ def raw_files(word: str) -> list[Path]:
     return [file for file in files if file.suffix == commonest[0][0]]
 
 
-def check(options: Options, args: Any) -> None:
+def check(options: Options, args: Args) -> None:
     for word in (word for name in _PATHS for word in getattr(args, name) or ()):
         if not (files := raw_files(word)):
             continue
@@ -57,7 +57,7 @@ def check(options: Options, args: Any) -> None:
             raise ImportError(f"reading {files[0]} needs pyarrow: pip install pyarrow")
 
 
-def tokenize_paths(options: Options, args: Any, get_tokenizer: Callable[[], PretrainedTokenizer]) -> None:
+def tokenize_paths(options: Options, args: Args, get_tokenizer: Callable[[], PretrainedTokenizer]) -> None:
     """Replaces raw data in `args` by indexed datasets. Every rank calls it."""
     lists = [getattr(args, name) or [] for name in _PATHS]
     found = [(words, place, files) for words in lists for place, word in enumerate(words) if (files := raw_files(word))]
@@ -69,7 +69,7 @@ def tokenize_paths(options: Options, args: Any, get_tokenizer: Callable[[], Pret
         announce(f"mindspeed_npu: {word} is tokenized in {words[place]}")
 
 
-def _prefix(options: Options, args: Any, path: Path, files: list[Path], tokenizer: PretrainedTokenizer) -> str:
+def _prefix(options: Options, args: Args, path: Path, files: list[Path], tokenizer: PretrainedTokenizer) -> str:
     """Named by all that went into it, so that it is made once, and replaces nothing of the user's."""
     folder = Path(args.data_cache_path or (path if path.is_dir() else path.parent))
     of_tokenizer = sorted(Path(options.tokenizer_name_or_path or "").glob("tokenizer*"))

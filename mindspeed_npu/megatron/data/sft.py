@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from megatron.core import parallel_state
@@ -13,7 +12,7 @@ from mindspeed_npu.megatron.versions import loop as by_release
 
 def forward_step(
     per_token_loss: bool, batches: Iterator[dict[str, Tensor]], model: Callable[..., Tensor]
-) -> tuple[Tensor, Callable[[Tensor], Any]]:
+) -> tuple[Tensor, Callable[[Tensor], object]]:
     batch = next(batches)
     tokens, positions, labels, loss_mask = (
         _own_share(batch[name]).cuda(non_blocking=True) for name in ("tokens", "position_ids", "labels", "loss_mask")
@@ -31,13 +30,13 @@ def _own_share(whole: Tensor) -> Tensor:
     return torch.cat([chunks[rank], chunks[-1 - rank]], 1)
 
 
-def _mean_loss(loss_mask: Tensor, whole_count: int, losses: Tensor) -> tuple[Tensor, dict[str, Any]]:
+def _mean_loss(loss_mask: Tensor, whole_count: int, losses: Tensor) -> tuple[Tensor, dict[str, object]]:
     """Each microbatch counts the same. The divisor is not this rank's own: answers fall unevenly on CP ranks."""
     share = (losses.float() * loss_mask).sum() / max(whole_count, 1)
     weight = torch.full_like(share, 1 / parallel_state.get_context_parallel_world_size())
     return share, {"lm loss": by_release.reported_mean(share, weight)}
 
 
-def _summed_loss(loss_mask: Tensor, whole_count: int, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+def _summed_loss(loss_mask: Tensor, whole_count: int, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, object]]:
     total, count = (losses.float() * loss_mask).sum(), loss_mask.sum()
     return total, by_release.token_count(count, whole_count), {"lm loss": by_release.reported_mean(total, count)}

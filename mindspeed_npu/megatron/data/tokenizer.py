@@ -1,7 +1,6 @@
 """`--tokenizer-type PretrainedFromHF`."""
 
 import logging
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,6 +8,8 @@ from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.data import HUGGINGFACE, TEMPLATES
 from mindspeed_npu.megatron.flags.idle import announce
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Args
 from mindspeed_npu.megatron.versions import loop as by_release
 
 
@@ -63,8 +64,8 @@ def _load(options: Options) -> Any:
         ) from error
 
 
-def building(build_tokenizer: Callable[..., Any]) -> Callable[..., Any]:
-    def build(args: Any, **kwargs: Any) -> Any:
+def building(build_tokenizer: Function) -> Function:
+    def build(args: Args, **kwargs: object) -> object:
         if args.tokenizer_type != HUGGINGFACE:
             return build_tokenizer(args, **kwargs)
         tokenizer = PretrainedTokenizer(active.options(), args.vocab_extra_ids)

@@ -2,19 +2,19 @@
 
 import inspect
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags import dashed
 from mindspeed_npu.megatron.flags.idle import announce
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Args
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 
 
-def find_start(options: Options, args: Any) -> None:
+def find_start(options: Options, args: Args) -> None:
     """Points `args` at the converted weights, or raises where Megatron would go on with random ones."""
     for name in ("load", "pretrained_checkpoint"):
         if (folder := getattr(args, name)) and not _is_checkpoint(folder) and _is_huggingface(Path(folder)):
@@ -41,7 +41,7 @@ def _is_huggingface(path: Path) -> bool:
     return any(path.match(pattern) or any(path.glob(pattern)) for pattern in patterns)
 
 
-def _converted(options: Options, args: Any, name: str) -> str:
+def _converted(options: Options, args: Args, name: str) -> str:
     folder = getattr(args, name)
     tp, pp, ep = args.tensor_model_parallel_size, args.pipeline_model_parallel_size, args.expert_model_parallel_size
     converted = options.mg_save_dir or str(Path(folder, f"megatron_cache_tp{tp}pp{pp}ep{ep}"))
@@ -55,8 +55,8 @@ def _converted(options: Options, args: Any, name: str) -> str:
     return converted
 
 
-def loading_loosely(load_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
-    def load(*args: Any, **kwargs: Any) -> Any:
+def loading_loosely(load_checkpoint: Function) -> Function:
+    def load(*args: object, **kwargs: object) -> object:
         call = inspect.signature(load_checkpoint).bind(*args, **kwargs)
         if active.options().load_checkpoint_loosely:
             call.arguments["strict"] = False

@@ -1,7 +1,6 @@
 """Builds Megatron's MoE layer with our experts, and with the dispatcher and process groups that the flags ask for."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from mindspeed_npu.megatron.experts.sequential import SequentialExperts
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.experts import ExpertFlags
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols import Function
 from mindspeed_npu.megatron.protocols.config import Config
 from mindspeed_npu.megatron.protocols.moe import ExpertGroups, MoELayer
 from mindspeed_npu.megatron.protocols.specs import MoESubmodules
@@ -30,7 +30,7 @@ def patches() -> list[Patch]:
     return [wrap("megatron.core.transformer.moe.moe_layer:MoELayer", "__init__", building_moe_layer, reason)]
 
 
-def building_moe_layer(init: Callable[..., None]) -> Callable[..., None]:
+def building_moe_layer(init: Function) -> Function:
     def build(layer: MoELayer, config: Config, *args: Any, **kwargs: Any) -> None:
         options = active.options()
         ExpertFlags.configure(options, config)  # The config may be older than `enable()`.
@@ -44,7 +44,7 @@ def building_moe_layer(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def build_moe_layer(
-    stock_init: Callable[..., None],
+    stock_init: Function,
     options: Options,
     layer: MoELayer,
     config: Config,

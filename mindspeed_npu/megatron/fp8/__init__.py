@@ -1,13 +1,10 @@
 """Turns the 8-bit flags, ours or the config's, into factories for the two layers, without TransformerEngine."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
-
-import torch
 
 from mindspeed_npu.fp8 import Fp8DenseFactory, Fp8GroupedFactory, Recipe
 from mindspeed_npu.fp8.delayed import AmaxHistory
@@ -15,6 +12,10 @@ from mindspeed_npu.matmuls import DenseFactory, GroupedFactory, replayable
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags import spell
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import Layer, MegatronModule, TorchModule
+from mindspeed_npu.megatron.protocols.optimizers import DDP
 
 _ONLY_IN_TRANSFORMER_ENGINE = ("fp8_param", "fp8_dot_product_attention", "fp8_multi_head_attention", "fp4")
 
@@ -42,7 +43,7 @@ def patches() -> list[Patch]:
     ]
 
 
-def recipe_of(config: Any, options: Options) -> Recipe | None:
+def recipe_of(config: Config, options: Options) -> Recipe | None:
     """The recipe that is asked for, if any. An option outranks the config's field of the same name.
 
     This also claims `config.fp8`, unless TransformerEngine is installed and our own flag is not given.
@@ -64,27 +65,27 @@ def recipe_of(config: Any, options: Options) -> Recipe | None:
     return Recipe(format, **settings)
 
 
-def with_implied(options: Options, config: Any) -> Options:
+def with_implied(options: Options, config: Config) -> Options:
     """The options that a layer is built with: 8-bit floats need our norm + linear."""
     return options if recipe_of(config, options) is None else replace(options, fused_norm_linear=True)
 
 
-def dense_factory(config: Any, options: Options, plain: DenseFactory) -> DenseFactory:
+def dense_factory(config: Config, options: Options, plain: DenseFactory) -> DenseFactory:
     """The factory for a norm + linear layer: `plain`, unless 8-bit floats are asked for."""
     if (recipe := _recipe_of_our_layer(config, options)) is None:
         return plain
     return Fp8DenseFactory(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
 
 
-def grouped_factory(config: Any, options: Options, plain: GroupedFactory) -> GroupedFactory:
+def grouped_factory(config: Config, options: Options, plain: GroupedFactory) -> GroupedFactory:
     """The factory for one projection of the grouped experts: `plain`, unless 8-bit floats are asked for."""
     if (recipe := _recipe_of_our_layer(config, options)) is None or not options.use_gmm_fp8 or options.moe_bmm_mc2:
         return plain
     return Fp8GroupedFactory(recipe, _amax_group(config), None if config.fp8_wgrad else plain)
 
 
-def adapt_layer(layer: Any, options: Options) -> None:
-    """Quantizes sequential experts, or returns the layer to 16 bits if the config asks. Says what else stays there."""
+def adapt_layer(layer: Layer, options: Options) -> None:
+    """Replaces the `forward` of sequential experts' linears, or returns the layer to 16 bits if the config asks."""
     config = layer.config
     if (recipe := recipe_of(config, options)) is None:
         return
@@ -110,15 +111,15 @@ def adapt_layer(layer: Any, options: Options) -> None:
             _warn_once(f"{spell('fp8_format')} finds no norm + linear to quantize in {type(block).__name__}")
 
 
-def replaying_scales(forward: Callable[..., Any]) -> Callable[..., Any]:
+def replaying_scales(forward: Function) -> Function:
     """Wraps the forward of Megatron's checkpoint function, whose first argument is what it will rerun."""
     return lambda ctx, run_function, *args: forward(ctx, replayable(run_function), *args)
 
 
-def sharing_histories(finish_grad_sync: Callable[..., None]) -> Callable[..., None]:
+def sharing_histories(finish_grad_sync: Function) -> Function:
     """All replicas come here once a step, however many calls each has made."""
 
-    def finish(chunk: Any, *args: Any, **kwargs: Any) -> None:
+    def finish(chunk: DDP, *args: object, **kwargs: object) -> None:
         finish_grad_sync(chunk, *args, **kwargs)
         if chunk.config.tp_only_amax_red and (apart := [each for each in _histories(chunk) if each.replicas]):
             AmaxHistory.share(apart, next(chunk.parameters()).device)
@@ -126,12 +127,12 @@ def sharing_histories(finish_grad_sync: Callable[..., None]) -> Callable[..., No
     return finish
 
 
-def _histories(module: torch.nn.Module) -> list[AmaxHistory]:
+def _histories(module: TorchModule) -> list[AmaxHistory]:
     factories = (each for each in module.modules() if isinstance(each, Fp8DenseFactory | Fp8GroupedFactory))
     return [history for factory in factories for history in factory.histories()]
 
 
-def _recipe_of_our_layer(config: Any, options: Options) -> Recipe | None:
+def _recipe_of_our_layer(config: Config, options: Options) -> Recipe | None:
     recipe = recipe_of(config, options)
     if config.fp8:
         _warn_once(
@@ -141,13 +142,13 @@ def _recipe_of_our_layer(config: Any, options: Options) -> Recipe | None:
     return recipe
 
 
-def _setting(name: str, config: Any, options: Options) -> Any:
+def _setting(name: str, config: Config, options: Options) -> Any:
     value = getattr(config if getattr(options, name) is None else options, name)
     # Megatron's recipe may be a member of an enum.
     return getattr(value, "value", value)
 
 
-def _amax_group(config: Any) -> Any:
+def _amax_group(config: Config) -> Any:
     """All ranks that run this layer: TP x CP x DP, which also spans its experts. Or TP x CP, if the config says so."""
     from megatron.core import parallel_state
 
@@ -156,7 +157,7 @@ def _amax_group(config: Any) -> Any:
     return parallel_state.get_amax_reduction_group(with_context_parallel=True, tp_only_amax_red=config.tp_only_amax_red)
 
 
-def _quantize_sequential(experts: Any, recipe: Recipe) -> None:
+def _quantize_sequential(experts: MegatronModule, recipe: Recipe) -> None:
     from mindspeed_npu.layernorm_linear.plan import PlainMatmuls
     from mindspeed_npu.megatron.fp8.sequential import quantize_linears
 
@@ -167,11 +168,11 @@ def _quantize_sequential(experts: Any, recipe: Recipe) -> None:
     )
 
 
-def _is_quantized(block: torch.nn.Module) -> bool:
+def _is_quantized(block: TorchModule) -> bool:
     return any(isinstance(module, Fp8DenseFactory | Fp8GroupedFactory) for module in block.modules())
 
 
-def _make_plain(layer: torch.nn.Module) -> None:
+def _make_plain(layer: TorchModule) -> None:
     from mindspeed_npu.experts.linear import PlainMatmuls as PlainGrouped
     from mindspeed_npu.layernorm_linear.plan import PlainMatmuls as PlainDense
 

@@ -1,6 +1,5 @@
 """Norm + linear in Megatron: the layers, and how they get into a `TransformerLayer`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from mindspeed_npu.megatron import active
@@ -8,6 +7,8 @@ from mindspeed_npu.megatron.layernorm_linear.column import LayerNormColumnParall
 from mindspeed_npu.megatron.layernorm_linear.rms_norm import FusedRMSNorm
 from mindspeed_npu.megatron.layernorm_linear.specs import adapt_layer, adapt_submodules
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
 
 __all__ = ["FusedRMSNorm", "LayerNormColumnParallelLinear", "adapt_layer", "adapt_submodules", "patches"]
 
@@ -23,8 +24,8 @@ def patches() -> list[Patch]:
     ]
 
 
-def building_norm(new: Callable[..., Any]) -> Callable[..., Any]:
-    def build(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+def building_norm(new: Function) -> Function:
+    def build(cls: type, config: Config, *args: Any, **kwargs: Any) -> object:
         if active.options().use_fused_rmsnorm and config.normalization == "RMSNorm":
             return FusedRMSNorm(config, *args, **kwargs)
         return new(cls, config, *args, **kwargs)

@@ -19,6 +19,8 @@ from mindspeed_npu.matmuls import DenseFactory, restore_state, saved_state
 from mindspeed_npu.megatron import active, fp8, versions
 from mindspeed_npu.megatron.flags import refuse
 from mindspeed_npu.megatron.flags.norm_linear import mc2_problems
+from mindspeed_npu.megatron.protocols.checkpoints import Offsets
+from mindspeed_npu.megatron.protocols.config import Config
 
 _NORMS = {"LayerNorm": "layer", "RMSNorm": "rms"}
 
@@ -35,7 +37,7 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         input_size: int,
         output_size: int,
         *,
-        config: Any,
+        config: Config,
         init_method: Callable[[Tensor], object],
         gather_output: bool = False,
         bias: bool = True,
@@ -135,7 +137,7 @@ class LayerNormColumnParallelLinear(torch.nn.Module):
         """Megatron calls this for postponed weight gradients, and this layer postpones none."""
 
     def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
+        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: dict[str, Any] | None = None
     ) -> dict[str, Any]:
         """Stock's entries, with the weight and the bias sharded on axis 0, and the norm's parameters replicated."""
         metadata = dict(metadata or {})

@@ -1,7 +1,6 @@
 """`defer_embedding_wgrad_compute` without apex and TransformerEngine."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
@@ -9,12 +8,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_npu.megatron.layernorm_linear.wgrad_accumulation import wgrad_gemm_accum_fp32
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import ColumnLinear
 
 
-def building_column(init: Callable[..., None]) -> Callable[..., None]:
+def building_column(init: Function) -> Function:
     """Stock's layer appends its input to a buffer that only the output layer is given. The others get a sink."""
 
-    def build(linear: Any, *args: Any, **kwargs: Any) -> None:
+    def build(linear: ColumnLinear, *args: object, **kwargs: object) -> None:
         init(linear, *args, **kwargs)
         if linear.config.defer_embedding_wgrad_compute and linear.embedding_activation_buffer is None:
             linear.embedding_activation_buffer = deque(maxlen=0)
@@ -23,7 +25,7 @@ def building_column(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def drain(
-    config: Any, inputs: list[Tensor], grads: list[Tensor], weight: Any, tp_group: ProcessGroup | None = None
+    config: Config, inputs: list[Tensor], grads: list[Tensor], weight: Any, tp_group: ProcessGroup | None = None
 ) -> None:
     """Adds the deferred microbatches' gradients to `main_grad`, and empties both lists. A frozen weight has none."""
     if grads and hasattr(weight, "__fsdp_param__"):

@@ -1,18 +1,17 @@
 """`--use-fused-rmsnorm`, for the norms that no linear layer absorbs."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from mindspeed_npu.layernorm_linear.norm import NormKind
 from mindspeed_npu.layernorm_linear.observed import normalize
+from mindspeed_npu.megatron.protocols.config import Config
 
 
 class FusedRMSNorm(torch.nn.Module):
     """Megatron's RMSNorm in one kernel. Like torch's, it is built in the default dtype and on the default device."""
 
-    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **apex_choices: object) -> None:
+    def __init__(self, config: Config, hidden_size: int, eps: float = 1e-5, **apex_choices: object) -> None:
         super().__init__()
         self.eps = eps
         self.zero_centered_gamma: bool = config.layernorm_zero_centered_gamma

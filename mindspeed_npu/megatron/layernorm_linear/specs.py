@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from megatron.core.fusions.fused_layer_norm import FusedLayerNorm
@@ -19,7 +19,12 @@ from mindspeed_npu.megatron.flags import spell
 from mindspeed_npu.megatron.layernorm_linear.column import LayerNormColumnParallelLinear
 from mindspeed_npu.megatron.layernorm_linear.rms_norm import FusedRMSNorm
 from mindspeed_npu.megatron.layernorm_linear.row import OverlappedRowParallelLinear
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import Layer, TorchModule
+from mindspeed_npu.megatron.protocols.specs import LayerSubmodules
 from mindspeed_npu.megatron.versions import specs
+
+T = TypeVar("T")
 
 
 class _Site(NamedTuple):
@@ -33,7 +38,7 @@ class _Site(NamedTuple):
     # The norm is the block's own, and not the layer's.
     is_inner: bool = False
 
-    def holder(self, layer: Any, block: Any) -> Any:
+    def holder(self, layer: T, block: T) -> T:
         return block if self.is_inner else layer
 
 
@@ -47,7 +52,7 @@ _SITES = (
 _NORMS = (WrappedTorchNorm, FusedLayerNorm, FusedRMSNorm)
 
 
-def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
+def adapt_submodules(submodules: LayerSubmodules, config: Config, options: Options) -> LayerSubmodules:
     """Returns a copy of `TransformerLayerSubmodules` with our layers in it. Custom modules stay as they are."""
     if not options.fused_norm_linear:
         return submodules
@@ -66,7 +71,7 @@ def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
     return submodules
 
 
-def _computes_our_formula(norm: Any, linear: Any) -> bool:
+def _computes_our_formula(norm: object, linear: object) -> bool:
     if norm is IdentityOp:
         # By name, since that class exists only where TransformerEngine does.
         by_name = getattr(linear, "__name__", None) == "TELayerNormColumnParallelLinear"
@@ -74,7 +79,7 @@ def _computes_our_formula(norm: Any, linear: Any) -> bool:
     return norm in _NORMS and linear is ColumnParallelLinear
 
 
-def adapt_layer(layer: Any, options: Options) -> None:
+def adapt_layer(layer: Layer, options: Options) -> None:
     """Lets a built layer load a `state_dict()` that was saved with its norms apart, or fused."""
     for site in _SITES if options.fused_norm_linear else ():
         block = getattr(layer, site.block)
@@ -91,7 +96,7 @@ def adapt_layer(layer: Any, options: Options) -> None:
         _warn_unfused(type(layer.self_attention).__name__, type(layer.mlp).__name__)
 
 
-def _fused_sites(layer: torch.nn.Module) -> list[_Site]:
+def _fused_sites(layer: TorchModule) -> list[_Site]:
     return [
         site
         for site in _SITES

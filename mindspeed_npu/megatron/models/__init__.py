@@ -1,14 +1,15 @@
 """What the flags of the architecture do, and what Megatron's latent attention and MTP need to be right here."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.models import biases, checkpoints, latent_attention, mtp, rotary
 from mindspeed_npu.megatron.models.latent_attention import adapt_submodules
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.layers import GPT, Layer
 from mindspeed_npu.megatron.versions import models as by_release
 
 __all__ = ["adapt_layer", "adapt_submodules", "loop_patches", "patches"]
@@ -28,7 +29,8 @@ def loop_patches() -> Iterator[Patch]:
     return by_release.loop_patches()
 
 
-def adapt_layer(layer: Any, options: Options) -> None:
+def adapt_layer(layer: Layer, options: Options) -> None:
+    """Gives latent attention its gradient hooks and rotary frequencies, and adds the bias of `--add-dense-bias`."""
     if latent_attention.is_latent(layer.self_attention):
         latent_attention.adapt(layer.self_attention)
         rotary.adapt_latent(layer.self_attention, options)
@@ -38,8 +40,8 @@ def adapt_layer(layer: Any, options: Options) -> None:
         biases.add_to_row(layer.self_attention.linear_proj)
 
 
-def building_model(init: Callable[..., None]) -> Callable[..., None]:
-    def build(model: Any, *args: Any, **kwargs: Any) -> None:
+def building_model(init: Function) -> Function:
+    def build(model: GPT, *args: object, **kwargs: object) -> None:
         call = inspect.signature(init).bind(model, *args, **kwargs)
         call.apply_defaults()
         options, config = active.options(), call.arguments["config"]

@@ -5,18 +5,20 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 
+from mindspeed_npu.megatron.protocols.layers import GPT, LatentAttention
+
 State = dict[str, Any]
 
 # Under its --mla-mm-split, the two parts of each head's rows.
 _PARTS = {"linear_q_up_proj": ("linear_qk_nope", "linear_qk_rope"), "linear_kv_up_proj": ("linear_kv_nope", "linear_v")}
 
 
-def adapt_latent(attention: Any) -> None:
+def adapt_latent(attention: LatentAttention) -> None:
     attention.register_load_state_dict_pre_hook(_convert_latent)
     _mark(attention.linear_kv_down_proj.weight, "mindspeed_llm_spec")
 
 
-def adapt_mtp(model: Any) -> None:
+def adapt_mtp(model: GPT) -> None:
     model.register_load_state_dict_pre_hook(_convert_mtp)
     _mark(model.mtp.layers[0].eh_proj.weight, "mtp_variant")
 
@@ -31,7 +33,7 @@ def _take(state: State, module: str) -> Any:
     return state.pop(f"{module}.weight")
 
 
-def _convert_latent(attention: Any, state: State, prefix: str, *_: object) -> None:
+def _convert_latent(attention: LatentAttention, state: State, prefix: str, *_: object) -> None:
     config = attention.config
     if f"{prefix}linear_qkv.weight" in state:
         # Both down-projections, whole on every TP rank. If a size is wrong, torch then names it.
@@ -47,7 +49,7 @@ def _convert_latent(attention: Any, state: State, prefix: str, *_: object) -> No
             state[f"{prefix}{name}.weight"] = torch.cat(by_head, dim=1).flatten(0, 1)
 
 
-def _convert_mtp(model: Any, state: State, prefix: str, *_: object) -> None:
+def _convert_mtp(model: GPT, state: State, prefix: str, *_: object) -> None:
     moves = {"final_layernorm.": "decoder.final_layernorm."}
     for index, layer in enumerate(model.mtp.layers):
         moves[f"mtp.final_layernorms.{index}."] = f"mtp.layers.{index}.final_layernorm."

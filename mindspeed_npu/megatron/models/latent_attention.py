@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,9 @@ from torch import Tensor
 
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import Attention, LatentAttention
+from mindspeed_npu.megatron.protocols.specs import LayerSubmodules
 from mindspeed_npu.megatron.versions import specs
 
 
@@ -30,11 +33,11 @@ def patches() -> list[Patch]:
     ]
 
 
-def is_latent(attention: Any) -> bool:
+def is_latent(attention: Attention) -> TypeGuard[LatentAttention]:
     return isinstance(attention, MLASelfAttention)
 
 
-def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
+def adapt_submodules(submodules: LayerSubmodules, config: Config, options: Options) -> LayerSubmodules:
     """Stores each norm under the key that it has when fused, as Megatron's other local spec does."""
     attention = submodules.self_attention
     # Stock Megatron cannot build this pair, so no checkpoint has other keys for it.
@@ -51,7 +54,7 @@ def adapt_submodules(submodules: Any, config: Any, options: Options) -> Any:
     return replace(submodules, sharded_state_dict_keys_map={**keys, **submodules.sharded_state_dict_keys_map})
 
 
-def adapt(attention: Any) -> None:
+def adapt(attention: LatentAttention) -> None:
     config = attention.config
     if (ranks := config.tensor_model_parallel_size) == 1:
         return
@@ -63,13 +66,13 @@ def adapt(attention: Any) -> None:
             param.register_hook(partial(torch.div, other=ranks))
 
 
-def _mark_key(width: int, linear: torch.nn.Module, args: object, output_and_bias: Any) -> None:
+def _mark_key(width: int, linear: torch.nn.Module, args: object, output_and_bias: tuple[Tensor, Tensor | None]) -> None:
     """For `summing_shared_key`, which sees only the tensor."""
-    output_and_bias[0].shared_key_width = width
+    vars(output_and_bias[0]).update(shared_key_width=width)
 
 
 def summing_shared_key(gather: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def call(part: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def call(part: Tensor, *args: object, **kwargs: object) -> Tensor:
         whole = gather(part, *args, **kwargs)
         if whole.requires_grad and (width := getattr(part, "shared_key_width", 0)):
             group = parallel_state.get_tensor_model_parallel_group()

@@ -12,6 +12,8 @@ from torch import Tensor
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags import spell
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import GPT, LatentAttention, RotaryEmbedding
 
 
 def patches() -> list[Patch]:
@@ -22,7 +24,7 @@ def patches() -> list[Patch]:
 
 
 def magnifying(apply: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def call(x: Tensor, freqs: Tensor, config: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def call(x: Tensor, freqs: Tensor, config: Config, *args: object, **kwargs: object) -> Tensor:
         if (factor := getattr(config, "rotary_table_factor", 1.0)) != 1.0:
             kwargs["mscale"] = factor
         return apply(x, freqs, config, *args, **kwargs)
@@ -36,7 +38,7 @@ def check_model(keywords: Mapping[str, Any], options: Options) -> None:
         raise ValueError(f"{spell('rope_scaling_type')} needs position_embedding_type='rope' and rope_scaling=False")
 
 
-def adapt_model(model: Any, base: float, options: Options) -> None:
+def adapt_model(model: GPT, base: float, options: Options) -> None:
     """For ordinary attention. There MindSpeed-LLM takes YaRN's factor from the two lengths, and not from its flag."""
     factor = options.rope_scaling_factor
     if options.rope_scaling_type == "yarn" and (original := options.rope_scaling_original_max_position_embeddings):
@@ -46,7 +48,7 @@ def adapt_model(model: Any, base: float, options: Options) -> None:
     _note_factor(model.config, factor, model.rotary_percent, options)
 
 
-def adapt_latent(attention: Any, options: Options) -> None:
+def adapt_latent(attention: LatentAttention, options: Options) -> None:
     config = attention.config
     if options.rope_scaling_type or options.mindspeed_llm_spec:
         width = _width(config.qk_pos_emb_head_dim, config.rotary_percent)
@@ -61,7 +63,7 @@ def _width(channels: int, percent: float) -> int:
     return int(channels * min(percent, 1))
 
 
-def _scale(embedding: Any, width: int, base: float, factor: float, options: Options) -> None:
+def _scale(embedding: RotaryEmbedding, width: int, base: float, factor: float, options: Options) -> None:
     """On the host in fp64, so that every device gets the same frequencies, rounded once."""
     pairs = torch.arange((width + 1) // 2, dtype=torch.float64, device="cpu")
     plain = base ** (-2 * pairs / width)
@@ -86,7 +88,7 @@ def _yarn_ramp(width: int, base: float, options: Options) -> tuple[int, int]:
     return max(math.floor(first), 0), min(math.ceil(last), width - 1)
 
 
-def _note_factor(config: Any, factor: float, percent: float, options: Options) -> None:
+def _note_factor(config: Config, factor: float, percent: float, options: Options) -> None:
     """The config is all that Megatron's rotary function sees of a model."""
     if options.rope_scaling_type != "yarn":
         vars(config).pop("rotary_table_factor", None)

@@ -1,14 +1,13 @@
 """Where the table of features meets Megatron's config and layers. Constructors are wrapped, whatever the spec."""
 
-from collections.abc import Callable
-from typing import Any
-
 from mindspeed_npu.megatron import active, fp8
 from mindspeed_npu.megatron.features import hooks
 from mindspeed_npu.megatron.flags import refuse
 from mindspeed_npu.megatron.patching import Patch, wrap
-
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import Layer
+from mindspeed_npu.megatron.protocols.specs import LayerSubmodules
 
 
 def patches() -> list[Patch]:
@@ -29,7 +28,7 @@ def patches() -> list[Patch]:
 
 
 def building_layer(init: Function) -> Function:
-    def build(layer: Any, config: Any, submodules: Any, *args: Any, **kwargs: Any) -> None:
+    def build(layer: Layer, config: Config, submodules: LayerSubmodules, *args: object, **kwargs: object) -> None:
         # The config may be older than `enable()`.
         active.options().apply_to(config)
         options = fp8.with_implied(active.options(), config)
@@ -44,7 +43,7 @@ def building_layer(init: Function) -> Function:
 
 
 def building_config(post_init: Function) -> Function:
-    def build(config: Any) -> None:
+    def build(config: Config) -> None:
         active.options().apply_to(config)
         # This takes config.fp8 away from TransformerEngine, and refuses a bad recipe.
         fp8.recipe_of(config, active.options())

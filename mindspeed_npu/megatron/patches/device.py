@@ -1,14 +1,15 @@
 """Stand-ins that send Megatron's CUDA calls, and a script's, to the NPU or the CPU."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
 
 FACTORIES = (
     *("tensor", "as_tensor", "arange", "linspace", "eye", "randperm"),
@@ -45,7 +46,7 @@ def _translate(value: Any, device: str) -> Any:
 
 
 def translating_keyword(function: Function, device: str) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if device == "cpu":
             # Without an accelerator, torch cannot pin.
             kwargs.pop("pin_memory", None)
@@ -57,7 +58,7 @@ def translating_keyword(function: Function, device: str) -> Function:
 
 
 def translating_arguments(function: Function, device: str) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if "device" in kwargs:
             kwargs["device"] = _translate(kwargs["device"], device)
         return function(*[_translate(arg, device) for arg in args], **kwargs)
@@ -68,7 +69,9 @@ def translating_arguments(function: Function, device: str) -> Function:
 def moving_to(target: str) -> Function:
     """`Tensor.cuda` for another device."""
 
-    def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
+    def cuda(
+        tensor: Tensor, device: torch.device | str | int | None = None, non_blocking: bool = False, **kwargs: Any
+    ) -> Tensor:
         where = f"cuda:{device}" if isinstance(device, int) else device or "cuda"
         return tensor.to(_translate(where, target), non_blocking=non_blocking, **kwargs)
 
@@ -88,7 +91,7 @@ class _TypeName(str):
 
 
 def naming_type(tensor_type: Function, device: str) -> Function:
-    def name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def name(tensor: Tensor, *args: object, **kwargs: object) -> object:
         result = tensor_type(tensor, *args, **kwargs)
         return _TypeName(result) if isinstance(result, str) and tensor.device.type == device else result
 
@@ -98,18 +101,18 @@ def naming_type(tensor_type: Function, device: str) -> Function:
 class _HostEvent:
     """The host runs everything in order, so there is never anything to wait for."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
-    def record(self, stream: Any = None) -> None: ...
-    def wait(self, stream: Any = None) -> None: ...
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def record(self, stream: object = None) -> None: ...
+    def wait(self, stream: object = None) -> None: ...
     def synchronize(self) -> None: ...
     def query(self) -> bool:
         return True
 
 
 class _HostStream:
-    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
-    def wait_stream(self, stream: Any) -> None: ...
-    def wait_event(self, event: Any) -> None: ...
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def wait_stream(self, stream: object) -> None: ...
+    def wait_event(self, event: object) -> None: ...
     def synchronize(self) -> None: ...
     def record_event(self, event: _HostEvent | None = None) -> _HostEvent:
         return event or _HostEvent()
@@ -121,7 +124,7 @@ class _Generators:
     def __init__(self, device: str) -> None:
         self._device = device
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> object:
         if self._device == "cpu":
             return torch.default_generator
         npu = torch.get_device_module("npu")
@@ -129,7 +132,7 @@ class _Generators:
         return npu.default_generators[index]
 
 
-def cuda_namespace(device: str) -> dict[str, Any]:
+def cuda_namespace(device: str) -> dict[str, object]:
     """The names of `torch.cuda` that training uses. `is_available` is not among them: torch itself relies on it."""
     if device == "npu":
         npu = torch.get_device_module("npu")
@@ -160,12 +163,12 @@ def cuda_namespace(device: str) -> dict[str, Any]:
 def choosing_backend(create_group: Function, device: str, position: int) -> Function:
     """Replaces NCCL in a function whose `backend` argument stands at `position`."""
 
-    def translate(backend: Any) -> Any:
+    def translate(backend: object) -> object:
         if not isinstance(backend, str) or "nccl" not in backend.lower():
             return backend
         return "gloo" if device == "cpu" else backend.lower().replace("nccl", "hccl").replace("cuda", "npu")
 
-    def create(*args: Any, **kwargs: Any) -> Any:
+    def create(*args: object, **kwargs: object) -> object:
         if "backend" in kwargs:
             kwargs["backend"] = translate(kwargs["backend"])
         if kwargs.get("device_id") is not None:
@@ -176,7 +179,7 @@ def choosing_backend(create_group: Function, device: str, position: int) -> Func
     return create
 
 
-def move_to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+def move_to_host(tensor: object, as_numpy: bool = False, record_stream: bool = False) -> object:
     """The token dispatcher's copy of its counts. The caller synchronizes before it reads them."""
     if not isinstance(tensor, Tensor):
         return tensor
@@ -187,7 +190,9 @@ def move_to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = Fals
 
 
 def gathering_unevenly(gather: Function) -> Function:
-    def call(input_: Tensor, group: Any = None, output_split_sizes: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        input_: Tensor, group: Any = None, output_split_sizes: Any = None, *args: object, **kwargs: object
+    ) -> object:
         if output_split_sizes is None or group.size() == 1:
             return gather(input_, group, output_split_sizes, *args, **kwargs)
         sizes = [int(size) for size in output_split_sizes]
@@ -200,7 +205,9 @@ def gathering_unevenly(gather: Function) -> Function:
 
 
 def scattering_unevenly(reduce_scatter: Function) -> Function:
-    def call(output: Tensor, input_list: list[Tensor], *args: Any, group: Any = None, **kwargs: Any) -> Any:
+    def call(
+        output: Tensor, input_list: list[Tensor], *args: object, group: ProcessGroup | None = None, **kwargs: object
+    ) -> object:
         if args or kwargs:
             return reduce_scatter(output, input_list, *args, **kwargs, **({} if group is None else {"group": group}))
         total = torch.cat(input_list)

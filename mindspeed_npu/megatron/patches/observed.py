@@ -1,20 +1,21 @@
 """Shows observers Megatron's steps, and which weights its ranks must agree on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_npu import observers
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.optimizers import DDP, BucketGroup, Optimizer
 from mindspeed_npu.replicas import next_number
-
-Function = Callable[..., Any]
 
 
 def _announcing_step(step: Function) -> Function:
-    def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
         call = observers.announce("optimizer_step", {"optimizer": optimizer})
         return observers.conclude(call, step(optimizer, *args, **kwargs))
 
@@ -24,7 +25,7 @@ def _announcing_step(step: Function) -> Function:
 def _announcing_replicas(finish_grad_sync: Function) -> Function:
     """Once a step, after the forward passes have waited for their gathers and before any weight changes."""
 
-    def run(chunk: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(chunk: DDP, *args: object, **kwargs: object) -> object:
         for kind, group in _replica_groups(chunk).items():
             if group is not None and group.size() > 1:
                 series = vars(chunk).setdefault("replica_series", {})
@@ -38,7 +39,7 @@ def _announcing_replicas(finish_grad_sync: Function) -> Function:
     return run
 
 
-def _replica_groups(chunk: Any) -> dict[str, Any]:
+def _replica_groups(chunk: DDP) -> dict[str, ProcessGroup | None]:
     """A buffer's own group spans one instance of the distributed optimizer, and serves where no wider one is known."""
     groups = {}
     if chunk.buffers:
@@ -56,7 +57,7 @@ def _global_tp_group() -> Any:
     return parallel_state.get_tensor_model_parallel_group(check_initialized=False)
 
 
-def _replicated(chunk: Any, kind: str) -> dict[str, Tensor]:
+def _replicated(chunk: DDP, kind: str) -> dict[str, Tensor]:
     bucket_groups = chunk.expert_parallel_bucket_groups if kind == "expert" else chunk.bucket_groups
     current = {param for group in bucket_groups if _is_gathered(group) for param in group.params}
     return {
@@ -66,7 +67,7 @@ def _replicated(chunk: Any, kind: str) -> dict[str, Tensor]:
     }
 
 
-def _is_gathered(bucket_group: Any) -> bool:
+def _is_gathered(bucket_group: BucketGroup) -> bool:
     """An overlapped gather is finished only if the forward pass reached its bucket."""
     if not bucket_group.ddp_config.overlap_param_gather:
         return True

@@ -1,9 +1,7 @@
 """The rows of the table of patches that not every release has. They come first, so the other rows wrap them."""
 
-from collections.abc import Callable
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
 
 import numpy
 import torch
@@ -11,9 +9,9 @@ import torch
 from mindspeed_npu.megatron import active, compression
 from mindspeed_npu.megatron.patches import repairs
 from mindspeed_npu.megatron.patching import Patch, add, assign, require, wrap
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.optimizers import DistOptimizer
 from mindspeed_npu.megatron.versions import is_0_12
-
-Function = Callable[..., Any]
 
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _DISPATCHERS = "megatron.core.transformer.moe.token_dispatcher"
@@ -109,7 +107,7 @@ def _without_gloo(get_group: Function) -> Function:
 
 
 def _choosing_optimizer_groups(setup: Function) -> Function:
-    def choose(pg_collection: Any, model_chunks: Any, use_gloo_process_groups: bool = True) -> Any:
+    def choose(pg_collection: object, model_chunks: object, use_gloo_process_groups: bool = True) -> object:
         return setup(pg_collection, model_chunks, use_gloo_process_groups and not active.options().disable_gloo_group)
 
     return choose
@@ -117,13 +115,16 @@ def _choosing_optimizer_groups(setup: Function) -> Function:
 
 def _gathering_nothing(gather: Function) -> Function:
     def call(
-        optimizer: Any, use_gloo_comm: bool = True, empty_data: bool = False, return_on_all_ranks: bool = False
-    ) -> Any:
+        optimizer: DistOptimizer,
+        use_gloo_comm: bool = True,
+        empty_data: bool = False,
+        return_on_all_ranks: bool = False,
+    ) -> object:
         if not empty_data:
             return gather(optimizer)
-        state: dict[Any, Any] = {"buckets_coalesced": True}
+        state: dict[int | str, object] = {"buckets_coalesced": True}
         for index, buffer in enumerate(optimizer.buffers):
-            entry: dict[str, Any] = {}
+            entry: dict[str, object] = {}
             if return_on_all_ranks or optimizer.data_parallel_group.rank() == 0:
                 for key in ("param", "exp_avg", "exp_avg_sq"):
                     entry[key] = torch.zeros(buffer.numel_unpadded, dtype=torch.float32, device="cpu")

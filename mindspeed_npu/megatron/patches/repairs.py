@@ -1,17 +1,21 @@
 """Repairs of what Megatron gets wrong without TransformerEngine and apex, on any device."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_npu.megatron import versions
-
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.layers import Linear
+from mindspeed_npu.megatron.protocols.moe import MoELayer
+from mindspeed_npu.megatron.protocols.optimizers import DDP, DistOptimizer
 
 
 class ZeroCenteredLayerNorm(torch.nn.LayerNorm):
@@ -37,7 +41,7 @@ class ZeroCenteredRMSNorm(torch.nn.RMSNorm):
 
 
 def building_norm(new: Function) -> Function:
-    def build(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+    def build(cls: type, config: Config, *args: object, **kwargs: object) -> object:
         plain = copy.copy(config)
         plain.sequence_parallel = plain.layernorm_zero_centered_gamma = False
         # These two only choose among apex's kernels.
@@ -54,7 +58,7 @@ def building_norm(new: Function) -> Function:
     return build
 
 
-def _uses_torch_adam(optimizer: Any) -> bool:
+def _uses_torch_adam(optimizer: DistOptimizer) -> bool:
     return isinstance(optimizer.optimizer, torch.optim.Adam) and not versions.uses_fsdp(optimizer)
 
 
@@ -64,13 +68,14 @@ def _start_state(adam: torch.optim.Optimizer, param: Tensor) -> None:
         adam.state[param].update(step=torch.tensor(0.0, device="cpu"), **zeros)
 
 
-def _main_param(optimizer: Any, model_param: Tensor) -> Any:
+def _main_param(optimizer: DistOptimizer, model_param: Tensor) -> Tensor:
     group, position = optimizer.model_param_group_index_map[model_param]
-    return optimizer.optimizer.param_groups[group]["params"][position]
+    main: Tensor = optimizer.optimizer.param_groups[group]["params"][position]
+    return main
 
 
 def indexing_shards(init: Function) -> Function:
-    def build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def build(optimizer: DistOptimizer, *args: object, **kwargs: object) -> None:
         init(optimizer, *args, **kwargs)
         if getattr(optimizer, "is_stub_optimizer", False):
             # A chain asks each member's group who writes the file.
@@ -84,7 +89,7 @@ def indexing_shards(init: Function) -> Function:
 
 
 def counting_steps(step: Function) -> Function:
-    def count(optimizer: Any) -> Any:
+    def count(optimizer: DistOptimizer) -> object:
         taken = step(optimizer)
         if _uses_torch_adam(optimizer) and not optimizer.get_parameters():
             # Adam counts only for parameters. This is where a load puts the count too.
@@ -96,7 +101,7 @@ def counting_steps(step: Function) -> Function:
 
 
 def saving_optimizer(state_dict: Function) -> Function:
-    def save(optimizer: Any) -> Any:
+    def save(optimizer: Any) -> object:
         if not _uses_torch_adam(optimizer):
             return state_dict(optimizer)
         adam = optimizer.optimizer
@@ -115,7 +120,7 @@ def saving_optimizer(state_dict: Function) -> Function:
 
 
 def loading_optimizer(load_state_dict: Function) -> Function:
-    def load(optimizer: Any, state_dict: Any) -> None:
+    def load(optimizer: DistOptimizer, state_dict: object) -> None:
         load_state_dict(optimizer, state_dict)
         if _uses_torch_adam(optimizer):
             for state in optimizer.optimizer.state.values():
@@ -125,7 +130,7 @@ def loading_optimizer(load_state_dict: Function) -> Function:
 
 
 def reading_param_state(get_state: Function) -> Function:
-    def read(optimizer: Any, model_param: Tensor) -> Any:
+    def read(optimizer: DistOptimizer, model_param: Tensor) -> object:
         if not _uses_torch_adam(optimizer):
             return get_state(optimizer, model_param)
         main_param = _main_param(optimizer, model_param)
@@ -138,7 +143,7 @@ def reading_param_state(get_state: Function) -> Function:
 
 
 def writing_param_state(set_state: Function) -> Function:
-    def write(optimizer: Any, model_param: Tensor, tensors: dict[str, Any]) -> None:
+    def write(optimizer: DistOptimizer, model_param: Tensor, tensors: dict[str, Tensor]) -> None:
         if _uses_torch_adam(optimizer):
             main_param = _main_param(optimizer, model_param)
             _start_state(optimizer.optimizer, main_param)
@@ -151,7 +156,7 @@ def writing_param_state(set_state: Function) -> Function:
 
 
 def sharding_unpadded(shard_state: Function) -> Function:
-    def shard(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def shard(optimizer: DistOptimizer, *args: object, **kwargs: object) -> object:
         padded = [(buffer, buffer.param_index_map) for buffer in optimizer.buffers]
         try:
             for buffer, places in padded:
@@ -170,7 +175,7 @@ def sharding_unpadded(shard_state: Function) -> Function:
 
 
 def reducing_tied_embeddings(all_reduce: Function) -> Function:
-    def call(model: list[Any], *args: Any, **kwargs: Any) -> None:
+    def call(model: list[DDP], *args: object, **kwargs: object) -> None:
         from megatron.core import parallel_state
 
         if not hasattr(model[0], "tied_copies"):
@@ -184,7 +189,7 @@ def reducing_tied_embeddings(all_reduce: Function) -> Function:
     return call
 
 
-def _require_frozen_alike(copies: list[Tensor], group: Any) -> None:
+def _require_frozen_alike(copies: Sequence[Tensor], group: ProcessGroup) -> None:
     found = [[param.requires_grad for param in copies]] * group.size()
     if group.size() > 1:
         torch.distributed.all_gather_object(found, found[0], group=group)
@@ -196,7 +201,7 @@ def _require_frozen_alike(copies: list[Tensor], group: Any) -> None:
 
 
 def returning_own_output(forward: Function) -> Function:
-    def call(linear: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(linear: Linear, *args: object, **kwargs: object) -> object:
         output, bias = forward(linear, *args, **kwargs)
         is_view = linear.is_expert and bias is not None and not linear.explicit_expert_comm
         return output.clone() if is_view else output, bias
@@ -209,7 +214,7 @@ def building_checkpoint(init: Function) -> Function:
 
 
 def returning_no_parameter(forward: Function) -> Function:
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         outputs = forward(*args)
         if not isinstance(outputs, tuple):
             return outputs
@@ -219,12 +224,12 @@ def returning_no_parameter(forward: Function) -> Function:
 
 
 def marking_experts(init: Function) -> Function:
-    def build(layer: Any, *args: Any, **kwargs: Any) -> None:
+    def build(layer: MoELayer, *args: object, **kwargs: object) -> None:
         init(layer, *args, **kwargs)
         if layer.config.expert_tensor_parallel_size != layer.config.tensor_model_parallel_size:
             for param in layer.experts.parameters():
-                param.allreduce = False
+                vars(param).update(allreduce=False)
                 # Otherwise a bias counts in the gradient norm on TP rank 0 alone, as if the others held copies.
-                param.tensor_model_parallel = True
+                vars(param).update(tensor_model_parallel=True)
 
     return build

@@ -1,10 +1,8 @@
 """`--noop-layers`. They keep their numbers and their places in `block.layers`, as in MindSpeed."""
 
 import copy
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.transformer.module import MegatronModule
@@ -13,28 +11,30 @@ from torch import Tensor
 
 from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.flags.router import has_experts
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.checkpoints import Offsets
+from mindspeed_npu.megatron.protocols.config import Args, Config
+from mindspeed_npu.megatron.protocols.layers import Block
 from mindspeed_npu.megatron.versions import placement
-
-Function = Callable[..., Any]
 
 
 class NoopLayer(MegatronModule):  # type: ignore[misc]
-    def __init__(self, config: Any, number: int, **_: Any) -> None:
+    def __init__(self, config: Config, number: int, **_: object) -> None:
         super().__init__(config)
         self.layer_number = number
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Any = None, context: Any = None, **_: Any
-    ) -> tuple[Tensor, Any]:
+        self, hidden_states: Tensor, attention_mask: object = None, context: object = None, **_: object
+    ) -> tuple[Tensor, object]:
         # The schedule empties a chunk's output, so that may be neither the chunk's input nor a view.
         return hidden_states.clone(), context
 
-    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def sharded_state_dict(self, *args: object, **kwargs: object) -> dict[str, object]:
         return {}
 
 
 def building_layers(build_layers: Function) -> Function:
-    def build(block: Any) -> None:
+    def build(block: Block) -> None:
         noops, stages = active.options().noops(), getattr(block.config, "layers_by_stage", None)
         if not (noops or stages):
             build_layers(block)
@@ -59,7 +59,7 @@ def building_layers(build_layers: Function) -> Function:
 
 
 def counting_operations(count: Function) -> Function:
-    def call(args: Any, *rest: Any, **kwargs: Any) -> Any:
+    def call(args: Args, *rest: object, **kwargs: object) -> object:
         if noops := active.options().noops():
             args = copy.copy(args)
             if args.num_experts:
@@ -70,11 +70,11 @@ def counting_operations(count: Function) -> Function:
     return call
 
 
-def _noop(number: int) -> Any:
+def _noop(number: int) -> ModuleSpec:
     return ModuleSpec(module=NoopLayer, params={"number": number})
 
 
-def _store_without_gaps(block: Any, real: list[int]) -> None:
+def _store_without_gaps(block: Block, real: list[int]) -> None:
     """A distributed checkpoint is that of the model without the no-op layers. Stacked layers can have no gaps."""
     block.sharded_state_dict = partial(_renamed, block.sharded_state_dict, real)
     for layer in block.layers:
@@ -83,7 +83,9 @@ def _store_without_gaps(block: Any, real: list[int]) -> None:
             layer.sharded_state_dict = partial(_restacked, layer.sharded_state_dict, place)
 
 
-def _renamed(sharded_state_dict: Function, real: list[int], prefix: str = "", *args: Any, **kwargs: Any) -> Any:
+def _renamed(
+    sharded_state_dict: Function, real: list[int], prefix: str = "", *args: object, **kwargs: object
+) -> object:
     state = sharded_state_dict(prefix, *args, **kwargs)
     apply_prefix_mapping(state, {f"{prefix}layers.{old}.": f"{prefix}layers.{new}." for new, old in enumerate(real)})
     return state
@@ -93,7 +95,7 @@ def _restacked(
     sharded_state_dict: Function,
     place: tuple[int, int, int],
     prefix: str = "",
-    sharded_offsets: Sequence[Any] = (),
-    metadata: Any = None,
-) -> Any:
+    sharded_offsets: Offsets = (),
+    metadata: object = None,
+) -> object:
     return sharded_state_dict(prefix, [place] if sharded_offsets else sharded_offsets, metadata)

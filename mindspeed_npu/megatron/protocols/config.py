@@ -134,7 +134,7 @@ class Args(Config, Protocol):
     load: str | None
     pretrained_checkpoint: str | None
 
-    data_path: list[str] | None
+    data_path: list[str]
     data_cache_path: str | None
     split: str | None
     seed: int

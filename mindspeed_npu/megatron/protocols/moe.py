@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
+from mindspeed_npu.megatron.protocols.config import Config
+
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.distributed import ProcessGroup
     from torch.nn import Module
 
 
 class ExpertGroups(Protocol):
-    """The experts' part of a `ProcessGroupCollection`. To Megatron, no group is a group of one."""
+    """The experts' part of a `ProcessGroupCollection`."""
 
     ep: ProcessGroup
     expt_tp: ProcessGroup | None
@@ -18,9 +22,30 @@ class ExpertGroups(Protocol):
     expt_dp: ProcessGroup
 
 
+class Router(Protocol):
+    """`TopKRouter`."""
+
+    config: Config
+    layer_number: int
+    calculate_per_token_loss: bool
+    tp_group: ProcessGroup
+    cp_group: ProcessGroup
+    tp_cp_group: ProcessGroup
+    attach_and_log_load_balancing_loss: Callable[..., Tensor]
+
+
+class SharedExperts(Protocol):
+    """`SharedExpertMLP`."""
+
+    config: Config
+    gate_weight: Tensor
+
+
 class Experts(Protocol):
     ep_group: ProcessGroup
     tp_group: ProcessGroup | None
+
+    def parameters(self) -> Iterator[Tensor]: ...
 
 
 class Counts(Protocol):
@@ -38,6 +63,7 @@ class Dispatcher(Protocol):
 
 
 class MoELayer(Protocol):
+    config: Config
     num_local_experts: int
     local_expert_indices: list[int]
     experts: Experts

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeGuard
 
-from mindspeed_npu.megatron.protocols.config import DDPConfig, OptimizerConfig
+from mindspeed_npu.megatron.protocols.config import Config, DDPConfig, OptimizerConfig
+from mindspeed_npu.megatron.protocols.layers import TorchModule
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
     from torch.distributed import ProcessGroup, Work
+    from torch.nn import Module
 
 
 class Bucket(Protocol):
@@ -21,7 +23,10 @@ class Bucket(Protocol):
 
 
 class BucketGroup(Protocol):
+    ddp_config: DDPConfig
     buckets: list[Bucket]
+    params: set[Tensor]
+    param_gather_dispatched: bool
     param_gather_handle: Work | None
 
 
@@ -39,13 +44,20 @@ class Buffer(Protocol):
     data_parallel_group: ProcessGroup
 
 
-class DDP(Protocol):
+class DDP(TorchModule, Protocol):
     """`DistributedDataParallel`, around one chunk of the model."""
 
+    config: Config
+    ddp_config: DDPConfig
+    module: Module
+    buffers: list[Buffer]
+    expert_parallel_buffers: list[Buffer]
     bucket_groups: list[BucketGroup]
     expert_parallel_bucket_groups: list[BucketGroup]
+    # Ours, on the first chunk: this rank's copies of a tied embedding.
+    tied_copies: Sequence[Tensor]
 
-    def parameters(self) -> Iterator[Tensor]: ...
+    def start_param_sync(self, *, force_sync: bool = False, force_dispatch: bool = False) -> None: ...
 
 
 class Range(Protocol):
@@ -64,6 +76,10 @@ class Optimizer(Protocol):
     config: OptimizerConfig
     optimizer: torch.optim.Optimizer
     is_stub_optimizer: bool
+    param_groups: list[dict[str, Any]]
+    step_with_ready_grads: Callable[[], bool]
+    # Ours: "dense", "moe", or None for both.
+    is_moe_param: str | None
 
     def get_parameters(self) -> list[Tensor]: ...
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
@@ -74,6 +90,7 @@ class Float16Optimizer(Optimizer, Protocol):
 
     float16_groups: list[list[Tensor]]
     fp32_from_float16_groups: list[list[Tensor]]
+    fp32_from_fp32_groups: list[list[Tensor]]
 
 
 class DistOptimizer(Optimizer, Protocol):
@@ -84,6 +101,7 @@ class DistOptimizer(Optimizer, Protocol):
     model_chunks: list[DDP]
     buffers: list[Buffer]
     gbuf_ranges: list[dict[tuple[torch.dtype, torch.dtype], list[BucketRanges]]]
+    model_param_group_index_map: dict[Tensor, tuple[int, int]]
     model_float16_groups: list[list[Tensor]]
     shard_fp32_from_float16_groups: list[list[Tensor]]
 
@@ -96,6 +114,7 @@ class OptimizerChain(Optimizer, Protocol):
     """`ChainedOptimizer`."""
 
     chained_optimizers: list[Optimizer]
+    model_chunks: list[DDP]
 
 
 def is_float16(optimizer: Optimizer) -> TypeGuard[Float16Optimizer]:

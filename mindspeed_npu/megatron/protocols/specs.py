@@ -21,5 +21,19 @@ class ClassSpec(Submodules, Protocol):
 Spec = ClassSpec | partial[object]
 
 
+class LayerSubmodules(Submodules, Protocol):
+    """`TransformerLayerSubmodules`."""
+
+    self_attention: Spec
+    mlp: Spec
+    sharded_state_dict_keys_map: dict[str, str]
+
+
+class BlockSubmodules(Submodules, Protocol):
+    """`TransformerBlockSubmodules`."""
+
+    layer_specs: list[Spec]
+
+
 class MoESubmodules(Submodules, Protocol):
     experts: Spec

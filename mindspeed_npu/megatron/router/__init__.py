@@ -1,9 +1,8 @@
 """MindSpeed-LLM's routers, its gate on shared experts, and its dense first layers, on Megatron's own modules."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 from megatron.core.transformer.moe.router import TopKRouter
 
@@ -12,18 +11,18 @@ from mindspeed_npu.megatron.flags import refuse
 from mindspeed_npu.megatron.flags.idle import announce
 from mindspeed_npu.megatron.flags.router import RouterFlags, balancing_type, unread
 from mindspeed_npu.megatron.patching import Patch, wrap
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
 from mindspeed_npu.megatron.router import layers, logs
 from mindspeed_npu.megatron.router.routing import Router, differs_from_stock
 from mindspeed_npu.megatron.versions import router as by_release
-
-Function = Callable[..., Any]
 
 _ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
 
 
 def patches() -> list[Patch]:
     return [
-        wrap(_ROUTER, "__init__", building_router, "routes as MindSpeed-LLM's flags say, where Megatron does not"),
+        wrap(_ROUTER, "__init__", building_router, "makes it our subclass where MindSpeed-LLM's flags route otherwise"),
         wrap(
             _ROUTER,
             "_apply",
@@ -58,7 +57,7 @@ def loop_patches() -> Iterator[Patch]:
 
 
 def building_router(init: Function) -> Function:
-    def build(router: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    def build(router: TopKRouter, config: Config, *args: object, **kwargs: object) -> None:
         options = active.options()
         # An MoE layer may be built alone, from a config that is older than `enable()`.
         RouterFlags.configure(options, config)
@@ -83,7 +82,7 @@ def _announce_unread(flags: str, kind: str, scores: str) -> None:
 
 
 def keeping_wide_buffers(apply: Function) -> Function:
-    def convert(router: Any, *args: Any, **kwargs: Any) -> Any:
+    def convert(router: TopKRouter, *args: object, **kwargs: object) -> object:
         before = dict(router.named_buffers(recurse=False))
         result = apply(router, *args, **kwargs)
         for name, buffer in before.items():
@@ -95,7 +94,7 @@ def keeping_wide_buffers(apply: Function) -> Function:
 
 
 def allowing_biased_softmax(post_init: Function) -> Function:
-    def check(config: Any) -> None:
+    def check(config: Config) -> None:
         is_biased = config.moe_router_enable_expert_bias
         config.moe_router_enable_expert_bias = is_biased and config.moe_router_score_function != "softmax"
         try:

@@ -1,19 +1,19 @@
 """The balance losses of DeepSeek-V2 and V3. Shapes: B sequences, E experts, G groups of experts."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.router import GREEDY, PAI, acting, balancing_type
+from mindspeed_npu.megatron.protocols.config import Config
 
 # As they are logged.
 EXPERTS, DEVICES, MESSAGES = "load_balancing_loss", "load_balancing_device_level_loss", "load_balancing_comm_level_loss"
 
 
-def coefficients(options: Options, config: Any) -> dict[str, float]:
+def coefficients(options: Options, config: Config) -> dict[str, float]:
     """Of the losses that Megatron's router does not add."""
     read = acting(options, config)
     is_ours = balancing_type(config) in (PAI, GREEDY) or "seq_aux" in read
@@ -34,7 +34,7 @@ class Loads:
     """
 
     def __init__(
-        self, scores: Tensor, chosen: Tensor, is_real: Tensor | None, sequences: int, groups: int, peers: Any
+        self, scores: Tensor, chosen: Tensor, is_real: Tensor | None, sequences: int, groups: int, peers: ProcessGroup
     ) -> None:
         experts = chosen.shape[-1]
         scores, sent = scores.reshape(-1, experts), chosen.float()
@@ -49,7 +49,7 @@ class Loads:
         self._sent, self._reached = (totals[:, :-1] / tokens).split([experts, groups], -1)
         self._scores = scores.unflatten(0, (-1, sequences)).sum(0) / tokens
 
-    def loss(self, name: str, config: Any) -> Tensor:
+    def loss(self, name: str, config: Config) -> Tensor:
         """This rank's share, before its coefficient. The whole is 1 under an even load."""
         scores: Tensor = self._scores
         sequences, groups = map(int, self._reached.shape)

@@ -1,9 +1,7 @@
 """What MindSpeed-LLM's flags change around the router: the shared experts' gate, and which layers are dense."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec
@@ -11,13 +9,15 @@ from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 
 from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.flags.router import RouterFlags, has_experts
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.layers import Block
+from mindspeed_npu.megatron.protocols.moe import SharedExperts
+from mindspeed_npu.megatron.protocols.specs import Spec
 from mindspeed_npu.megatron.versions import placement, specs
-
-Function = Callable[..., Any]
 
 
 def building_shared_experts(init: Function) -> Function:
-    def build(experts: Any, *args: Any, **kwargs: Any) -> None:
+    def build(experts: SharedExperts, *args: object, **kwargs: object) -> None:
         options = active.options()
         call = inspect.signature(init).bind(experts, *args, **kwargs)
         if options.shared_expert_gate:
@@ -34,7 +34,7 @@ def building_shared_experts(init: Function) -> Function:
 
 
 def building_dense_layers(build_layers: Function) -> Function:
-    def build(block: Any) -> None:
+    def build(block: Block) -> None:
         options, config = active.options(), block.config
         if options.first_k_dense_replace and config.num_moe_experts:
             RouterFlags.configure(options, config)  # The config may be older than `enable()`.
@@ -47,7 +47,7 @@ def building_dense_layers(build_layers: Function) -> Function:
     return build
 
 
-def _dense(layer_spec: Any) -> Any:
+def _dense(layer_spec: Spec) -> Spec:
     mlp = specs.class_of(getattr(specs.submodules_of(layer_spec), "mlp", None))
     if isinstance(mlp, type) and issubclass(mlp, BaseMoELayer):
         # An MoE layer's norm is never inside its MLP, as TransformerEngine's dense MLP would have it.

@@ -1,6 +1,5 @@
 """Brings the auxiliary losses into the logs of Megatron's training loop."""
 
-from collections.abc import Callable
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -9,21 +8,22 @@ from mindspeed_npu.megatron import active
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.router import has_experts
 from mindspeed_npu.megatron.patching import LOOP
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
 from mindspeed_npu.megatron.router import balance
 from mindspeed_npu.megatron.versions import router as by_release
 
-Function = Callable[..., Any]
 _NO_WRITER = SimpleNamespace(add_scalar=lambda *_: None)
 
 
 def reporting(report: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         return report(*args, **prepare(kwargs, active.options(), import_module(LOOP).get_args()))
 
     return call
 
 
-def prepare(keywords: dict[str, Any], options: Options, config: Any) -> dict[str, Any]:
+def prepare(keywords: dict[str, Any], options: Options, config: Config) -> dict[str, Any]:
     """The keywords for Megatron's report, in place of the loop's."""
     names = list(dict.fromkeys([*(keywords.get("track_names") or ()), *balance.coefficients(options, config)]))
     # A stage without a router must reduce as the others do: it may be the one that prints.

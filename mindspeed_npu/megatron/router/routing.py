@@ -3,19 +3,18 @@
 Shapes: S tokens of a sequence on this rank, B sequences, T = S * B, E experts. Every choice is a `torch.topk`.
 """
 
-from typing import Any
-
 import torch
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.router import GREEDY, OWN_TYPES, SOFTMAX_TOPK, acting, balancing_type
+from mindspeed_npu.megatron.protocols.config import Config
 from mindspeed_npu.megatron.router import balance
 from mindspeed_npu.megatron.versions import router as by_release
 
 
-def differs_from_stock(options: Options, config: Any) -> bool:
+def differs_from_stock(options: Options, config: Config) -> bool:
     return bool(
         balancing_type(config) in OWN_TYPES
         or options.fix_router
@@ -121,7 +120,7 @@ def _normalized(weights: Tensor) -> Tensor:
     return weights / total.masked_fill(total == 0, 1.0)
 
 
-def _renormalizes(options: Options, config: Any) -> bool:
+def _renormalizes(options: Options, config: Config) -> bool:
     """Unless Megatron's weights sum to 1 already."""
     if not (options.norm_topk_prob and balancing_type(config) == "aux_loss"):
         return False
@@ -130,7 +129,7 @@ def _renormalizes(options: Options, config: Any) -> bool:
     return bool(is_raw or config.moe_router_topk_scaling_factor or config.moe_expert_capacity_factor is not None)
 
 
-def _widens(options: Options, config: Any) -> bool:
+def _widens(options: Options, config: Config) -> bool:
     """Whether the scores stay in float32 while experts are chosen."""
     read = acting(options, config)
     is_pre_softmax = config.moe_router_score_function == "softmax" and config.moe_router_pre_softmax

@@ -1,10 +1,9 @@
 """Megatron's defaults ask for TransformerEngine and apex. Where those are missing, its plain layers serve."""
 
-from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any
 
-Function = Callable[..., Any]
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Args, Config
 
 # What both of Megatron's GPT layer specs take, in this order for the first five.
 _SHARED = ("num_experts", "moe_grouped_gemm", "qk_layernorm", "multi_latent_attention", "fp8")
@@ -25,7 +24,7 @@ def has_transformer_engine() -> bool:
     return bool(gpt_layer_specs.HAVE_TE)
 
 
-def drop_missing_kernels(config: Any) -> None:
+def drop_missing_kernels(config: Config) -> None:
     """Both are on by default on the command line, and only choose a kernel for the same formula."""
     if not has_transformer_engine():
         config.apply_rope_fusion = False
@@ -33,7 +32,7 @@ def drop_missing_kernels(config: Any) -> None:
         config.masked_softmax_fusion = False
 
 
-def adapt_arguments(args: Any) -> None:
+def adapt_arguments(args: Args) -> None:
     """For what Megatron has parsed, before its checks and the script read it."""
     drop_missing_kernels(args)
     if has_transformer_engine():
@@ -46,7 +45,7 @@ def adapt_arguments(args: Any) -> None:
 
 
 def building_config(post_init: Function) -> Function:
-    def build(config: Any) -> None:
+    def build(config: Config) -> None:
         drop_missing_kernels(config)
         post_init(config)
 
@@ -54,7 +53,7 @@ def building_config(post_init: Function) -> Function:
 
 
 def making_local_spec(transformer_engine_spec: Function) -> Function:
-    def make(*args: Any, **kwargs: Any) -> Any:
+    def make(*args: object, **kwargs: object) -> object:
         from megatron.core.models.gpt import gpt_layer_specs
 
         given = {**dict(zip(_SHARED, args, strict=False)), **kwargs}

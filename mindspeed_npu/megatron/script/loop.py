@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader
 
 from mindspeed_npu.megatron import active
@@ -22,12 +23,13 @@ from mindspeed_npu.megatron.flags.idle import announce_idle
 from mindspeed_npu.megatron.flags.refused import refuse_unsupported
 from mindspeed_npu.megatron.patches.determinism import with_variables
 from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Args
 from mindspeed_npu.megatron.script import defaults, mindspeed
 
-Function = Callable[..., Any]
 # Megatron asks only whether a card is too old for grouped matmuls, or so new that it needs no ordered launches.
 _AMPERE = (8, 0)
-_REDUCTIONS: dict[Any, Function] = {
+_REDUCTIONS: dict[object, Function] = {
     dist.ReduceOp.SUM: torch.sum,
     dist.ReduceOp.MIN: torch.amin,
     dist.ReduceOp.MAX: torch.amax,
@@ -35,7 +37,7 @@ _REDUCTIONS: dict[Any, Function] = {
 
 
 def parsing_our_flags(parse_args: Function, enable: Callable[[dict[str, Any]], None]) -> Function:
-    def parse(extra_args_provider: Function | None = None, *args: Any, **kwargs: Any) -> Any:
+    def parse(extra_args_provider: Function | None = None, *args: object, **kwargs: object) -> object:
         def with_ours(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
             parser = extra_args_provider(parser) if extra_args_provider else parser
             refuse_unsupported(flags_in(sys.argv[1:]), known=parser._option_string_actions)
@@ -54,12 +56,12 @@ def parsing_our_flags(parse_args: Function, enable: Callable[[dict[str, Any]], N
 def following_arguments(validate_args: Function, enable: Callable[[dict[str, Any]], None]) -> Function:
     """Arguments also come from the script's defaults, and from a checkpoint under `--use-checkpoint-args`."""
 
-    def follow(args: Any) -> None:
+    def follow(args: Args) -> None:
         # The 8-bit settings have Megatron's own defaults here, and reach us through the config.
         _add_options({name: getattr(args, name, None) for name in DEFAULTS if not name.startswith("fp8_")}, enable)
         active.options().apply_to(args)
 
-    def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
+    def validate(args: Args, *rest: object, **kwargs: object) -> object:
         follow(args)
         validated = validate_args(args, *rest, **kwargs)
         follow(args)
@@ -76,7 +78,7 @@ def _add_options(asked: dict[str, Any], enable: Callable[[dict[str, Any]], None]
 
 
 def validating(validate_args: Function, device: str) -> Function:
-    def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
+    def validate(args: Args, *rest: object, **kwargs: object) -> object:
         defaults.adapt_arguments(args)
         if device == "cuda":
             return validate_args(args, *rest, **kwargs)
@@ -94,7 +96,7 @@ def naming_architecture(get_device_arch_version: Function) -> Function:
 
 
 def allowing_no_cuda(initialize_megatron: Function) -> Function:
-    def initialize(*args: Any, **kwargs: Any) -> Any:
+    def initialize(*args: object, **kwargs: object) -> object:
         call = inspect.signature(initialize_megatron).bind(*args, **kwargs)
         call.arguments["allow_no_cuda"] = True
         return initialize_megatron(*call.args, **call.kwargs)
@@ -115,7 +117,7 @@ def compiling_dataset_helpers(compile_dependencies: Function) -> Function:
 
 
 def seeding_apart(build_loader: Function) -> Function:
-    def build(*args: Any, **kwargs: Any) -> Any:
+    def build(*args: object, **kwargs: object) -> object:
         loader = build_loader(*args, **kwargs)
         if isinstance(loader, DataLoader) and loader.generator is None:
             loader.generator = torch.Generator().manual_seed(torch.initial_seed())
@@ -125,7 +127,7 @@ def seeding_apart(build_loader: Function) -> Function:
 
 
 def naming_npu(get_device: Function) -> Function:
-    def device(*args: Any, **kwargs: Any) -> Any:
+    def device(*args: object, **kwargs: object) -> object:
         return torch.device("npu") if dist.get_backend() == "hccl" else get_device(*args, **kwargs)
 
     return device
@@ -134,7 +136,9 @@ def naming_npu(get_device: Function) -> Function:
 def reducing_doubles(all_reduce: Function) -> Function:
     """HCCL on A2 and A3 carries float64, but cannot reduce it. The loop does so for clock times and counts."""
 
-    def call(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+    def call(
+        tensor: Tensor, op: object = dist.ReduceOp.SUM, group: ProcessGroup | None = None, async_op: bool = False
+    ) -> object:
         if tensor.dtype != torch.float64 or tensor.is_cpu or async_op or op not in _REDUCTIONS:
             return all_reduce(tensor, op, group, async_op)
         # As bytes: on an NPU, most operators turn float64 into float32.

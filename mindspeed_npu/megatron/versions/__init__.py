@@ -8,9 +8,15 @@ import warnings
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from mindspeed_npu.megatron.patching import instead
+from mindspeed_npu.megatron.protocols.layers import Layer, Linear
+from mindspeed_npu.megatron.protocols.optimizers import Optimizer
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 TESTED = ("0.12.1", "0.16.1", "0.19.2")
 
@@ -41,7 +47,7 @@ def is_0_12() -> bool:
     return tuple(map(int, re.findall(r"\d+", installed())[:2])) <= (0, 12)
 
 
-def uses_fsdp(optimizer: Any) -> bool:
+def uses_fsdp(optimizer: Optimizer) -> bool:
     ddp_config = getattr(optimizer, "ddp_config", None)
     return ddp_config is not None and bool(getattr(ddp_config, fsdp_flag()))
 
@@ -65,7 +71,7 @@ def gated_stride() -> int:
     return 1 if is_0_12() else 2
 
 
-def linear_keywords(tp_group: Any) -> dict[str, Any]:
+def linear_keywords(tp_group: "ProcessGroup | None") -> dict[str, object]:
     """What makes a stock linear layer use this group."""
     if not is_0_12():
         return {"tp_group": tp_group}
@@ -74,12 +80,12 @@ def linear_keywords(tp_group: Any) -> dict[str, Any]:
     return {}
 
 
-def tp_group_of(linear: Any) -> Any:
+def tp_group_of(linear: Linear) -> Any:
     """Of a stock linear layer that is no expert's."""
     return _parallel_state().get_tensor_model_parallel_group() if is_0_12() else linear.tp_group
 
 
-def layers_before_chunks(layer: Any) -> list[int]:
+def layers_before_chunks(layer: Layer) -> list[int]:
     """For each chunk of the pipeline rank that is building `layer`, how many layers of the model come before it."""
     offset = import_module("megatron.core.transformer.transformer_layer").get_transformer_layer_offset
     config, state = layer.config, _parallel_state()
@@ -93,5 +99,5 @@ def layers_before_chunks(layer: Any) -> list[int]:
     return offsets
 
 
-def _parallel_state() -> Any:
+def _parallel_state() -> ModuleType:
     return import_module("megatron.core.parallel_state")

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor
 from torch import Tensor
 
+from mindspeed_npu.megatron.protocols.checkpoints import ReplicaId
+
 
 class _Run(NamedTuple):
     """What a range holds of one half of one expert: these elements of it, in these rows of the range."""
@@ -22,7 +24,7 @@ class _Run(NamedTuple):
     rows: slice
 
 
-def pieces(linear: Any, placement: Any, key: str, values: Tensor, replica_id: Any, span: slice) -> dict[str, Any]:
+def pieces(linear: Any, placement: Any, key: str, values: Tensor, replica_id: ReplicaId, span: slice) -> dict[str, Any]:
     """The sharded form of `values`, the `span` of a flattened weight. `join` takes it back, once loaded."""
     (_, inputs, outputs), offsets = linear.stacked_shape, placement.offsets
     width, tp_axis = outputs // linear.halves, 2 - linear.tp_axis

@@ -1,21 +1,20 @@
 """What differs between the releases' training loops."""
 
-from typing import Any
-
 import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from mindspeed_npu.megatron.protocols.config import Args
 from mindspeed_npu.megatron.versions import is_0_12
 
 
-def use_global_tokenizer(args: Any) -> None:
+def use_global_tokenizer(args: Args) -> None:
     """Otherwise 0.16's pretrain_gpt.py builds a second one, through another function."""
     if hasattr(args, "legacy_tokenizer"):
         args.legacy_tokenizer = True
 
 
-def reported_mean(total: Tensor, weight: Tensor) -> Any:
+def reported_mean(total: Tensor, weight: Tensor) -> Tensor | tuple[Tensor, Tensor]:
     """What makes the loop log all `total`s over all `weight`s, of the microbatches and the DP and CP ranks."""
     pair = torch.stack([total.detach(), weight])
     if not is_0_12():

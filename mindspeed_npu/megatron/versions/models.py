@@ -6,9 +6,10 @@ from importlib import import_module
 from typing import Any
 
 from mindspeed_npu.megatron.patching import Patch, assign, wrap, wrap_in_loop
+from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Args
+from mindspeed_npu.megatron.protocols.optimizers import Buffer
 from mindspeed_npu.megatron.versions import is_0_12
-
-Function = Callable[..., Any]
 
 _MTP = "megatron.core.transformer.multi_token_prediction"
 _MLA = "megatron.core.transformer.multi_latent_attention"
@@ -52,7 +53,7 @@ def rescales_mtp_by_rank() -> bool:
 
 
 def _following_local_spec(resolve: Function) -> Function:
-    def call(attention: Any, submodules: Any) -> Any:
+    def call(attention: object, submodules: Any) -> object:
         stock = import_module("megatron.core.transformer.dot_product_attention").DotProductAttention
         if submodules.core_attention is not stock:
             return resolve(attention, submodules)
@@ -64,7 +65,7 @@ def _following_local_spec(resolve: Function) -> Function:
 class _BucketSize:
     """Megatron compares each parameter's bucket with its size once. This one also ends those before an embedding."""
 
-    def __init__(self, size: int | None, params: list[Any]) -> None:
+    def __init__(self, size: int | None, params: list[object]) -> None:
         self._size = size
         self._ends = (getattr(following, "shared_embedding", False) for following in reversed([None, *params[:-1]]))
 
@@ -75,7 +76,7 @@ class _BucketSize:
 def _aligning_shared_embedding(init: Function) -> Function:
     """Only where stock's layout is broken, since checkpoints depend on the others."""
 
-    def build(buffer: Any, *args: Any, **kwargs: Any) -> None:
+    def build(buffer: Buffer, *args: object, **kwargs: object) -> None:
         init(buffer, *args, **kwargs)
         if any(start < buffer.buckets[bucket].offset for start, _, bucket in buffer.param_index_map.values()):
             given = inspect.signature(init).bind(buffer, *args, **kwargs).arguments
@@ -85,7 +86,7 @@ def _aligning_shared_embedding(init: Function) -> Function:
 
 
 def _allowing_mtp_with_cp(validate_args: Function) -> Function:
-    def validate(args: Any, *rest: Any, **kwargs: Any) -> Any:
+    def validate(args: Args, *rest: object, **kwargs: object) -> object:
         layers = args.mtp_num_layers
         # Then none of its other checks of MTP applies.
         is_rotary = args.use_rotary_position_embeddings or args.position_embedding_type == "rope"

@@ -1,7 +1,6 @@
 """0.16's MoE layer and dispatchers, on any release: given their process groups, and with each collective in a stage."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -10,19 +9,22 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher, MoEAlltoAllTokenDispatcher
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_npu.megatron.flags import spell
 from mindspeed_npu.megatron.patching import instead, with_globals
 from mindspeed_npu.megatron.protocols import Function
+from mindspeed_npu.megatron.protocols.config import Config
+from mindspeed_npu.megatron.protocols.moe import ExpertGroups, MoELayer
 from mindspeed_npu.megatron.versions import installed, is_0_12
 
 
-def size_of(group: Any) -> int:
+def size_of(group: ProcessGroup | None) -> int:
     """To Megatron, no group is a group of one."""
     return 1 if group is None else int(group.size())
 
 
-def rank_in(group: Any) -> int:
+def rank_in(group: ProcessGroup | None) -> int:
     return 0 if group is None else int(group.rank())
 
 
@@ -38,7 +40,13 @@ def default_groups() -> Any:
 
 
 def init_layer(
-    init: Callable[..., None], layer: Any, config: Any, submodules: Any, number: int | None, groups: Any, **kwargs: Any
+    init: Function,
+    layer: MoELayer,
+    config: Config,
+    submodules: Any,
+    number: int | None,
+    groups: ExpertGroups,
+    **kwargs: object,
 ) -> None:
     """Runs `MoELayer.__init__` over `groups`. Experts whose spec has the parameter `options` are passed them too."""
     if not is_0_12():
@@ -84,7 +92,9 @@ class _GivenGroups:
     # In 0.12 these are properties that read global state.
     ep_group = tp_group = tp_ep_group = tp_rank = None
 
-    def __init__(self, num_local_experts: int, local_expert_indices: list[int], config: Any, groups: Any) -> None:
+    def __init__(
+        self, num_local_experts: int, local_expert_indices: list[int], config: Config, groups: ExpertGroups
+    ) -> None:
         sized = copy.copy(config)
         sized.expert_model_parallel_size = size_of(groups.ep)
         sized.expert_tensor_parallel_size = size_of(groups.expt_tp)
@@ -96,21 +106,21 @@ class _GivenGroups:
 class _AllToAllInStages(_GivenGroups, MoEAlltoAllTokenDispatcher):  # type: ignore[misc]
     """`token_dispatch` and `token_combine` hold the all-to-alls, as later. Here they hold all the rest too."""
 
-    def token_permutation(self, *args: Any) -> Any:
+    def token_permutation(self, *args: object) -> object:
         return self.token_dispatch(*args)
 
-    def token_unpermutation(self, *args: Any) -> Any:
+    def token_unpermutation(self, *args: object) -> object:
         return self.token_combine(*args)
 
-    def token_dispatch(self, *args: Any) -> Any:
+    def token_dispatch(self, *args: object) -> object:
         return super().token_permutation(*args)
 
-    def token_combine(self, *args: Any) -> Any:
+    def token_combine(self, *args: object) -> object:
         return super().token_unpermutation(*args)
 
 
 class _AllGatherInStages(_GivenGroups, MoEAllGatherTokenDispatcher):  # type: ignore[misc]
-    def token_permutation(self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor) -> Any:
+    def token_permutation(self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor) -> object:
         self.routing_map = routing_map
         result = self.dispatch_postprocess(*self.token_dispatch(hidden_states.flatten(0, -2), probs))
         self.hidden_shape = hidden_states.shape
@@ -121,7 +131,7 @@ class _AllGatherInStages(_GivenGroups, MoEAllGatherTokenDispatcher):  # type: ig
         self.routing_map = gather(self.routing_map, group=group)
         return gather(tokens, group=group, use_global_buffer=True), gather(probs, group=group)
 
-    def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> Any:
+    def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> object:
         stock = MoEAllGatherTokenDispatcher.token_permutation
         permute = with_globals(stock, gather_from_sequence_parallel_region=lambda gathered, **_: gathered)
         return permute(self, tokens, probs, self.__dict__.pop("routing_map"))

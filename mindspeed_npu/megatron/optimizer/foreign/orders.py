@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+
+from mindspeed_npu.megatron.protocols.layers import TorchModule
 
 _NORM = ("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
 _BEFORE_QKV = ("self_attention.core_attention.", "self_attention.linear_proj.")
@@ -52,7 +53,7 @@ def rounds_to(master: Tensor, weight: Tensor) -> bool:
     return torch.allclose(weight, master, rtol=limits.eps, atol=limits.tiny, equal_nan=True)
 
 
-def name_parameters(layer: Module) -> None:
+def name_parameters(layer: TorchModule) -> None:
     """An optimizer has only the parameters, so each must know its place."""
     for name, param in layer.named_parameters():
         vars(param)["place_in_layer"] = id(layer), name
