@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from importlib.util import find_spec
 
 from conformance import emulator
 from conformance.faults import report
@@ -36,8 +37,8 @@ def main(arguments: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as after Ctrl-C
     terms, started = Terms(options.seed, not options.no_hints, options.shrink, options.timeout), time.monotonic()
     outcomes: list[Outcome] = []
-    for emulated in sorted({fault.emulated for fault in faults}):
-        outcomes += _try_all([fault for fault in faults if fault.emulated == emulated], emulated, terms)
+    for place in sorted({(fault.emulated, fault.interpreted) for fault in faults}):
+        outcomes += _try_all([fault for fault in faults if (fault.emulated, fault.interpreted) == place], terms)
     named = {name for fault in faults for name in (fault.name, fault.feature)} & {*options.fault, *options.only}
     document = report.as_document(outcomes, terms, time.monotonic() - started, named)
     print(f"\n{document['headline']}")
@@ -48,11 +49,12 @@ def main(arguments: list[str]) -> int:
     return {CAUGHT: 0, MISSED: 1}.get(document["verdict"], 2)
 
 
-def _try_all(faults: Sequence[Fault], emulated: bool, terms: Terms) -> list[Outcome]:
+def _try_all(faults: Sequence[Fault], terms: Terms) -> list[Outcome]:
+    """The faults all need the same kind of process."""
     with ExitStack() as stack:
         try:
-            device = _emulated_device() if emulated else Device()
-            stack.enter_context(warm_server(device))
+            device = _emulated_device() if faults[0].emulated else Device()
+            stack.enter_context(warm_server(device, _interpreter_settings() if faults[0].interpreted else {}))
         except (DeviceError, emulator.EmulatorError) as error:
             return [_shown(Outcome(fault, NOT_RUN, reason=str(error))) for fault in faults]
         attempts = [_shown(attempt(fault, device, terms)) for fault in faults]
@@ -66,6 +68,12 @@ def _emulated_device() -> Device:
     if emulator.cann_installed():
         raise DeviceError("it needs the emulator, which does not run where CANN is installed")
     return find_device("npu", "a2")
+
+
+def _interpreter_settings() -> dict[str, str]:
+    if not find_spec("triton"):
+        raise DeviceError("it needs Triton's interpreter: install triton")
+    return {"MINDSPEED_TRITON": "interpret", "TRITON_INTERPRET": "1"}
 
 
 def _shown(outcome: Outcome) -> Outcome:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Fault:
     hangs: bool = False
     # The error that is the symptom, where it would otherwise be taken for an edit that no longer fits.
     raises: str | None = None
+
+    @property
+    def interpreted(self) -> bool:
+        """It lies in a Triton kernel or its launcher, and so is tried in Triton's interpreter."""
+        return any(PurePath(edit.file).stem.startswith("triton") for edit in self.edits)
 
 
 @dataclass(frozen=True)

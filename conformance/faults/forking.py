@@ -7,11 +7,12 @@ a fault has damaged outlives its run.
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 from unittest import mock
 
@@ -24,9 +25,9 @@ _SERVER_ACCESS = ("_forkserver_address", "_forkserver_authkey")
 
 
 @contextmanager
-def warm_server(device: Device) -> Iterator[None]:
-    """Inside the block, `forked` runs on `device`."""
-    variables = {**environment_for(device), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+def warm_server(device: Device, settings: Mapping[str, str] = MappingProxyType({})) -> Iterator[None]:
+    """Inside the block, `forked` runs on `device`, with these `settings` in its environment."""
+    variables = {**environment_for(device), **settings, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     # Options and plugins meant for other projects could deselect contracts or rerun failures.
     variables.update(PYTHONWARNINGS="ignore", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS="")
     device_modules = ["torch", "torch_npu"] if device.emulated else []

@@ -6,6 +6,7 @@ fault, and numba finds its cached kernels where it left them.
 """
 
 import ast
+import linecache
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -80,6 +81,8 @@ class _EditedLoader(SourceFileLoader):
         self._source = source
 
     def get_code(self, fullname: str) -> CodeType:
+        # Triton reads a kernel's source back through inspect. An entry without a time is never refreshed from disk.
+        linecache.cache[self.path] = (len(self._source), None, self._source.splitlines(keepends=True), self.path)
         return compile(self._source, self.path, "exec", dont_inherit=True)
 
 
@@ -102,6 +105,7 @@ def _compiled_kernels(module: ast.Module) -> list[str]:
         f"{function.lineno} {ast.dump(function)}"
         for function in functions
         if any(word in ast.unparse(mark) for mark in function.decorator_list for word in ("compiled", "jit"))
+        and not ast.unparse(function.decorator_list[0]).startswith("triton.")
     ]
 
 

@@ -94,8 +94,13 @@ KERNELS = [
     ),
     ("linear.all_gather_matmul", "a3", "npu_all_gather_base_mm", FUSED | {"keep": (True,)}),
     ("linear.matmul_reduce_scatter", "a3", "npu_mm_reduce_scatter_base", FUSED),
-    ("norm.forward", "a2", "npu_rms_norm", RMS | {"bias": (None, t(4)), "subtract_mean": (False,), "eps": (0,)}),
-    ("norm.forward", "a2", "", LAYER | {"bias": (t(4),), "subtract_mean": (True,), "eps": (0,)}),
+    (
+        "norm.forward",
+        "a2",
+        "npu_rms_norm",
+        RMS | {"bias": (None, t(4)), "subtract_mean": (False,), "eps": (0,), "centred": (False,)},
+    ),
+    ("norm.forward", "a2", "", LAYER | {"bias": (t(4),), "subtract_mean": (True,), "eps": (0,), "centred": (False,)}),
     (
         "norm.backward",
         "a2",

@@ -5,6 +5,7 @@ from conformance.faults.fault import Faults
 fault = Faults("norm-linear", "norm_linear")
 
 _LAYER = "megatron/layernorm_linear/column.py"
+_TRITON = "backends/norm/triton_kernels.py"
 
 FAULTS = (
     fault(
@@ -24,6 +25,24 @@ FAULTS = (
         "rows reach the weight's gradient in any order, as with atomic additions",
         {"backends/norm/portable.py": {"(grad * unit).sum(0)": "(grad * unit)[torch.randperm(len(grad))].sum(0)"}},
         "test_determinism.py",
+    ),
+    fault(
+        "padding-counts-in-the-variance",
+        "LayerNorm is right only for widths that fill a tile",
+        {_TRITON: {"tl.where(is_inside[None, :], values - mean[:, None], 0.0)": "values - mean[:, None]"}},
+        "test_values.py::test_the_output_and_every_gradient",
+    ),
+    fault(
+        "wide-rows-lose-their-tail",
+        "in a row wider than a tile, backward sums only the whole tiles",
+        {_TRITON: {"in range(0, width, COLUMNS):": "in range(0, width - width % COLUMNS, COLUMNS):"}},
+        "test_values.py::test_long_reductions",
+    ),
+    fault(
+        "a-program-keeps-only-its-last-rows",
+        "the weight's gradient is right only while there are no more tiles than cores",
+        {_TRITON: {"weight_sum += grad * unit": "weight_sum = grad * unit"}},
+        "test_values.py::test_many_rows_are_as_accurate_and_unbiased_as_the_reference",
     ),
     fault(
         "backward-overwrites-its-gradient",

@@ -4,5 +4,5 @@ from mindspeed_npu.backends import Kernel
 from mindspeed_npu.backends.norm import portable
 from mindspeed_npu.observers import backward_stage
 
-forward = Kernel(portable.forward)
-backward = backward_stage("norm.backward", portable.backward)(Kernel(portable.backward))
+forward = Kernel(portable.forward, vendor_first=True)
+backward = backward_stage("norm.backward", portable.backward)(Kernel(portable.backward, vendor_first=True))

@@ -1,5 +1,7 @@
 """The vendor's RMSNorm, and torch's LayerNorm, which is one launch on an NPU."""
 
+from functools import cache, partial
+
 import torch
 import torch_npu
 from torch import Tensor
@@ -7,26 +9,33 @@ from torch import Tensor
 from mindspeed_npu.backends.ascend_operators import objection
 from mindspeed_npu.backends.dispatch import unless
 from mindspeed_npu.backends.norm.portable import gain_of
+from mindspeed_npu.backends.triton_switch import uses_triton
+
+_has_triton = cache(partial(uses_triton, "npu"))
 
 
-def _objection(operator: str, rows: Tensor, subtract_mean: bool, has_bias: bool) -> str | None:
+def _objection(
+    operator: str, rows: Tensor, weight: Tensor, subtract_mean: bool, has_bias: bool, zero_centered: bool
+) -> str | None:
     if rows.numel() == 0:
         return "given no rows, the vendor's norms may leave their results unwritten"
     if subtract_mean:
+        if rows.itemsize == 2 and (zero_centered or weight.dtype != rows.dtype) and _has_triton():
+            return "the vendor's LayerNorm would need fp32 copies of the rows"
         return "the vendor's LayerNorm does not take float64" if rows.dtype == torch.float64 else None
     return f"{operator} has no bias" if has_bias else objection(operator, rows)
 
 
 def _forward_objection(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, subtract_mean: bool, *_: object
+    rows: Tensor, weight: Tensor, bias: Tensor | None, subtract_mean: bool, eps: float, zero_centered: bool
 ) -> str | None:
-    return _objection("npu_rms_norm", rows, subtract_mean, bias is not None)
+    return _objection("npu_rms_norm", rows, weight, subtract_mean, bias is not None, zero_centered)
 
 
 def _backward_objection(
     grad: Tensor, rows: Tensor, weight: Tensor, mean: Tensor | None, rstd: Tensor, has_bias: bool, zero_centered: bool
 ) -> str | None:
-    return _objection("npu_rms_norm_backward", rows, mean is not None, has_bias)
+    return _objection("npu_rms_norm_backward", rows, weight, mean is not None, has_bias, zero_centered)
 
 
 @unless(_forward_objection)

@@ -6,8 +6,9 @@ from mindspeed_npu.backends.triton_runtime.launching import launch, programs, tu
 from mindspeed_npu.backends.triton_runtime.trial import tried
 
 if os.environ.get("TRITON_INTERPRET") == "1":
-    from mindspeed_npu.backends.triton_runtime.interpreter import mend_bfloat16
+    from mindspeed_npu.backends.triton_runtime import interpreter
 
-    mend_bfloat16()
+    interpreter.mend_bfloat16()
+    interpreter.spare_needless_work()
 
 __all__ = ["launch", "programs", "tried", "tuned"]

@@ -4,10 +4,12 @@ NumPy has no bf16, so the interpreter holds one as a uint16. Left alone, it narr
 subnormals wrongly, and multiplies matrices of those integers.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, interpreter_builder
 
 
 def mend_bfloat16() -> None:
@@ -23,6 +25,22 @@ def mend_bfloat16() -> None:
         return plain_dot(builder, _widened(left), _widened(right), *others)
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
+
+
+def spare_needless_work() -> None:
+    """Most of the interpreter's time goes into overflow checks that it never reads, and into patching the whole
+    language again at every call of a jitted helper.
+    """
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    plain_call, patched = InterpretedFunction.__call__, set()
+
+    def call(function: InterpretedFunction, *arguments: object, **constants: object) -> object:
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*arguments, **constants)
+        patched.add(function.fn.__module__)
+        return plain_call(function, *arguments, **constants)
+
+    InterpretedFunction.__call__ = call
 
 
 def _widened(values: TensorHandle) -> TensorHandle:
