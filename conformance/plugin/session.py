@@ -19,7 +19,7 @@ from conformance.ranks import RankHang, RankPool, Ranks
 from conformance.ranks.hosts import ThisHost
 from conformance.ranks.launch import LaunchedHosts
 from conformance.report.model import ABSENT
-from conformance.run import evidence, watchdog
+from conformance.run import cuda, evidence, watchdog
 from conformance.run.settings import DEPTHS, Settings
 from conformance.run.subject import Subject
 
@@ -61,6 +61,8 @@ class ContractSession:
         if (kind := self._settings.device.kind) != "cpu":
             self._pool.reserve(count)
             getattr(torch, kind).set_device(self._pool.hosts.card(0))
+        if kind == "cuda":
+            cuda.prepare(trains=False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:

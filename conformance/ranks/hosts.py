@@ -60,7 +60,8 @@ class ThisHost:
 
     def start(self, rank: int, environment: Mapping[str, str]) -> Rank:
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        return RankProcess(self._settings, rank, self.card(rank), {**environment, "GLOO_SOCKET_IFNAME": loopback})
+        interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+        return RankProcess(self._settings, rank, self.card(rank), {**environment, **interfaces})
 
     def new_world(self, size: int) -> World:
         return World(size, str(Path(self._folder.name, uuid.uuid4().hex)))

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
-from conformance.run import evidence
+from conformance.run import cuda, evidence
 from conformance.run.subject import Subject
 from conformance.system.lifetime import lead_group_until_parent_ends
 
@@ -107,6 +107,8 @@ def _join(task: Task, rank: int, card: int) -> None:
         import torch_npu  # noqa: F401 - registers the device and hccl
     if device.kind != "cpu":
         getattr(torch, device.kind).set_device(card)
+    if device.kind == "cuda":
+        cuda.prepare(trains=True)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(task.world.size), LOCAL_RANK=str(card))
     dist.init_process_group(
         device.collective_backend,
