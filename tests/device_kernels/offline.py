@@ -69,18 +69,20 @@ def for_ascend(launch, target, folder):
     tools = Path(find_spec("ascendnpuir").origin).with_name("bin")
     switches = [f"--enable-{name}-compile=true" for name in ("hfusion", "hivm", "triton-kernel")]
     switches += [f"--enable-auto-multi-buffer={not is_950}", f"--target={target}", f"--save-temps={folder}"]
-    ended = subprocess.run(
-        [tools / "bishengir-compile", "kernel.mlir", *switches, "-o", "kernel"],
-        cwd=folder,
-        env={**os.environ, "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"},
-        capture_output=True,
-        text=True,
-        timeout=SECONDS,
-    )
-    # The status says nothing, since it is 1 wherever `hivmc` is missing.
-    if not (result := folder / "module.hivm.opt.mlir").exists():
-        raise CompileError(ended.stdout + ended.stderr)
-    return result.read_text()
+    # The compiler tries again with less ambition whenever it fails, as it always does where `hivmc` is missing. So the
+    # first run is held to one attempt.
+    for attempts in (["--enable-tuning-mode"], []):
+        ended = subprocess.run(
+            [tools / "bishengir-compile", "kernel.mlir", *switches, *attempts, "-o", "kernel"],
+            cwd=folder,
+            env={**os.environ, "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"},
+            capture_output=True,
+            text=True,
+            timeout=SECONDS,
+        )
+        if (result := folder / "module.hivm.opt.mlir").exists():
+            return result.read_text()
+    raise CompileError(ended.stdout + ended.stderr)
 
 
 def scalar_loops(hivm):

@@ -1,7 +1,10 @@
 import torch
 
 from mindspeed_npu.backends.norm import triton as backend
+from mindspeed_npu.backends.triton_runtime import tuned
 from tests.device_kernels.cases import Case, meta
+
+META = torch.device("meta")
 
 
 def both_ways(count, width, dtype, is_layer):
@@ -10,8 +13,9 @@ def both_ways(count, width, dtype, is_layer):
     backend.backward(rows, rows, weight, mean, rstd, is_layer, False)
 
 
-# The narrowest tile and the strips. A whole row takes the same code as the first, in a tile like the second's.
+# The narrowest tile, whole rows (on Ascend the widest), and the strips.
 CASES = {
-    "RMSNorm of heads": Case(lambda: both_ways(2**33, 128, torch.bfloat16, False)),
-    "LayerNorm in strips": Case(lambda: both_ways(8192, 12288, torch.float32, True)),
+    "RMSNorm of heads": Case(lambda: both_ways(2**33, 128, torch.float16, False)),
+    "whole LayerNorm": Case(lambda: both_ways(8192, tuned(META, cuda=4096, ascend=2048), torch.float32, True)),
+    "LayerNorm in strips": Case(lambda: both_ways(8192, 12288, torch.bfloat16, True)),
 }
