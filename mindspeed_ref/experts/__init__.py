@@ -29,7 +29,7 @@ def grouped_mlp(
     no tokens gets zero gradients. `recompute` changes no value, so the formula ignores it.
     """
     check_arguments(tokens, w1, w2, tokens_per_expert, probs, activation)
-    counts = tokens_per_expert.tolist()
+    counts = [*map(int, tokens_per_expert.cpu())]  # on torch 2.7, `tolist` fails under torch.func
     inner = _activate(_project(tokens, w1, counts), activation)
     if probs is not None:
         inner = (inner * probs[:, None]).to(inner.dtype)

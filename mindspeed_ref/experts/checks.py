@@ -26,7 +26,7 @@ def check_arguments(
     _require("w2", w2, (experts, projected // _PROJECTIONS[activation], hidden), dtypes, {tokens.device})
     _require("tokens_per_expert", tokens_per_expert, (experts,), (torch.int64,), {tokens.device, torch.device("cpu")})
     if tokens_per_expert.is_cpu:
-        counts = tokens_per_expert.tolist()
+        counts = [*map(int, tokens_per_expert)]
         if min(counts) < 0 or sum(counts) != rows:
             raise ValueError(f"tokens_per_expert must be counts that add up to the {rows} rows of tokens, not {counts}")
     if probs is not None:
