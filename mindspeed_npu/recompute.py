@@ -146,6 +146,8 @@ class _Call:
         self.function = replayable(function)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         self._constants = {position: arg for position, arg in enumerate(args) if not isinstance(arg, Tensor)}
+        nested = [leaf for leaf in tree_leaves(self._constants) if _is_dense(leaf) and not leaf.is_inference()]
+        self._nested = [_Dropped(leaf) for leaf in nested]
         anchor = torch.empty(0, device="cpu", requires_grad=True)
         self._saver: Any = _SaveArguments.apply(anchor, *tensors)  # type: ignore[no-untyped-call]
         devices = {torch.device("cpu"), *(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, Tensor))}
@@ -197,7 +199,7 @@ class _Call:
         if self._saver is None:
             return
         waiting = [reference() for reference in self._dropped]
-        if any(dropped is not None and dropped.is_stale() for dropped in waiting):
+        if any(dropped is not None and dropped.is_stale() for dropped in (*waiting, *self._nested)):
             raise RuntimeError("a tensor that a checkpointed function needs has been modified by an inplace operation")
         args = list(self._saver.grad_fn.saved_tensors)
         for position, constant in self._constants.items():

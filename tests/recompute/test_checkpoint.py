@@ -143,6 +143,14 @@ def test_a_change_before_backward_raises(changed, x, weight):
         y.sum().backward()
 
 
+def test_a_change_to_an_argument_in_a_container_raises(x, weight):
+    shift = torch.ones(6)
+    _, y = through(lambda given: (given["x"] + given["shifts"][0]).sin(), {"x": x, "shifts": [shift]}, weight)
+    shift.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize(
     "second",
     [lambda x: x.sin().sin(), lambda x: x.T.sin(), lambda x: x.double().sin().float(), lambda x: x.sin().double()],
