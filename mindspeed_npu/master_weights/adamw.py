@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.backends.addresses import checked_address
 from mindspeed_npu.master_weights import checks, entries, saved
+from mindspeed_npu.master_weights.movable import Parkable
 from mindspeed_npu.master_weights.shards import shard_for, shard_of, spread_like
 from mindspeed_npu.master_weights.split import split_master
 from mindspeed_npu.master_weights.updates import differentiable_update, update
@@ -60,6 +62,8 @@ class MasterAdamW(torch.optim.Optimizer):
         super().__setstate__(state)
         for group in (self.defaults, *self.param_groups):
             group.update({**_OPTIONS, **_HINTS, **group, saved.MARK: 1})
+        for group in self.param_groups:
+            saved.mark(group)
         # An optimizer that the first release pickled whole has this key.
         for entry in self.state.values():
             if isinstance(entry, dict) and "residual" in entry:
@@ -75,6 +79,7 @@ class MasterAdamW(torch.optim.Optimizer):
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         checks.require_group(group)
+        saved.mark(group)
         self.param_groups.append(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -86,6 +91,7 @@ class MasterAdamW(torch.optim.Optimizer):
         if not getattr(self, "found_inf", False):
             with torch.set_grad_enabled(self.defaults["differentiable"]):
                 self._update_all()
+            self._make_parkable()
         return loss
 
     @torch.no_grad()
@@ -126,6 +132,7 @@ class MasterAdamW(torch.optim.Optimizer):
         @torch.no_grad()
         def commit(_: object) -> None:
             self.state.update(state)
+            self._make_parkable()
             for param, weight in weights.items():
                 shard_of(param).copy_(weight)
 
@@ -136,16 +143,22 @@ class MasterAdamW(torch.optim.Optimizer):
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
+    @eager
+    def _make_parkable(self) -> None:
+        for param in self._params() if self._compress_state else ():
+            if type(entry := self.state.get(param)) is dict:
+                self.state[param] = Parkable(entry)
+
     def _num_elements(self) -> int:
-        return sum(shard_of(param).numel() for param in self._params())
+        return sum(shard_of(param).numel() for param in self._params() if not is_lazy(param))
 
     @torch.no_grad()
     def _snapshot(self, packed: dict[str, Any]) -> dict[str, Any]:
         state, others = {}, dict(packed["state"])
         for group, packed_group in zip(self.param_groups, packed["param_groups"], strict=True):
-            packed_group[saved.MARK] = int(group[saved.MARK])
+            saved.mark(packed_group)
             for param, index in zip(group["params"], packed_group["params"], strict=True):
-                if others.pop(index, None) or (param.requires_grad and index not in state):
+                if others.pop(index, None) or (param.requires_grad and not is_lazy(param) and index not in state):
                     state[index] = entries.plain(param, self.state.get(param, {}), group["amsgrad"])
         groups = copy.deepcopy(packed["param_groups"])
         return {"state": state | copy.deepcopy(others), "param_groups": groups, "version": saved.VERSION}

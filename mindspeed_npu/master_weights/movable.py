@@ -51,3 +51,16 @@ class Movable(ABC):
 
     def _probe(self) -> Any:
         return torch.empty(0, dtype=torch.float32, device=self.device)
+
+
+class Parkable(dict[str, Any]):
+    """A parameter's state. A loop that moves its tensors passes over what is no tensor, so that follows "master"."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        given = dict(*args, **kwargs)
+        super().update(given)
+        if isinstance(master := given.get("master"), Tensor):
+            super().update({name: each.to(master.device) for name, each in self.items() if isinstance(each, Movable)})

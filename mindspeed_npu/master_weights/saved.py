@@ -12,9 +12,10 @@ from mindspeed_npu.master_weights.entries import OWN_KEYS, Entry, moment_names, 
 from mindspeed_npu.master_weights.shards import shard_of
 
 VERSION = 1
-# torch's AdamW carries a loaded "master" along and never updates it. It also sets this key of each group to a bool,
-# where we write an int, and that tells masters which have gone stale from ours.
+# A "master" beside AdamW's moments is stale: AdamW carried it along, or it is left in the target of a partial load.
+# These keys of a group tell: AdamW makes them bools, and we ints. Older releases of torch have only the second.
 MARK = "decoupled_weight_decay"
+MARKS = (MARK, "differentiable")
 
 
 class Saved(NamedTuple):
@@ -22,6 +23,10 @@ class Saved(NamedTuple):
 
     entries: dict[Tensor, Entry]
     others: dict[object, object]
+
+
+def mark(group: dict[str, Any]) -> None:
+    group.update({name: int(group[name]) for name in MARKS})
 
 
 def read(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> Saved:
@@ -41,7 +46,7 @@ def read(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> Saved:
         for param, index in zip(group["params"], saved_group["params"], strict=True):
             # torch.distributed.checkpoint puts what is no tensor under the index as text.
             if entry := {**(rest.pop(index, None) or {}), **(rest.pop(str(index), None) or {})}:
-                if not is_ours and isinstance(saved_group.get(MARK), bool):
+                if any(isinstance(saved_group.get(name), bool) for name in MARKS):
                     entry.pop("master", None)
                 entries[param] = _checked(entry, param, index)
 

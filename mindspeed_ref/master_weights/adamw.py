@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,12 @@ from mindspeed_ref.master_weights import checks, states
 
 # Options that a stored group may lack.
 _OFF = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False}
+
+
+def _marked(group: dict[str, Any]) -> dict[str, Any]:
+    for name in checks.INT_FLAGS:
+        group[name] = int(group[name])
+    return group
 
 
 class MasterAdamW(torch.optim.Optimizer):
@@ -60,12 +66,14 @@ class MasterAdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         checks.check_step(self.param_groups)
+        # Traced, an update may be replayed on another parameter's state.
+        update = cast(Any, torch.compiler).disable(self._update)
         # GradScaler sets `found_inf` and `grad_scale`.
         for group in () if getattr(self, "found_inf", False) else self.param_groups:
             for param in group["params"]:
                 if (grad := checks.gradient_of(param)) is not None:
                     with torch.set_grad_enabled(self.defaults["differentiable"]):
-                        self._update(param, grad, group, getattr(self, "grad_scale", None))
+                        update(param, grad, group, getattr(self, "grad_scale", None))
         return loss
 
     @torch.no_grad()
@@ -85,7 +93,7 @@ class MasterAdamW(torch.optim.Optimizer):
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         checks.check_group(group)
-        self.param_groups.append(group)
+        self.param_groups.append(_marked(group))
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of plain masters and moments. Parameters that are frozen and never stepped are left out."""
@@ -94,9 +102,9 @@ class MasterAdamW(torch.optim.Optimizer):
         def snapshot(_: object, packed: dict[str, Any]) -> dict[str, Any]:
             state = {key: value for key, value in packed["state"].items() if value != {}}
             for group, saved in zip(self.param_groups, packed["param_groups"], strict=True):
-                saved["decoupled_weight_decay"] = int(saved["decoupled_weight_decay"])
+                _marked(saved)
                 for param, index in zip(group["params"], saved["params"], strict=True):
-                    if param.requires_grad or index in state:
+                    if (param.requires_grad and not torch.nn.parameter.is_lazy(param)) or index in state:
                         state[index] = self._state_of(param, group["amsgrad"])
             return copy.deepcopy({**packed, "state": state, "version": checks.STATE_VERSION})
 
@@ -126,6 +134,7 @@ class MasterAdamW(torch.optim.Optimizer):
         super().__setstate__(state)
         for group in [self.defaults, *self.param_groups]:
             group.update({**_OFF, "fused": None, **group}, decoupled_weight_decay=1)
+        self.param_groups = [*map(_marked, self.param_groups)]
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

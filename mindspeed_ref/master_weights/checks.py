@@ -9,6 +9,8 @@ from torch import Tensor
 
 STATE_VERSION = 1
 STATE_TENSORS = ("master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+# Our groups hold these as ints, and those of torch's AdamW as bools.
+INT_FLAGS = ("decoupled_weight_decay", "differentiable")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _COMPLEX = (torch.complex64, torch.complex128)
 
@@ -101,8 +103,8 @@ def checked_states(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> 
         for param, index in zip(group["params"], saved_group["params"], strict=True):
             # torch.distributed.checkpoint returns plain numbers under the index as a string.
             state = (states.pop(index, None) or {}) | (states.pop(str(index), None) or {})
-            # torch's AdamW makes this key a bool, and lets any master that it was given go stale.
-            if "version" not in state_dict and isinstance(saved_group.get("decoupled_weight_decay"), bool):
+            # AdamW's own state. A master in it went stale there, or is left over in the target of a partial load.
+            if bool in {type(saved_group.get(name)) for name in INT_FLAGS}:
                 state.pop("master", None)
             if state.keys() & {"step", *STATE_TENSORS}:
                 _check_state(state, param, index)

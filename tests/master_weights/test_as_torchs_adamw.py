@@ -64,8 +64,10 @@ def test_the_options_and_their_defaults_are_adamws(make):
 def test_any_dtype_and_a_parameter_listed_twice(make, group):
     dtypes = (*MIXED, torch.float64, torch.complex64)
     model, twin = model_of(dtypes), model_of([torch.promote_types(dtype, torch.float32) for dtype in dtypes])
-    settings = {"lr": torch.tensor([0.125]), "betas": (torch.tensor(0.5), torch.tensor(0.25)), "fused": False}
-    optimizer, stock = (cls([{"params": [*m, m[0]], **group}], **settings) for cls, m in ((make, model), (AdamW, twin)))
+    settings = {"betas": (torch.tensor(0.5), torch.tensor(0.25)), "fused": False}
+    optimizer = make([{"params": [*model, model[0]], **group}], torch.tensor([0.125]), **settings)
+    # On torch 2.7, AdamW's rate can have no axis.
+    stock = AdamW([{"params": [*twin, twin[0]], **group}], torch.tensor(0.125), **settings)
     train(model, optimizer, 0), train(twin, stock, 0)
     for each in (optimizer, stock):
         each.load_state_dict(each.state_dict())
@@ -158,6 +160,49 @@ def test_masters_that_went_through_adamw_are_stale(make, dtypes):
     weights = copy.deepcopy([*model])
     optimizer.load_state_dict(stock.state_dict())
     assert_same(masters(model, optimizer), [weight.float() for weight in weights])
+
+
+@pytest.mark.parametrize(("form", "older_torch"), [("whole", False), ("by name", True), ("flat", True)])
+def test_adamws_distributed_checkpoint_leaves_the_loaded_weights(make, tmp_path, form, older_torch):
+    options = dsd.StateDictOptions(flatten_optimizer_state_dict=form == "flat")
+
+    def parts(model, optimizer):
+        saved = optimizer if form == "whole" else dsd.get_optimizer_state_dict(model, optimizer, options=options)
+        return {"model": model, "optimizer": saved}
+
+    source, model, twin = model_of(), model_of(seed=7), model_of()
+    train(source, stock := AdamW(source.parameters(), lr=0.1), 0, 1)
+    if older_torch:
+        del stock.param_groups[0]["decoupled_weight_decay"]
+    dcp.save(parts(source, stock), checkpoint_id=tmp_path)
+    train(model, optimizer := make(model.parameters()), 9)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(target := parts(model, optimizer), checkpoint_id=tmp_path, planner=planner)
+    if form != "whole":
+        dsd.set_optimizer_state_dict(model, optimizer, target["optimizer"], options=options)
+    twin.load_state_dict(source.state_dict())
+    (direct := make(twin.parameters())).load_state_dict(stock.state_dict())
+    assert_same(train(model, optimizer, 2), train(twin, direct, 2))
+
+
+def test_a_lazy_module_may_stay_unused(make):
+    def run(cls, model):
+        optimizer = cls([*model, *torch.nn.LazyLinear(3).parameters()])
+        train(model, optimizer, 0)
+        optimizer.load_state_dict(saved := optimizer.state_dict())
+        assert saved["state"].keys() == {0, 1, 2}
+        return train(model, optimizer, 1)
+
+    torch.testing.assert_close(run(make, model_of()), run(AdamW, model_of([torch.float32] * 3)))
+
+
+def test_the_references_step_may_be_compiled():
+    model, twin = (model_of([torch.float32] * 3) for _ in range(2))
+    optimizer = mindspeed_ref.MasterAdamW(model.parameters())
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    with torch.compiler.set_stance("default"):
+        compiled = train(model, optimizer, 0, 1)
+    assert_same(compiled, train(twin, mindspeed_ref.MasterAdamW(twin.parameters()), 0, 1))
 
 
 def test_what_a_user_keeps_in_the_state_is_kept(make):

@@ -11,7 +11,7 @@ from conformance import tolerances
 from conformance.compare import assert_identical, assert_same_error, assert_saving
 from conformance.contract import contract
 from conformance.contracts.master_weights.adamw_checkpoints import through_a_file
-from conformance.contracts.master_weights.memory import held_bytes
+from conformance.contracts.master_weights.memory import held_bytes, metered
 from conformance.strategies import Fill
 
 NAMES = ("master-weights", "MasterAdamW")
@@ -150,6 +150,23 @@ def test_memory_of_compressed_moments(subject):
         measured=held_between_steps(subject, compress_state=True) - others,
         at_most=tolerances.OPTIMIZER_STATE_SHARE,
     )
+
+
+@contract("compression", "MasterAdamW", ours=True, depth="default", devices=("npu", "cuda"))
+def test_a_loop_over_the_states_tensors_parks_compressed_moments_too(subject):
+    def move(device):
+        for state in trainer.optimizer.state.values():
+            for name, value in state.items():
+                if torch.is_tensor(value):
+                    state[name] = value.to(device)
+        return meter.held() - trainer.params[0].nbytes
+
+    twin = Trainer(subject, shapes=[(2**16,)], compress_state=True).train(0, 1)
+    with metered(subject) as meter:
+        trainer = Trainer(subject, shapes=[(2**16,)], compress_state=True).train(0)
+    parked, back = move("cpu"), move(subject.device)
+    assert parked <= tolerances.ALLOCATOR_SLACK * back
+    assert_all_identical("a step later", trainer.train(1).values(), twin.values())
 
 
 @contract(*NAMES)
