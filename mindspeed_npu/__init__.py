@@ -11,7 +11,7 @@ from mindspeed_npu.megatron import add_arguments, disable, enable
 if typing.TYPE_CHECKING:
     from mindspeed_npu.attention import attend, rotate, swiglu
     from mindspeed_npu.compression import Compressed, compress, compress_activations, decompress
-    from mindspeed_npu.experts import grouped_mlp
+    from mindspeed_npu.experts import grouped_mlp, moe_block
     from mindspeed_npu.layernorm_linear import norm_linear
     from mindspeed_npu.master_weights import MasterAdamW, merge_master, split_master
     from mindspeed_npu.observers import observe
@@ -31,6 +31,7 @@ __all__ = [
     "enable",
     "grouped_mlp",
     "merge_master",
+    "moe_block",
     "norm_linear",
     "observe",
     "rotate",
@@ -41,7 +42,7 @@ __all__ = [
 _NAMES_IN = {
     "attention": ("attend", "rotate", "swiglu"),
     "compression": ("Compressed", "compress", "compress_activations", "decompress"),
-    "experts": ("grouped_mlp",),
+    "experts": ("grouped_mlp", "moe_block"),
     "layernorm_linear": ("norm_linear",),
     "master_weights": ("MasterAdamW", "merge_master", "split_master"),
     "observers": ("observe",),

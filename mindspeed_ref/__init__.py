@@ -2,7 +2,7 @@
 
 from mindspeed_ref.attention import attend, rotate, swiglu
 from mindspeed_ref.compression import Compressed, compress, compress_activations, decompress
-from mindspeed_ref.experts import grouped_mlp
+from mindspeed_ref.experts import grouped_mlp, moe_block
 from mindspeed_ref.layernorm_linear import norm_linear
 from mindspeed_ref.master_weights import MasterAdamW, merge_master, split_master
 from mindspeed_ref.param_sync import sync_params
@@ -18,6 +18,7 @@ __all__ = [
     "decompress",
     "grouped_mlp",
     "merge_master",
+    "moe_block",
     "norm_linear",
     "rotate",
     "split_master",

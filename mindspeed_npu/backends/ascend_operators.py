@@ -89,6 +89,14 @@ _INTERLEAVED_ROTARY: dict[str, Limit] = {
     "fewer than 1000 heads in all samples": lambda call: call.first.shape[1] * call.first.shape[2] < 1000,
     "the same angles for every sample": lambda call: call.angle_samples == 1,
 }
+_ROUTING_MAP = Operator(
+    (A2, A3),
+    _FLOATS,
+    {
+        "a top-k below 512": lambda call: call.top_k < 512,
+        "fewer than 16777215 rows": lambda call: call.tokens * call.top_k < 16_777_215,
+    },
+)
 _QUANTIZER = Operator((A5,), _HALVES, _NOT_EMPTY)
 
 OPERATORS: Mapping[str, Operator] = {
@@ -103,6 +111,10 @@ OPERATORS: Mapping[str, Operator] = {
     "npu_rotary_mul (interleaved)": Operator((A2, A3, A5), _FLOATS, _INTERLEAVED_ROTARY, attribute="npu_rotary_mul"),
     "npu_grouped_matmul": Operator((A2, A3, A5), _FLOATS, {**_ONE_DTYPE, **_GROUPED}),
     "npu_grouped_matmul_add_": Operator((A2, A3, A5), _HALVES, {**_ONE_DTYPE, **_GROUPED}),
+    "npu_moe_token_permute_with_routing_map": _ROUTING_MAP,
+    "npu_moe_token_permute_with_routing_map_grad": _ROUTING_MAP,
+    "npu_moe_token_unpermute_with_routing_map": _ROUTING_MAP,
+    "npu_moe_token_unpermute_with_routing_map_grad": _ROUTING_MAP,
     "npu_hans_encode": Operator((A2, A3), _FLOATS, _HANS),
     "npu_hans_decode": Operator((A2, A3), _FLOATS, _HANS),
     "empty_with_swapped_memory": Operator((A2, A3)),
@@ -126,7 +138,7 @@ OPERATORS: Mapping[str, Operator] = {
 def objection(name: str, *tensors: Tensor, **sizes: int) -> str | None:
     """Why the operator cannot take these main operands, or None if it can. Reads shapes only, never values.
 
-    `sizes` are `groups` for the grouped operators, `ranks` for those fused with a collective, `top_k`, and
+    `sizes` are `groups` for the grouped operators, `ranks` for those fused with a collective, `tokens`, `top_k`, and
     `angle_samples` for rotary positions.
     """
     operator, chip = OPERATORS[name], chip_of(tensors[0].device)

@@ -6,23 +6,55 @@ from torch import Tensor
 from mindspeed_npu.backends.experts import ACTIVATIONS, GATED
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_ROUTINGS = (torch.int32, torch.int64, torch.bool)
 
 
 def check_arguments(
     tokens: Tensor, w1: Tensor, w2: Tensor, tokens_per_expert: Tensor, probs: Tensor | None, activation: str
 ) -> None:
     """Raises an error that starts with the name of the first bad argument. Never waits for a device."""
+    _check_mlp(tokens, w1, w2, activation)
+    _check_counts(tokens_per_expert, tokens, experts=w1.shape[0])
+    if probs is not None:
+        _check_axes("probs", probs, "T")
+        if len(probs) != len(tokens) or probs.dtype not in _FLOATS or probs.device != tokens.device:
+            raise ValueError(f"probs must be {len(tokens)} floats on {tokens.device}; got {_describe(probs)}")
+
+
+def check_block(
+    tokens: Tensor, w1: Tensor, w2: Tensor, routing: Tensor, probs: Tensor, top_k: int | None, activation: str
+) -> int:
+    """The same for `moe_block`. Returns the most experts that a token can have."""
+    _check_mlp(tokens, w1, w2, activation)
+    _check_axes("routing", routing, "T", "K or E")
+    is_map = routing.dtype == torch.bool
+    shape = len(tokens), len(w1) if is_map else routing.shape[1]
+    if routing.dtype not in _ROUTINGS or (routing.shape, routing.device) != (shape, tokens.device):
+        raise ValueError(
+            f"routing must be int32 or int64 [{len(tokens)}, K], or bool [{len(tokens)}, {len(w1)}], "
+            f"on {tokens.device}; got {_describe(routing)}"
+        )
+    _check_axes("probs", probs, "T", "K or E")
+    if probs.dtype not in _FLOATS or (probs.shape, probs.device) != (shape, tokens.device):
+        raise ValueError(f"probs must be {list(shape)} floats on {tokens.device}; got {_describe(probs)}")
+    if not is_map:
+        if top_k not in (None, shape[1]):
+            raise ValueError(f"top_k must be None or {shape[1]}, the width of routing; got {top_k!r}")
+        return shape[1]
+    if type(top_k) is not int or not 0 <= top_k <= len(w1):
+        raise ValueError(f"top_k must be an integer from 0 to {len(w1)} for a routing map; got {top_k!r}")
+    if routing.is_cpu and len(routing) and (most := int(routing.sum(1).max())) > top_k:
+        raise ValueError(f"top_k is {top_k}, but routing gives a token {most} experts")
+    return top_k
+
+
+def _check_mlp(tokens: Tensor, w1: Tensor, w2: Tensor, activation: str) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
     _check_axes("tokens", tokens, "T", "H")
     if tokens.dtype not in _FLOATS:
         raise ValueError(f"tokens must be bf16, fp16, fp32 or fp64; got {tokens.dtype}")
     _check_weights(tokens, w1, w2, activation)
-    _check_counts(tokens_per_expert, tokens, experts=w1.shape[0])
-    if probs is not None:
-        _check_axes("probs", probs, "T")
-        if len(probs) != len(tokens) or probs.dtype not in _FLOATS or probs.device != tokens.device:
-            raise ValueError(f"probs must be {len(tokens)} floats on {tokens.device}; got {_describe(probs)}")
 
 
 def _check_weights(tokens: Tensor, w1: Tensor, w2: Tensor, activation: str) -> None:

@@ -3,7 +3,7 @@
 Shapes: M rows, K input features, N output features, E experts.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from mindspeed_npu.autograd.first_order import first_order
 from mindspeed_npu.autograd.main_grad import main_grad_of, placeholder_grad
 from mindspeed_npu.backends import experts as kernels
+from mindspeed_npu.experts.permutation import Origin, gather
 from mindspeed_npu.matmuls import GroupedMatmuls
 
 
@@ -75,6 +76,7 @@ class Projection:
 
     `weight` is [E, K, N], or a contiguous parameter that is read as `shape`. With `into_main_grad`, a weight that has
     a `main_grad` gets its gradient added there. With `DenseMatmuls`, it is one expert's map, and `weight` is [N, K].
+    Given the `origin` of its input, backward keeps that instead, and gathers the input again.
     """
 
     weight: Tensor
@@ -82,6 +84,7 @@ class Projection:
     shape: tuple[int, int, int] | None = None
     into_main_grad: bool = False
     postponed: PostponedGrad | None = None
+    origin: Origin | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         output: Tensor = _GroupedLinear.apply(x, self.weight, self)  # type: ignore[no-untyped-call]
@@ -106,8 +109,10 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, projection: Projection) -> Tensor:
         needs_dgrad, needs_wgrad, _ = ctx.needs_input_grad
         keeps_input = needs_wgrad and (projection.postponed is None or projection.postponed.keeps_input)
-        ctx.save_for_backward(x if keeps_input else None, weight if needs_dgrad else None)
-        ctx.projection = projection
+        kept, ctx.permutation = projection.origin or (x, None)
+        ctx.save_for_backward(kept if keeps_input else None, weight if needs_dgrad else None)
+        # Only autograd may hold the tokens, or its hooks and checkpoints could not free them.
+        ctx.projection = projection if projection.origin is None else replace(projection, origin=None)
         return projection.matmuls.forward(x, projection.stacked(weight))
 
     @staticmethod
@@ -120,6 +125,8 @@ class _GroupedLinear(torch.autograd.Function):
         grad_x = projection.matmuls.dgrad(grad, projection.stacked(weight)) if needs_dgrad else None
         if not needs_wgrad:
             return grad_x, None, None
+        if x is not None and ctx.permutation is not None:
+            x = gather(x, ctx.permutation)
         if projection.postponed is not None:
             projection.postponed.leave(projection, x, grad)
             return grad_x, None, None

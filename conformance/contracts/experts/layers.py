@@ -15,6 +15,7 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
 from conformance.bounds import Bounded
 from conformance.bounds.grouped_mlp import grouped_mlp_bounds
+from conformance.bounds.moe_block import summed
 from conformance.compare import Mismatch, assert_within
 from conformance.contracts.experts.cases import GATED, Call, Routing
 from conformance.strategies import Fill
@@ -210,7 +211,7 @@ def judge_layer(case, by_rank):
         ("probs.grad", pairs, [probs.numel()]),
     ):
         if name.removesuffix(".grad") not in case.frozen:
-            total = _summed(Bounded(exact[name], bounds[name].error), targets, shape, case.dtype)
+            total = summed(Bounded(exact[name], bounds[name].error), targets, shape, case.dtype)
             actual = torch.cat([results[name] for results in by_rank]).view(shape)
             assert_within(name, actual, total.value, total, case.dtype)
     for name in {"w1", "w2"} - set(case.frozen):
@@ -219,13 +220,3 @@ def judge_layer(case, by_rank):
         total = Bounded(exact[f"{name}.grad"], bounds[f"{name}.grad"].error)
         total, dtype = (total + 1, torch.float32) if case.into_main_grad else (total, case.dtype)
         assert_within(f"{name}.grad", actual, total.value, total, dtype)
-
-
-def _summed(terms, targets, shape, dtype):
-    """Adds each term to its target in any order, rounding every partial sum to `dtype`."""
-
-    def add(values):
-        return torch.zeros(shape, dtype=torch.float64).index_add_(0, targets, values)
-
-    worst = Bounded(add(terms.value.abs()), add(terms.error)).rounded(dtype, int(targets.bincount().max()))
-    return Bounded(add(terms.value), worst.error)

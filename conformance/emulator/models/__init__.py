@@ -15,6 +15,7 @@ from conformance.emulator.models import (
     pointwise,
     quant_matmul,
     quantize,
+    routing_map,
 )
 
 __all__ = [
@@ -29,4 +30,5 @@ __all__ = [
     "pointwise",
     "quant_matmul",
     "quantize",
+    "routing_map",
 ]

@@ -22,7 +22,7 @@ __all__ = [
 
 matmul = Kernel(portable.matmul)
 wgrad = Kernel(portable.wgrad)
-accumulate_wgrad = Kernel(portable.accumulate_wgrad)
+accumulate_wgrad = Kernel(portable.accumulate_wgrad, vendor_first=True)
 activate = Kernel(portable.activate)
 activate_backward = Kernel(portable.activate_backward)
 exchange_matmul = Kernel(portable_exchange.exchange_matmul)
