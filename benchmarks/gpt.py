@@ -23,7 +23,11 @@ FEATURES: dict[str, dict[str, Any]] = {
     "Compressed activations": {"compress_activation": "0"},
     "Compressed moments": {"compress_optimizer": True},
     "Master weights, fused AdamW": {"fused_adamw": True},
-    "Grouped experts": {"moe_grouped_gemm": True, "gemm_gradient_accumulation_fusion": True},
+    "Grouped experts": {
+        "moe_grouped_gemm": True,
+        "gemm_gradient_accumulation_fusion": True,
+        "moe_permute_fusion": True,
+    },
     "Norm + linear": {"fused_norm_linear": True},
 }
 ALL = {name: value for options in FEATURES.values() for name, value in options.items()} | {"split_param_sync": True}

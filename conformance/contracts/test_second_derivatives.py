@@ -22,6 +22,11 @@ def grouped_mlp(package, recompute=False):
     return lambda x, w1, w2, probs: package.grouped_mlp(x, w1, w2, torch.tensor([1, 3]), probs, recompute=recompute)
 
 
+def moe_block(package):
+    routing = torch.tensor([[0, 1], [1, 2], [1, 0], [0, 1]])
+    return lambda x, w1, w2, probs: package.moe_block(x, w1, w2, routing.to(x.device), probs)
+
+
 def rotate(package):
     return lambda x: package.rotate(x, torch.linspace(0, 3, 32).view(4, 1, 1, 8).to(x.device))
 
@@ -113,6 +118,11 @@ def test_norm_linear(subject, recompute):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_grouped_mlp(subject, recompute):
     check(subject, grouped_mlp, EXPERTS, recompute=recompute)
+
+
+@contract("experts", "moe_block")
+def test_moe_block(subject):
+    check(subject, moe_block, [*EXPERTS[:3], (4, 2)])
 
 
 @contract("attention", "attend")

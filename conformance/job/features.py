@@ -6,8 +6,10 @@ An estimate is the measured saving, scaled by the ratio of one quantity in the t
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from conformance.job.settings import megatron_settings
 from conformance.job.spec import Spec
 from mindspeed_npu.megatron.features import Options
+from mindspeed_npu.megatron.flags.experts import keeps_stock_permutation
 
 ACTIVATIONS = "activations of one micro-batch"
 STATE = "weights, gradients and optimizer state"
@@ -162,6 +164,9 @@ def features_of(job: Spec) -> list[str]:
     others = {
         "fused SwiGLU": options.use_fused_swiglu and job.activation == "swiglu",
         "fused rotary": options.use_fused_rotary_pos_emb and job.gpt["position_embedding_type"] == "rope",
+        "fused permutation": options.moe_permute_fusion
+        and job.experts
+        and not keeps_stock_permutation(megatron_settings(job), job.ep * job.expert_tp == 1),
         "FP8": options.fp8_format,
         "context parallelism": job.cp > 1,
         "checkpoints without gloo": options.disable_gloo_group and job.distributed,

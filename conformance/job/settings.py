@@ -9,7 +9,7 @@ _DEFAULTS = {
     **dict.fromkeys(("window_size", "rotary_interleaved", "qk_layernorm", "add_qkv_bias", "mtp_num_layers")),
     **dict.fromkeys(("moe_permute_fusion", "moe_pad_expert_input_to_capacity", "moe_router_enable_expert_bias")),
     **dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk", "moe_router_topk_scaling_factor")),
-    **dict.fromkeys(("moe_router_dtype", "moe_aux_loss_coeff", "recompute_granularity")),
+    **dict.fromkeys(("moe_router_dtype", "moe_aux_loss_coeff", "moe_expert_capacity_factor", "recompute_granularity")),
     "moe_router_load_balancing_type": "aux_loss",
     "moe_router_score_function": "softmax",
 }

@@ -203,7 +203,7 @@ def start_older_loop(subject, imported_first):
         args = start(f"{line} --use-fused-rmsnorm --tp-2d", with_own_flags)
         assert (args.transformer_impl, args.moe_token_dispatcher_type) == ("local", "alltoall")
         assert not any((args.apply_rope_fusion, args.masked_softmax_fusion, args.moe_permute_fusion))
-        on = {"compress_optimizer", "use_flash_attn", "hccl_slice_size", "use_fused_rmsnorm"}
+        on = {"compress_optimizer", "use_flash_attn", "hccl_slice_size", "use_fused_rmsnorm", "moe_permute_fusion"}
         assert set(active.options().given()) == on
         assert torch.cuda.get_device_capability is capability
         assert not args.create_attention_mask_in_dataloader

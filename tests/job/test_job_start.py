@@ -62,7 +62,7 @@ def test_what_megatron_refuses_does_not_start_and_its_neighbour_does(refused, ta
     assert not read(taken)[1].partial
 
 
-def test_an_idle_flag_conflicts_with_nothing():
+def test_permute_fusion_conflicts_with_nothing():
     experts = "--num-experts 4 --disable-bias-linear --moe-grouped-gemm --moe-allgather-overlap-comm"
     assert not read(f"{experts} --moe-permute-fusion")[1].partial
 

@@ -84,6 +84,7 @@ class LayerCase:
     whole_experts: bool = False
     into_main_grad: bool = False
     recompute: bool = False
+    permute_fusion: bool = False
     fp8_recipe: str | None = None
     frozen: tuple[str, ...] = ()
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -117,6 +118,7 @@ class LayerCase:
             config |= {"recompute_granularity": "selective", "recompute_modules": ["moe_act"], **GROUPED}
         options, dispatcher = PATHS[self.path]
         options = {**GROUPED, **options, "moe_tp_extend_ep": self.whole_experts}
+        options["moe_permute_fusion"] = self.permute_fusion
         if self.fp8_recipe:
             options |= {"fp8_format": "hybrid", "fp8_recipe": self.fp8_recipe}
         model = Model(

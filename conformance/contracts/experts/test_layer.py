@@ -50,6 +50,7 @@ def layer_cases(size, paths=tuple(PATHS)):
         whole_experts=st.booleans(),
         into_main_grad=st.booleans(),
         recompute=st.booleans(),
+        permute_fusion=st.booleans(),
         frozen=st.lists(st.sampled_from(["tokens", "w1", "w2"]), unique=True).map(tuple),
         seed=seeds(),
     ).filter(is_legal)
@@ -66,10 +67,10 @@ def test_each_path_equals_the_formula(ranks, path):
     plain = LayerCase(Layout(tp=ranks.size // 2, ep=2), path, more_tokens=2)
     variants = [
         plain,
-        replace(plain, popular=1, into_main_grad=True, recompute=True),
+        replace(plain, popular=1, into_main_grad=True, recompute=True, permute_fusion=True),
         replace(plain, local_experts=5, into_main_grad=True, frozen=("w1",), dtype=torch.float32),
-        replace(plain, layout=Layout(tp=ranks.size)),
-        replace(plain, layout=Layout(tp=2, ep=ranks.size // 2), whole_experts=True),
+        replace(plain, layout=Layout(tp=ranks.size), permute_fusion=True),
+        replace(plain, layout=Layout(tp=2, ep=ranks.size // 2), whole_experts=True, permute_fusion=True),
     ]
     for case in filter(is_legal, variants):
         judge_layer(case, ranks.run(run_layer, case))

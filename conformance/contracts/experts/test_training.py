@@ -16,6 +16,7 @@ SHARED = {"moe_shared_expert_intermediate_size": 16, "moe_shared_expert_overlap"
 CAPACITY = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
 ON_INPUT = {"moe_apply_probs_on_input": True, "moe_router_topk": 1, "moe_router_pre_softmax": True}
 FUSION, RECOMPUTE = "gemm_gradient_accumulation_fusion", "recompute_activation_function"
+PERMUTE = "moe_permute_fusion"
 
 
 def grouped(name, layout, *flags, depth="default", overlap=False, **model):
@@ -29,10 +30,19 @@ def grouped(name, layout, *flags, depth="default", overlap=False, **model):
     "run",
     [
         grouped("fused accumulation", EP2, FUSION, RECOMPUTE, depth="quick", overlap=True),
-        grouped("frozen", Layout(), FUSION, activation="gelu", frozen=("experts.linear_fc1",), overlap=True),
-        grouped("expert TP", TP2, activation="geglu", config={"moe_router_dtype": "fp32"}),
+        grouped("frozen", Layout(), FUSION, PERMUTE, activation="gelu", frozen=("experts.linear_fc1",), overlap=True),
+        grouped("expert TP", TP2, PERMUTE, activation="geglu", config={"moe_router_dtype": "fp32"}),
         grouped("extended EP", TP2, "moe_tp_extend_ep", "moe_alltoall_overlap_comm", activation="squared_relu"),
-        grouped("alltoall overlap", EP2, "moe_alltoall_overlap_comm", FUSION, RECOMPUTE, overlap=True, config=SHARED),
+        grouped(
+            "alltoall overlap",
+            EP2,
+            "moe_alltoall_overlap_comm",
+            FUSION,
+            PERMUTE,
+            RECOMPUTE,
+            overlap=True,
+            config=SHARED,
+        ),
         grouped(
             "allgather overlap", EP2, "moe_allgather_overlap_comm", RECOMPUTE, overlap=True, dispatcher="allgather"
         ),

@@ -28,9 +28,8 @@ def of_activation(
             *portable.activate_backward(grad, hidden, probs, activation),
         )
         for ours, known in zip((forward(*there), *backward(grad.to(device), *there)), expected, strict=True):
-            assert ours is not None and known is not None
             # One step of bf16, and the fp32 roundings of terms that cancel.
-            if not torch.allclose(ours.cpu(), known, rtol=2**-7, atol=2**-10):
+            if ours is None or known is None or not torch.allclose(ours.cpu(), known, rtol=2**-7, atol=2**-10):
                 return activation
     return None
 

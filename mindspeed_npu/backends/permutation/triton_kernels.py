@@ -21,7 +21,9 @@ def gather(tokens, rows, places, routed, tiles, width, TOP_K: tl.constexpr, TILE
         for slot in range(TOP_K):
             place = tl.load(places + token * TOP_K + slot)
             row = rows + place.to(tl.int64) * width + start
-            if routed is None or place < tl.load(routed):
+            if routed is None:  # noqa: SIM114 - Triton evaluates both sides of an `or`
+                tl.store(row + lanes, values, inside)
+            elif place < tl.load(routed):
                 tl.store(row + lanes, values, inside)
             else:
                 tl.store(row + lanes, tl.zeros_like(values), inside)

@@ -12,6 +12,7 @@ from mindspeed_npu.megatron.experts.checks import check_model, check_probs_on_in
 from mindspeed_npu.megatron.experts.fixed_capacity import ExchangingExperts, LocalDispatcher
 from mindspeed_npu.megatron.experts.grouped import GroupedExperts
 from mindspeed_npu.megatron.experts.overlap import OverlappedAllGather, OverlappedAllToAll
+from mindspeed_npu.megatron.experts.permutation import fuse_permutation
 from mindspeed_npu.megatron.experts.sequential import SequentialExperts
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.flags.experts import ExpertFlags
@@ -39,6 +40,8 @@ def building_moe_layer(init: Function) -> Function:
         else:
             check_stock_spec(args[0] if args else kwargs["submodules"])
             init(layer, config, *args, **kwargs)
+        if options.moe_permute_fusion:
+            fuse_permutation(layer, config)
 
     return build
 

@@ -19,6 +19,7 @@ from torch.nn import Parameter
 from mindspeed_npu.experts.checks import check_arguments
 from mindspeed_npu.experts.linear import PlainMatmuls, PostponedGrad, Projection
 from mindspeed_npu.experts.observed import observed_run_mlp
+from mindspeed_npu.experts.permutation import Origin
 from mindspeed_npu.matmuls import GroupedFactory
 from mindspeed_npu.megatron.attention.fusions import keeps_fp8_input
 from mindspeed_npu.megatron.experts import checkpoints
@@ -61,6 +62,8 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         self.start_fc2: GroupedFactory = grouped_factory(config, options, PlainMatmuls)
         # An overlapping dispatcher sets these before each call.
         self.postponed: tuple[PostponedGrad, PostponedGrad] | None = None
+        # And one that gathers the rows on this rank sets this.
+        self.origin: Origin | None = None
 
         tp_size = size_of(self.tp_group)
         hidden, inner = config.hidden_size, config.moe_ffn_hidden_size // tp_size
@@ -109,11 +112,16 @@ class GroupedExperts(MegatronModule):  # type: ignore[misc]
         """Returns [T, H], weighted by the routing probabilities, and no bias."""
         tokens, probs = permuted_local_hidden_states, permuted_probs
         (late1, late2), self.postponed = self.postponed or (None, None), None
+        # With the probabilities multiplied in, the input is more than a choice of rows.
+        origin, self.origin = None if self.config.moe_apply_probs_on_input else self.origin, None
         w1, w2 = self.weight1.view(self.shape1), self.weight2.view(self.shape2)
         check_arguments(tokens, w1, w2, tokens_per_expert, probs, self.activation)
         tokens, probs = self._weigh_input(tokens, probs)
-        fc1 = Projection(self.weight1, self.start_fc1(tokens_per_expert), self.shape1, self.into_main_grad, late1)
-        fc2 = Projection(self.weight2, self.start_fc2(tokens_per_expert), self.shape2, self.into_main_grad, late2)
+        first = self.start_fc1(tokens_per_expert)
+        # Plain matmuls hold nothing but the counts, which are then added up once.
+        second = first if self.start_fc2 is self.start_fc1 else self.start_fc2(tokens_per_expert)
+        fc1 = Projection(self.weight1, first, self.shape1, self.into_main_grad, late1, origin)
+        fc2 = Projection(self.weight2, second, self.shape2, self.into_main_grad, late2)
         terms = self.activation, self.recompute_activation, tokens_per_expert, self.keeps_fp8
         return observed_run_mlp(tokens, probs, fc1, fc2, *terms), None
 

@@ -27,7 +27,7 @@ class OverlappedAllToAll(AllToAll):  # type: ignore[misc]
         self._experts = experts
 
     def token_dispatch(self, *args: object) -> object:
-        return dispatch_by(self._send)(self, *args)
+        return dispatch_by(self._send, getattr(self, "permute", None))(self, *args)
 
     def _send(
         self, group: dist.ProcessGroup, rows: Tensor, received: Counts | None, sent: Counts | None, **stream: object

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import ClassVar
 
 from mindspeed_npu.megatron.flags import Effect, FlagGroup, spell, switch, value
@@ -53,18 +54,40 @@ class ExpertFlags(FlagGroup):
             "moe_tp_extend_ep": "the first slices experts over TP and the second keeps them whole",
         },
     )
+    moe_permute_fusion: bool = switch("sort tokens by expert, and sum them again, in fused kernels", Effect.ROUNDS)
+    use_fused_moe_token_permute_and_unpermute: bool = switch(
+        "MindSpeed's name for --moe-permute-fusion", Effect.ROUNDS, implies=("moe_permute_fusion",)
+    )
     moe_permutation_async_comm: bool = switch("accepted for MindSpeed's scripts; changes nothing", Effect.SAME_BITS)
     prof_file: str | None = value(str, "mark each sequential expert with a profiler range", Effect.SAME_BITS)
 
     def configure(self, config: Config) -> None:
         if config.moe_token_dispatcher_type == "alltoall_seq":
             config.moe_token_dispatcher_type = "alltoall"
+        # The field of this name asks for TransformerEngine's kernels.
+        if self.moe_permute_fusion and not find_spec("transformer_engine"):
+            config.moe_permute_fusion = False
 
     def model_problems(self, config: Config) -> Iterator[str]:
         if self.moe_grouped_gemm and config.num_moe_experts:
             tp_size, ep_size = config.expert_tensor_parallel_size, config.expert_model_parallel_size
             sizes = (1, tp_size * ep_size) if self.moe_tp_extend_ep else (tp_size, ep_size)
             yield from grouped_problems(self, config, *sizes)
+
+
+def keeps_stock_permutation(config: Config, is_alone: bool) -> bool:
+    """Whether `--moe-permute-fusion` leaves a layer as it is. A rank `is_alone` without EP and expert TP."""
+    return bool(
+        # TransformerEngine serves the flag.
+        config.moe_permute_fusion
+        # In these, tokens have unequal numbers of experts on a rank.
+        or config.moe_expert_capacity_factor is not None
+        or getattr(config, "moe_router_padding_for_quantization", False)
+        or config.moe_token_dispatcher_type not in (("alltoall", "allgather") if is_alone else ("alltoall",))
+        # These rely on what Megatron's own dispatchers hold.
+        or getattr(config, "cuda_graph_impl", "none") != "none"
+        or getattr(config, "transformer_impl", None) == "inference_optimized"
+    )
 
 
 def grouped_problems(options: ExpertFlags, config: Config, tp_size: int, ep_size: int) -> Iterator[str]:

@@ -113,13 +113,6 @@ ROWS = (
     Idle("latent attention's up-projections in four parts", "mla-mm-split"),
     Idle("the output layer in slices", with_values="output-layer-slice-num"),
     Idle("what MindSpeed-LLM never reads", "skip-bias-add"),
-    Idle("fused token permutation", "use-fused-moe-token-permute-and-unpermute"),
-    Idle(
-        "TransformerEngine's token permutation",
-        "moe-permute-fusion",
-        is_megatrons=True,
-        when=lambda _: not find_spec("transformer_engine"),
-    ),
     Idle(
         "other schedules of the experts",
         """moe-fb-overlap moe-hierarchical-alltoallv moe-alltoall-mc2 use-pipe-experts pipe-experts-multi-stream

@@ -69,8 +69,8 @@ def _for_later() -> list[Patch]:
         *(
             require(f"{_DISPATCHERS}:{name}", stages, "our dispatchers extend these")
             for name, stages in (
-                ("MoEAlltoAllTokenDispatcher", "token_dispatch token_combine"),
-                ("MoEAllGatherTokenDispatcher", "token_dispatch dispatch_postprocess"),
+                ("MoEAlltoAllTokenDispatcher", "dispatch_preprocess token_dispatch token_combine combine_postprocess"),
+                ("MoEAllGatherTokenDispatcher", "token_dispatch dispatch_postprocess combine_preprocess"),
             )
         ),
         wrap(

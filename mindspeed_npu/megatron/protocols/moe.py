@@ -66,6 +66,7 @@ class MoELayer(Protocol):
     config: Config
     num_local_experts: int
     local_expert_indices: list[int]
+    router: Module
     experts: Experts
     token_dispatcher: Dispatcher
     use_shared_expert: bool

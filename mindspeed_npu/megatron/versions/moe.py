@@ -1,6 +1,7 @@
 """0.16's MoE layer and dispatchers, on any release: given their process groups, and with each collective in a stage."""
 
 import copy
+import inspect
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -76,10 +77,12 @@ def init_layer(
             layer.token_dispatcher.set_shared_experts(shared_experts)
 
 
-def dispatch_by(all_to_all: Function) -> Function:
-    """`AllToAll.token_dispatch`, with another collective."""
+def dispatch_by(all_to_all: Function, permute: Function | None = None) -> Function:
+    """`AllToAll.token_dispatch`, with another collective. In 0.12 it also calls an `OwnPermutation`'s `permute`."""
     stock = MoEAlltoAllTokenDispatcher
-    return with_globals(stock.token_permutation if is_0_12() else stock.token_dispatch, all_to_all=all_to_all)
+    if not is_0_12():
+        return with_globals(stock.token_dispatch, all_to_all=all_to_all)
+    return with_globals(stock.token_permutation, all_to_all=all_to_all, permute=permute or token_dispatcher.permute)
 
 
 def combine_by(all_to_all: Function) -> Function:
@@ -139,3 +142,31 @@ class _AllGatherInStages(_GivenGroups, MoEAllGatherTokenDispatcher):  # type: ig
 
 AllToAll: Any = _AllToAllInStages if is_0_12() else MoEAlltoAllTokenDispatcher
 AllGather: Any = _AllGatherInStages if is_0_12() else MoEAllGatherTokenDispatcher
+
+# 0.19's `permute` has two more results, which are about padding.
+_PADDING = (None, None) if "tokens_per_expert" in inspect.signature(moe_utils.permute).parameters else ()
+
+
+def as_permuted(rows: Tensor, probs: Tensor, mapping: object) -> tuple[object, ...]:
+    """What Megatron's `permute` returns. The dispatcher only hands `mapping` on to `unpermute`."""
+    return rows, probs, mapping, *_PADDING
+
+
+class OwnPermutation(AllToAll):  # type: ignore[misc]
+    """Calls a subclass's methods `permute` and `unpermute` in place of Megatron's functions."""
+
+    if is_0_12():
+
+        def token_dispatch(self, *args: object) -> object:
+            return with_globals(MoEAlltoAllTokenDispatcher.token_permutation, permute=self.permute)(self, *args)
+
+        def token_combine(self, *args: object) -> object:
+            return with_globals(MoEAlltoAllTokenDispatcher.token_unpermutation, unpermute=self.unpermute)(self, *args)
+
+    else:
+
+        def dispatch_preprocess(self, *args: object) -> object:
+            return with_globals(AllToAll.dispatch_preprocess, permute=self.permute)(self, *args)
+
+        def combine_postprocess(self, *args: object) -> object:
+            return with_globals(AllToAll.combine_postprocess, unpermute=self.unpermute)(self, *args)

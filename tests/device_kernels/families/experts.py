@@ -10,7 +10,9 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 
 def backward(activation, halves, dtype, probs):
-    backend.activate_backward(meta(ROWS, INNER, dtype=dtype), meta(ROWS, halves * INNER, dtype=dtype), probs, activation)
+    backend.activate_backward(
+        meta(ROWS, INNER, dtype=dtype), meta(ROWS, halves * INNER, dtype=dtype), probs, activation
+    )
 
 
 def accumulate():
