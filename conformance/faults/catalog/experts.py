@@ -198,11 +198,7 @@ FAULTS = (
     fault(
         "host-waits-for-the-counts",
         "every grouped matmul stalls the host",
-        {
-            "backends/experts/groups.py": {
-                "self._ends = tokens_per_expert.cumsum(0)": "self.counts = tokens_per_expert.tolist()"
-            }
-        },
+        {"backends/experts/groups.py": {"if tokens_per_expert.is_cpu:": "if True:"}},
         "test_backends.py::test_the_vendors_operators_run_and_the_host_never_waits",
         emulated=True,
     ),
