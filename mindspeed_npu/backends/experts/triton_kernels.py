@@ -71,7 +71,7 @@ def activate_backward(
     COLUMNS: tl.constexpr,
 ):
     """A program takes whole rows, so that it sums each probability's gradient alone, in a fixed order."""
-    rows, columns, narrow = tl.arange(0, ROWS), tl.arange(0, COLUMNS), grad_hidden.dtype.element_ty
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     for tile in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
         first, left = tl.cast(tile, tl.int64) * ROWS, count - tile * ROWS
         terms = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -94,9 +94,9 @@ def activate_backward(
             if ACTIVATION == "squared_relu":
                 # As in torch's ReLU, a closed unit passes nothing on, not even NaN.
                 grad_gate = tl.where(gate <= 0, 0.0, grad_gate)
-            tl.store(grad_hidden + corner + within, grad_gate.to(narrow), inside)
+            tl.store(grad_hidden + corner + within, grad_gate.to(hidden.dtype.element_ty), inside)
             if HALVES == 2:
-                tl.store(grad_hidden + corner + width + within, (flowing * value).to(narrow), inside)
+                tl.store(grad_hidden + corner + width + within, (flowing * value).to(hidden.dtype.element_ty), inside)
         if probs is not None:
             tl.store(grad_probs + first + rows, tl.sum(terms, 1), rows < left)
 
