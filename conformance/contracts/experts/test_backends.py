@@ -13,6 +13,7 @@ from conformance.contract import contract
 from conformance.contracts.experts.cases import ACTIVATIONS, Call, Routing
 from conformance.contracts.experts.tracing import kernels_of
 from mindspeed_npu.backends import KernelUse
+from mindspeed_npu.backends.triton_switch import uses_triton
 
 MANY = Call(Routing(32, 3, ((1, 0), (7, 40))))
 
@@ -29,8 +30,9 @@ def step_of(subject, package, case):
 def test_the_devices_own_kernels_run(subject, dtype):
     used, _ = kernels_of(step_of(subject, subject.impl, replace(MANY, dtype=dtype, recompute=True)))
     backend = "cpu" if subject.device.type == "cpu" else "ascend"
-    calls = {"matmul": 4, "wgrad": 2, "activate": 2, "activate_backward": 1}
-    assert used == {KernelUse(f"experts.{name}", backend): count for name, count in calls.items()}
+    fused = "triton" if uses_triton(subject.device.type) else backend
+    calls = ("matmul", backend, 4), ("wgrad", backend, 2), ("activate", fused, 2), ("activate_backward", fused, 1)
+    assert used == {KernelUse(f"experts.{name}", served_by): count for name, served_by, count in calls}
 
 
 @contract("experts", devices=["cpu"])

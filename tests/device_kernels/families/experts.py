@@ -22,10 +22,12 @@ def accumulate():
 
 # These err by a few units of fp32, and their results are rounded to 16 bits.
 ROUGH = ("ex2", "div")
+# The library's erf flushes subnormals, which vanish beside the 0.5 that it is added to.
+ERF = (*ROUGH, "abs", "fma")
 CASES = {
     "swiglu": Case(lambda: backend.activate(meta(ROWS, 2 * INNER, dtype=BF16), meta(ROWS), "swiglu"), ROUGH),
     "swiglu backward": Case(lambda: backward("swiglu", 2, BF16, meta(ROWS)), ROUGH),
-    "geglu backward": Case(lambda: backward("geglu", 2, FP16, meta(ROWS, dtype=FP16)), ROUGH),
+    "geglu backward": Case(lambda: backward("geglu", 2, FP16, meta(ROWS, dtype=FP16)), ERF),
     "squared ReLU backward": Case(lambda: backward("squared_relu", 1, BF16, None)),
     "accumulated weight gradient": Case(accumulate),
 }
