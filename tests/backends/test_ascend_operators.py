@@ -18,7 +18,7 @@ HALVES = {torch.float16, torch.bfloat16}
 FLOATS = HALVES | {torch.float32}
 ANY = FLOATS | {torch.float64, torch.uint8}
 # A call within the limits of all operators.
-USUAL = {"a": (4096, 256), "b": (8, 256, 64), "ranks": 8, "groups": 8, "top_k": 2}
+USUAL = {"a": (4096, 256), "b": (8, 256, 64), "ranks": 8, "groups": 8, "top_k": 2, "tokens": 4096}
 BY_HEAD = {"a": (3, 4, 5, 6), "b": (3, 1, 4, 6), "angle_samples": 1}
 
 
@@ -74,6 +74,8 @@ ROTARY = (
     each("a", (1, 1, 1, 896), (1, 1000, 1, 1), (1, 1, 1000, 1), (0, 1, 1, 1)),
 )
 MANY_HEADS = [{"a": (1, 40, 25, 2)}, {"angle_samples": 2}]
+ROUTING_MAP = ([{"top_k": 511}, {"tokens": 8_388_607}], [{"top_k": 512}, {"tokens": 16_777_215, "top_k": 1}])
+ROUTING = [f"npu_moe_token_{way}_with_routing_map{end}" for way in ("permute", "unpermute") for end in ("", "_grad")]
 ALL, OLDER = "a2 a3 950", "a2 a3"
 # Operators, then their chips, their dtypes and their other limits.
 DOCUMENTED = {
@@ -85,6 +87,7 @@ DOCUMENTED = {
     ("npu_rotary_mul (interleaved)",): (ALL, FLOATS, [ROTARY, (each("a", (1, 37, 27, 2)), MANY_HEADS)]),
     ("npu_grouped_matmul",): (ALL, FLOATS, [ONE_DTYPE, GROUPED, TRANSPOSED]),
     ("npu_grouped_matmul_add_",): (ALL, HALVES, [ONE_DTYPE, GROUPED]),
+    tuple(ROUTING): (OLDER, FLOATS, [ROUTING_MAP]),
     ("npu_hans_encode", "npu_hans_decode"): (OLDER, FLOATS, [HANS]),
     ("empty_with_swapped_memory",): (OLDER, ANY, []),
     ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base"): (ALL, HALVES, [EMPTY, ONE_DTYPE, COLLECTIVE]),

@@ -11,6 +11,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import TransformerConfig
 
 from mindspeed_npu.megatron.experts import GroupedExperts, SequentialExperts, checks
+from mindspeed_npu.megatron.experts.permutation import fuse_permutation
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.fp8 import sequential
 from mindspeed_npu.megatron.versions import moe
@@ -214,3 +215,13 @@ def test_only_an_experts_stock_linear_gets_other_matmuls(change, fused):
 
 def test_no_group_is_a_group_of_one():
     assert [(moe.rank_in(each), moe.size_of(each)) for each in (None, group(2, 3))] == [(0, 1), (2, 3)]
+
+
+def test_a_dispatcher_that_another_library_has_wrapped_keeps_its_permutation(monkeypatch):
+    stock, stage = moe.MoEAlltoAllTokenDispatcher, "token_permutation" if moe.is_0_12() else "dispatch_preprocess"
+    assert moe.OwnPermutation.is_possible()
+    inner = getattr(stock, stage)
+    monkeypatch.setattr(stock, stage, lambda *args: inner(*args))
+    layer = SimpleNamespace(token_dispatcher=(dispatcher := stock.__new__(stock)))
+    fuse_permutation(layer, config())
+    assert layer.token_dispatcher is dispatcher

@@ -20,7 +20,7 @@ from mindspeed_npu.megatron.versions.moe import AllGather, AllToAll, OwnPermutat
 def fuse_permutation(layer: MoELayer, config: Config) -> None:
     """Replaces a built layer's dispatcher, unless it or the router is one that we know nothing about."""
     old: Any = layer.token_dispatcher
-    exchanges = type(old) in (MoEAlltoAllTokenDispatcher, AllToAll, OverlappedAllToAll)
+    exchanges = type(old) in (MoEAlltoAllTokenDispatcher, AllToAll, OverlappedAllToAll) and OwnPermutation.is_possible()
     if not (exchanges or type(old) in (MoEAllGatherTokenDispatcher, AllGather)):
         return
     is_alone = size_of(old.tp_ep_group) == 1

@@ -155,6 +155,17 @@ def as_permuted(rows: Tensor, probs: Tensor, mapping: object) -> tuple[object, .
 class OwnPermutation(AllToAll):  # type: ignore[misc]
     """Calls a subclass's methods `permute` and `unpermute` in place of Megatron's functions."""
 
+    @staticmethod
+    def is_possible() -> bool:
+        """Not if another library has wrapped the methods that call them."""
+        stages = (
+            ("token_permutation", "token_unpermutation")
+            if is_0_12()
+            else ("dispatch_preprocess", "combine_postprocess")
+        )
+        first, last = (getattr(MoEAlltoAllTokenDispatcher, stage).__code__.co_names for stage in stages)
+        return "permute" in first and "unpermute" in last
+
     if is_0_12():
 
         def token_dispatch(self, *args: object) -> object:
