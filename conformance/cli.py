@@ -71,7 +71,7 @@ def _verify(arguments: list[str]) -> int:
 
 def _run_pytest(arguments: list[str], workers: str) -> int:
     """Contracts run in workers even when there is one, so that a crash of the interpreter gets a verdict too."""
-    command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "plugin/verify.ini"), str(_HERE / "contracts"), "-q"]
+    command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "verify.ini"), str(_HERE / "contracts"), "-q"]
     command += ["--disable-warnings", "-r", "N", "--numprocesses", workers, "--exit-with-verdict", *arguments]
     status = run_to_end([*command, f"--status-of-failing={_FAILING}"], _without_foreign_pytest_settings())
     return {0: 0, _FAILING: 1}.get(status, _BAD_USAGE)

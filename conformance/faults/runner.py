@@ -88,8 +88,8 @@ def _run_contracts(run: Run, edited_modules: list[str], folder: Path) -> None:
         import_module(module)
 
     files = dict.fromkeys(_GATE / "contracts" / name.partition("::")[0] for name in run.contracts or [""])
-    arguments = ["-c", str(_GATE / "plugin/verify.ini"), *map(str, files), "-q", "--disable-warnings", *run.options]
-    arguments += [f"--rootdir={_GATE}", "--timeout", str(run.hang_seconds), f"--json={folder / 'report.json'}"]
+    arguments = ["-c", str(_GATE / "verify.ini"), *map(str, files), "-q", "--disable-warnings", *run.options]
+    arguments += ["--timeout", str(run.hang_seconds), f"--json={folder / 'report.json'}"]
     with mock.patch("conformance.search.SHRINK_SECONDS", run.shrink_seconds):
         pytest.main([*arguments, *(["--exitfirst"] if run.edits else [])], [_Supervisor(run, folder)])
 

@@ -153,7 +153,7 @@ def test_which_matmuls_are_quantized(ranks, model, options, expected, warning):
 @pytest.mark.depth("default")
 def test_the_first_and_last_layers_can_stay_in_16_bits(ranks):
     model = Model(layers=4, experts=2, config={"first_last_layers_bf16": True, "num_layers_at_start_in_bf16": 2})
-    assert ranks.run(build, model, ON | GROUPED) == [([f"layer 3, {name}" for name in (*EXPERTS, QKV)], [])]
+    assert ranks.run(build, model, ON | GROUPED) == [([f"decoder.layers.2.{name}" for name in (*EXPERTS, QKV)], [])]
 
 
 def compare_weight_gradients(subject, options):

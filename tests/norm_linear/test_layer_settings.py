@@ -64,7 +64,9 @@ def test_the_row_layers_bias_is_added_or_returned(skips, bias, expected):
 @pytest.mark.parametrize(("flag", "warnings"), [("fused_norm_linear", 1), ("use_fused_rmsnorm", 0)])
 def test_a_layer_with_nothing_to_fuse_is_named(caplog, flag, warnings):
     blocks = {name: type(f"Own{name}{flag}", (), {})() for name in ("self_attention", "mlp")}
-    adapt_layer(SimpleNamespace(**blocks), Options(**{flag: True}))
+    layer = torch.nn.Module()
+    vars(layer).update(blocks)
+    adapt_layer(layer, Options(**{flag: True}))
     names = ("--fused-norm-linear", *(type(block).__name__ for block in blocks.values()))
     assert [all(name in message for name in names) for message in caplog.messages] == [True] * warnings
 

@@ -99,7 +99,7 @@ def test_a_jobs_page(tmp_path):
     ]
     flags = job.FlagList(["--bf16"], ["--lr"], [job.Unmodelled(f"--{MARKUP}", True, "it is unknown", "--swiglu")])
     savings = [job.Saving("experts", "activations", "TP 2", 200, 300, -(2**30))]
-    report = job.JobReport(Device(), 0, 256, ["experts"], flags, layouts, [MARKUP], [MARKUP], "again", savings)
+    report = job.JobReport(Device(), 0, 256, ["experts"], flags, layouts, [MARKUP], [], [MARKUP], "again", savings)
     page = Page(report.as_document(), tmp_path)
     page.has_in_order(
         "DOES NOT CONFORM on cpu",

@@ -145,14 +145,14 @@ def test_what_a_rank_cannot_run_reaches_the_report_with_its_reason(ranks):
         ranks.run(lack)
 
 
-def test_one_module_of_each_side_knows_the_release():
+def test_only_the_modules_for_releases_know_the_release():
     knowing = {
         path.relative_to(ROOT).as_posix().partition("versions")[0]
         for package in ("mindspeed_npu", "conformance")
         for path in (ROOT / package).rglob("*.py")
         if re.search(r"is_0_12|is_megatron_min_version|core\.__version__", path.read_text())
     }
-    assert knowing == {"mindspeed_npu/megatron/", "conformance/training/"}
+    assert knowing == {"mindspeed_npu/megatron/", "mindspeed_npu/megatron/patches/releases.py", "conformance/training/"}
 
 
 def test_each_tested_release_can_be_installed_and_has_a_tox_environment():

@@ -149,7 +149,7 @@ def test_a_bad_file_exits_2_and_says_why(tmp_path, capsys, kind):
 
 
 def test_a_call_that_is_too_large_for_this_machine_still_shows_its_recorded_verdict(replay):
-    with mock.patch("psutil.virtual_memory", return_value=mock.Mock(available=1000)):
+    with mock.patch("conformance.live.limits.available_bytes", return_value=1000):
         status, output = replay(EXPERTS, "--device", "cpu")
     assert status == 2
     assert "as recorded on cpu: MISMATCH" in output
