@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,8 @@ class Bench:
     rounds: int | None
     # Those that the process may use. On the CPU it is confined to the first `threads` of them.
     cores: list[int]
+    # The kind of device for which the row's targets of time are set.
+    timed_on: str = "cpu"
     figures: list[Figure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -59,17 +62,27 @@ class Bench:
         return self.subject.device
 
     def random(self, *shape: int, scale: float = 1.0, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        return torch.empty(shape, dtype=dtype).normal_(std=scale).to(self.device)
+        # One host thread would take minutes over a card's sizes.
+        source = self.device if self.device.type == "cuda" else "cpu"
+        return torch.empty(shape, dtype=dtype, device=source).normal_(std=scale).to(self.device)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
-    def race(self, works: Mapping[str, Work], rounds: int, *, warm: bool = False, ranks: bool = False) -> Readings:
+    def note_rate(self, text: str, readings: Readings, name: str, amount: float, unit: str) -> None:
+        """Says what a ceiling reached, if it was timed."""
+        if TIME in readings:
+            self.note(f"{text} {amount / median(readings[TIME][name]):.4g} {unit}.")
+
+    def race(
+        self, works: Mapping[str, Work], rounds: int, *, warm: bool = False, ranks: bool = False, burst: int = 1
+    ) -> Readings:
         """Times each contender once a round, after one round that does not count unless they are `warm` already.
 
         Emulated time means nothing, so there launches and synchronizations are counted instead. With `ranks`, every
-        rank calls this, and a turn lasts until the slowest has finished.
+        rank calls this, and a turn lasts until the slowest has finished. A turn of a `burst` of calls counts as their
+        mean: the host then runs ahead of a card, as in training.
         """
         for work in () if warm else works.values():
             work.prepare()
@@ -84,7 +97,7 @@ class Bench:
         for number in range(self.rounds or (2 if self.tiny else rounds)):
             for name in turns(names, number):
                 works[name].prepare()
-                seconds[name].append(self._seconds(works[name].run, ranks))
+                seconds[name].append(self._seconds(works[name].run, ranks, 1 if self.tiny else burst))
         share_of_core = (time.process_time() - used) / (time.perf_counter() - started)
         gc.unfreeze()
         if self.device.type == "cpu" and not ranks and share_of_core < 0.9:
@@ -94,21 +107,21 @@ class Bench:
     def record(
         self, case: str, readings: Readings, peers: Sequence[str], target: Target = NO_TARGET, ours: str = OURS
     ) -> None:
-        """Targets are set for the full size, and those of time for one CPU thread."""
+        """Targets are set for the full size, and those of time for a card or for one CPU thread."""
+        is_timed_here = self.device.type == self.timed_on and (self.timed_on != "cpu" or self.threads == 1)
         for quantity, samples in readings.items():
             is_count = quantity in (LAUNCHES, SYNCS)
-            applies = not (
-                self.tiny or is_count or (quantity == TIME and (self.threads > 1 or self.device.type != "cpu"))
-            )
+            applies = not (self.tiny or is_count or (quantity == TIME and not is_timed_here))
             at_most, as_speedup = target.at_most if applies else None, target.as_speedup and quantity == TIME
             self.figures.append(Figure(case, quantity, samples, ours, list(peers), at_most, as_speedup))
 
-    def _seconds(self, run: Callable[[], object], ranks: bool) -> float:
+    def _seconds(self, run: Callable[[], object], ranks: bool, burst: int) -> float:
         self._wait(ranks)
         started = time.perf_counter()
-        run()
+        for _ in range(burst):
+            run()
         self._wait(ranks)
-        return time.perf_counter() - started
+        return (time.perf_counter() - started) / burst
 
     def _wait(self, ranks: bool) -> None:
         if self.device.type != "cpu":
@@ -140,7 +153,7 @@ def assert_agrees(what: str, actual: Tensor, expected: Tensor, within: float) ->
     """
     if actual.shape != expected.shape:
         raise Mismatch(f"{what} has the shape {list(actual.shape)}, not {list(expected.shape)}")
-    actual, expected = actual.detach().cpu().float(), expected.detach().cpu().float()
+    actual, expected = actual.detach().float(), expected.detach().to(actual.device).float()
     share = (actual - expected).square().mean().sqrt() / expected.square().mean().sqrt()
     if not share <= within:
         raise Mismatch(f"{what} differs by {share:.3g} of its size, and may by {within:.3g}")

@@ -43,7 +43,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         choices=list(ROWS),
         metavar="ROW",
-        help=f"any of: {', '.join(ROWS)} (default: all but {extras}; on the emulator, step)",
+        help=f"any of: {', '.join(ROWS)} (default: on a card, card-*; on the emulator, step; else all but those and "
+        f"{extras})",
     )
     add("--device", choices=("cpu", "npu", "cuda"), default="cpu", help="npu is emulated where CANN is absent")
     add("--threads", type=positive_integer, default=1, metavar="N", help="threads and cores of each side (default: 1)")
@@ -89,7 +90,8 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _chosen_rows(options: argparse.Namespace, device: Device) -> list[str]:
-    default = ["step"] if device.emulated else [name for name, row in ROWS.items() if row.by_default]
+    usual = [name for name, row in ROWS.items() if row.by_default and row.for_cards == device.is_hardware]
+    default = ["step"] if device.emulated else usual
     rows = [name for name in ROWS if name in (options.only or default)]
     if options.threads > len(cores := machine.usable_cores()):
         raise BenchmarkError(f"--threads is {options.threads}, but this process may use only {len(cores)} CPUs")

@@ -56,7 +56,8 @@ def run_of(bench: Bench, options: Mapping[str, Any]) -> Run:
 
 def join_world_of_one(bench: Bench) -> None:
     if not dist.is_initialized():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        for library in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
         backend = bench.subject.settings.device.collective_backend
         dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
 

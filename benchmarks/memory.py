@@ -46,6 +46,13 @@ def tensor_memory(device: torch.device) -> Iterator[PeakOf]:
     yield peak_of
 
 
+def held_by(forward: Callable[[], torch.Tensor], device: torch.device) -> int:
+    """What a forward pass leaves on the device for backward: all that stays with its result, but for the result."""
+    with tensor_memory(device) as peak_of:
+        result = forward()
+        return peak_of(lambda: None) - result.nbytes
+
+
 def _logged_peak(log: BinaryIO, work: Callable[[], object]) -> int:
     collect_garbage()
     earlier = len(_changes(log))

@@ -8,7 +8,7 @@ from typing import Any
 
 FORMAT, VERSION = "mindspeed-benchmarks", 1
 OURS = "ours"
-TIME, SIZE, PEAK, GATHERED = "time", "size", "peak memory", "gathered bytes"
+TIME, SIZE, PEAK, GATHERED, SAVED = "time", "size", "peak memory", "gathered bytes", "saved bytes"
 LAUNCHES, SYNCS = "kernel launches", "host synchronizations"
 
 

@@ -34,7 +34,8 @@ def measure(request: dict[str, Any], path: Path) -> None:
     for name in request["rows"]:
         torch.manual_seed(0)
         bench = Bench(Subject(Settings(device=device)), threads, setting.size == "tiny", request["rounds"], cores)
-        import_module(f"benchmarks.rows.{name.replace('-', '_')}").measure(bench)
+        bench.timed_on = "cuda" if ROWS[name].for_cards else "cpu"
+        import_module(f"benchmarks.rows.{name.replace('card-', 'card.').replace('-', '_')}").measure(bench)
         kernels = {"cpu": "numba", "npu": "torch-npu", "cuda": "triton"}[device.kind]
         versions = machine.versions(["torch", kernels, *ROWS[name].peers(device, setting.size).values()])
         done.append(RowResult(name, setting, request["command"], versions, bench.figures, bench.notes))

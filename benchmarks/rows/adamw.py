@@ -9,7 +9,7 @@ from mindspeed_npu import MasterAdamW
 
 PEER = "fused AdamW + copy"
 # An update of 1e-3 is added to a master near 0.02 in fp32, and so keeps about five digits.
-_UPDATES_AGREE = 1e-4
+UPDATES_AGREE = 1e-4
 _ROUNDS = 31
 
 
@@ -28,7 +28,7 @@ def measure(bench: Bench) -> None:
     works = {OURS: Work(optimizer.step), PEER: Work(step_and_copy)}
     for work in 2 * list(works.values()):
         work.run()
-    assert_agrees("the update", optimizer.master(param) - start, master - start, _UPDATES_AGREE)
+    assert_agrees("the update", optimizer.master(param) - start, master - start, UPDATES_AGREE)
     assert_agrees("the weight", param, weight, torch.finfo(weight.dtype).eps / 8)
     bench.record(f"2^{exponent} parameters", bench.race(works, _ROUNDS), [PEER], times_as_fast(1.2))
 

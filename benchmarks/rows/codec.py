@@ -74,8 +74,12 @@ def measure(bench: Bench) -> None:
 
 
 def saved_activations(bench: Bench) -> list[Tensor]:
-    """Each float storage that a forward pass on the host saves, whole and once, weights apart."""
-    model, inputs = _tiny_model() if bench.tiny else _pretrained_model()
+    """On the host."""
+    return saved_by(*(_tiny_model() if bench.tiny else _pretrained_model()))
+
+
+def saved_by(model: torch.nn.Module, inputs: Tensor) -> list[Tensor]:
+    """Each float storage that a forward pass saves, whole and once, weights apart."""
     weights = {param.untyped_storage().data_ptr() for param in model.parameters()}
     saved: dict[int, Tensor] = {}
 

@@ -88,7 +88,8 @@ def _experts(bench: Bench, shape: experts.Shape, multiple: int) -> Callable[[], 
 
 
 def _norm_linear(bench: Bench, multiple: int) -> Callable[[], object]:
-    return partial(norm_linear.ours, norm_linear.case_of(bench, multiple * norm_linear.shape_of(bench)[0], "RMSNorm"))
+    rows, width, outputs = norm_linear.shape_of(bench)
+    return partial(norm_linear.ours, norm_linear.case_of(bench, (multiple * rows, width, outputs), "RMSNorm"))
 
 
 def _step(bench: Bench, multiple: int) -> Callable[[], object]:

@@ -33,21 +33,24 @@ class Case:
 
 
 def measure(bench: Bench) -> None:
-    rows, width, outputs = shape_of(bench)
+    shape = rows, width, outputs = shape_of(bench)
     for norm in ("RMSNorm", "LayerNorm"):
-        case = case_of(bench, rows, norm)
-        passes = {name: partial(_with_gradients, case, function) for name, function in _functions(bench, case).items()}
-        _check(case, passes)
-        works = {name: Work(run) for name, run in passes.items()} | {BARE: Work(partial(_bare, case))}
+        works = contenders(bench, case_of(bench, shape, norm))
         bench.record(f"{rows} x {width} to {outputs}, {norm}", bench.race(works, _ROUNDS), [BARE], Target(1.05))
+
+
+def contenders(bench: Bench, case: Case) -> dict[str, Work]:
+    passes = {name: partial(_with_gradients, case, function) for name, function in _functions(bench, case).items()}
+    _check(case, passes)
+    return {name: Work(run) for name, run in passes.items()} | {BARE: Work(partial(_bare, case))}
 
 
 def shape_of(bench: Bench) -> tuple[int, int, int]:
     return (64, 32, 96) if bench.tiny else (4096, 1024, 3072)
 
 
-def case_of(bench: Bench, rows: int, norm: str) -> Case:
-    _, width, outputs = shape_of(bench)
+def case_of(bench: Bench, shape: tuple[int, int, int], norm: str) -> Case:
+    rows, width, outputs = shape
     return Case(
         bench.random(rows, width).requires_grad_(),
         (1 + bench.random(width, scale=0.1)).requires_grad_(),

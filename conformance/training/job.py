@@ -64,7 +64,6 @@ class Job:
                 build_model(run, self.config, stage).to(self.device) for stage in range(run.layout.virtual_stages)
             ]
             weakref.finalize(self, _drop_graphs, self.models).atexit = False
-            self.parameter_map = ParameterMap(self.models)
             self._initialize()
             self.chunks = [self._wrap(model) for model in self.models]
             self.optimizer = self._build_optimizer()
@@ -223,6 +222,7 @@ class Job:
 
     def _initialize(self) -> None:
         """Zero biases and unit scales would hide faults, so everything is random. It is exact in bf16."""
+        self.parameter_map = ParameterMap(self.models)
         whole = torch.randn(self.parameter_map.size, generator=torch.Generator().manual_seed(self._seed))
         whole *= 0.5 * self.run.model.hidden**-0.5
         for key, values in self.parameter_map.by_key(whole).items():

@@ -11,9 +11,11 @@ import pytest
 from benchmarks import cli, machine, results
 from benchmarks.results import GATHERED, PEAK, TIME
 from benchmarks.rows import ROWS
+from conformance.run.devices import Device
 from tests.released.keys import assert_keeps_keys
 
 ROOT = Path(__file__).parents[2]
+CARD_ROWS = [f"card-{name}" for name in ("codec", "activations", "adamw", "moe", "norm-linear", "step")]
 
 
 def run(*arguments):
@@ -22,7 +24,7 @@ def run(*arguments):
 
 
 def test_every_row_runs_and_leaves_its_figures(tmp_path):
-    for peer in ("matplotlib", "zipnn", "zstandard"):
+    for peer in ("matplotlib", "transformers", "zipnn", "zstandard"):
         if not cli.find_spec(peer):
             pytest.skip(f"{peer} is not installed")
     done = run("--out", tmp_path, "--only", *ROWS)
@@ -49,6 +51,13 @@ def test_the_emulator_gives_counts_and_no_times(tmp_path):
     assert step.setting.device == "npu (emulated)"
     assert {figure.quantity for figure in step.figures} == {results.LAUNCHES, results.SYNCS, PEAK}
     assert all(figure.ratio for figure in step.figures)
+
+
+@pytest.mark.emulator
+def test_the_rows_for_a_card_keep_their_tensors_on_it(tmp_path):
+    done = run("--out", tmp_path, "--device", "npu", "--only", *CARD_ROWS)
+    assert done.returncode == 0, done.stderr
+    assert [result.row for result in results.load(tmp_path / "results.json") if result.figures] == CARD_ROWS
 
 
 @pytest.fixture
@@ -79,6 +88,14 @@ def test_each_row_gets_a_process_that_keeps_freed_pages(tmp_path, workers):
         assert request["command"] == "python -m benchmarks --only step experts --rounds 3"
         assert (environment["MALLOC_MMAP_MAX_"], environment["OMP_NUM_THREADS"]) == ("0", "1")
         assert int(environment["MALLOC_TRIM_THRESHOLD_"]) >= 2**35
+
+
+def test_a_card_gets_its_own_rows_by_default_and_the_cpu_none_of_them(tmp_path, workers, monkeypatch):
+    monkeypatch.setattr(cli, "find_spec", bool)
+    monkeypatch.setattr(cli, "find_device", Device)
+    cli.main(["--out", str(tmp_path), "--device", "cuda"])
+    assert [request["rows"] for request, _ in workers] == [[row] for row in CARD_ROWS]
+    assert not set(CARD_ROWS) & set(cli._chosen_rows(cli._parser().parse_args([]), Device()))
 
 
 def test_runs_add_up_and_a_failed_row_loses_no_other(tmp_path, workers, capsys):

@@ -4,13 +4,14 @@ import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks import table
 from benchmarks.bench import Bench, Target, Work, assert_agrees, once, times_as_fast, turns
-from benchmarks.memory import tensor_memory
+from benchmarks.memory import held_by, tensor_memory
 from benchmarks.results import SIZE, SYNCS, TIME, Figure, RowResult, Setting
 from benchmarks.rows import experts
 from conformance.compare import Mismatch
@@ -67,6 +68,20 @@ def test_targets_of_time_hold_on_one_thread_alone():
         assert [figure.met for figure in bench.figures] == expected
 
 
+@pytest.mark.parametrize(("device", "expected"), [("cuda", [False, False]), ("cpu", [None, False])])
+def test_a_cards_targets_of_time_hold_on_that_card_alone(device, expected):
+    bench, values = Bench(mock.Mock(**{"device.type": device}), 2, False, None, [0], "cuda"), {"ours": 3, "peer": 2}
+    bench.record("a case", once(TIME, values) | once(SIZE, values), ["peer"], Target(1.12))
+    assert [figure.met for figure in bench.figures] == expected
+
+
+def test_a_burst_counts_as_the_mean_of_its_calls():
+    calls = []
+    with mock.patch("time.perf_counter", calls.__len__):
+        assert new_bench().race({"a": Work(lambda: calls.append(0))}, 2, warm=True, burst=5) == {TIME: {"a": [1, 1]}}
+    assert len(calls) == 10
+
+
 @pytest.mark.parametrize("wrong", [torch.full((4,), 1.1), torch.full((4,), torch.nan), torch.ones(1)])
 def test_different_results_do_not_agree(wrong):
     assert_agrees("it", torch.full((4,), 1.01), torch.ones(4), 0.02)
@@ -92,6 +107,11 @@ def test_the_peak_counts_what_is_held_and_what_other_threads_allocate():
         mebibytes(8)
         assert peak_of(lambda: [len(mebibytes(2)), len(mebibytes(2))]) == 3 * MIB
         assert peak_of(lambda: other_thread.submit(lambda: len(mebibytes(4))).result()) == 5 * MIB
+
+
+def test_saved_bytes_are_what_stays_with_the_result_but_for_the_result():
+    x = torch.ones(MIB, requires_grad=True)
+    assert held_by(lambda: (x + x + x).sin(), CPU) == x.nbytes
 
 
 def test_the_peak_counts_temporaries_inside_an_operator():
