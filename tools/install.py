@@ -2,6 +2,7 @@
 
 It installs the tested releases of torch, megatron-core and torch-npu. The exception is the extra `npu` on a machine
 with CANN, where the environment borrows the stack that is installed, since that is what the user wants judged.
+`install.py --borrow FOLDER` installs nothing, and borrows all from the virtual environment in that folder.
 """
 
 import argparse
@@ -34,6 +35,7 @@ print(json.dumps({"version": sys.version_info[:2], "folders": folders, "found": 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megatron", choices=STACKS, default=MEGATRON, help="default: %(default)s")
+    parser.add_argument("--borrow", type=Path, metavar="FOLDER")
     parser.add_argument("extras", nargs="*", metavar="EXTRA")
     arguments = parser.parse_args()
     if sys.version_info < (3, 10):  # noqa: UP036 - this runs before anything has checked
@@ -43,7 +45,9 @@ def main() -> None:
     sys.path.insert(0, str(ROOT))
     from conformance.emulator import cann_installed
 
-    if "npu" in arguments.extras and cann_installed():
+    if folder := arguments.borrow:
+        borrow(describe(folder / "bin" / "python"), f"{folder}: use {folder}/bin/tox")
+    elif "npu" in arguments.extras and cann_installed():
         borrow_installed_stack()
     else:
         install_tested_stack(arguments.extras, arguments.megatron)
@@ -68,13 +72,11 @@ def borrow_installed_stack() -> None:
     stack = next((found for found in map(describe, other_interpreters()) if "torch_npu" in found["found"]), None)
     if stack is None:
         sys.exit("CANN is installed, but no Python on PATH has torch-npu: activate the environment that you train in")
-    if tuple(stack["version"]) != sys.version_info[:2]:
-        sys.exit("tox runs on another Python than torch-npu: install tox in the environment that you train in")
+    borrow(stack, "torch-npu: install tox in the environment that you train in")
     kept = ("torch", "megatron-core") if "megatron" in stack["found"] else ("torch",)
     # An earlier run, before set_env.sh was sourced, installed the tested releases. They would hide the borrowed ones.
     if hiding := [name for name in (*kept, "torch-npu", "numpy") if installed(name, [OWN_PACKAGES])]:
         pip("--yes", *hiding, action="uninstall")
-    BORROWING.write_text("".join(f"import site; site.addsitedir({folder!r})\n" for folder in stack["folders"]))
 
     pip("--no-deps", "--editable", str(ROOT))
     wanted = requirements([], but=("torch", "megatron-core"))
@@ -83,6 +85,13 @@ def borrow_installed_stack() -> None:
     if "megatron" not in stack["found"]:
         wanted.append(f"megatron-core=={MEGATRON}")
     pip(*wanted, *held)
+
+
+def borrow(stack: dict[str, list[str]], owner_and_advice: str) -> None:
+    """What this environment has of its own comes first."""
+    if tuple(stack.get("version", ())) != sys.version_info[:2]:
+        sys.exit(f"tox runs on another Python than {owner_and_advice}")
+    BORROWING.write_text("".join(f"import site; site.addsitedir({folder!r})\n" for folder in stack["folders"]))
 
 
 def requirements(extras: list[str], but: tuple[str, ...]) -> list[str]:
