@@ -11,7 +11,7 @@ import triton
 
 from mindspeed_npu.backends.triton_runtime import launching
 
-# Of an H100 and of an Atlas A2.
+# Of an H100, and the vector cores of an Atlas A2.
 CORES = {"cuda": 132, "npu": 48}
 
 
