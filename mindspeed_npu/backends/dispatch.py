@@ -105,6 +105,10 @@ class Kernel(Generic[P, R]):
         _record(use)
         return kernel(*args, **kwargs)
 
+    def backend_for(self, operand: object) -> str:
+        """The backend that would serve a call on this operand's device, if its objections look at nothing else."""
+        return self._choose(operand)[1].backend  # type: ignore[call-arg, arg-type]
+
     def _choose(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Callable[P, R], KernelUse]:
         device = next(arg.device for arg in args if hasattr(arg, "device"))
         name, first_reason = self._portable.__name__, None

@@ -12,10 +12,13 @@ from torch.optim.optimizer import ParamsT
 from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.backends.addresses import checked_address
 from mindspeed_npu.master_weights import checks, entries, saved
+from mindspeed_npu.master_weights.batches import Member
 from mindspeed_npu.master_weights.movable import Parkable
+from mindspeed_npu.master_weights.scaling import Scaling
 from mindspeed_npu.master_weights.shards import shard_for, shard_of, spread_like
 from mindspeed_npu.master_weights.split import split_master
-from mindspeed_npu.master_weights.updates import differentiable_update, update
+from mindspeed_npu.master_weights.updates import differentiable_update, is_plain, member_of, update
+from mindspeed_npu.observers import is_observed
 
 _OPTIONS = dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False)
 _HINTS = dict.fromkeys(("foreach", "fused"))
@@ -88,9 +91,10 @@ class MasterAdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not getattr(self, "found_inf", False):
+        scaling = self._scaling_on_device()
+        if scaling or not getattr(self, "found_inf", False):
             with torch.set_grad_enabled(self.defaults["differentiable"]):
-                self._update_all()
+                self._update_all(scaling)
             self._make_parkable()
         return loss
 
@@ -177,25 +181,66 @@ class MasterAdamW(torch.optim.Optimizer):
             if "step" in entry:
                 state[param] = entries.live(param, entry, master, False, self._compress_state, among) | state[param]
 
+    def _scaling_on_device(self) -> Scaling | None:
+        """GradScaler's part of this step, unless the host must read it. Observers need the step's number."""
+        found_inf = getattr(self, "found_inf", None)
+        if not isinstance(found_inf, Tensor) or found_inf.is_cpu or is_observed():
+            return None
+        if not all(is_plain(g) and not g["differentiable"] and min(g["betas"]) >= 0 for g in self.param_groups):
+            return None
+        if any(param.is_cpu or param.itemsize > torch.float32.itemsize for param in self._params()):
+            return None
+        return Scaling(getattr(self, "grad_scale", None), found_inf)
+
     @eager
-    def _update_all(self) -> None:
-        work = []
+    def _update_all(self, scaling: Scaling | None) -> None:
+        work: list[list[tuple[Tensor, Tensor]]] = []
         for group in self.param_groups:
             checks.require_settings(group)
+            work.append([])
             for param in group["params"]:
                 if (grad := checks.checked_gradient(param, group)) is not None:
                     entries.require_moments(param, self.state.get(param, {}))
-                    work.append((param, grad, group))
-        among, scale = self._num_elements(), getattr(self, "grad_scale", None)
-        for param, grad, group in work:
-            entry, shard = self.state[param], shard_for(param, grad)
+                    work[-1].append((param, grad))
+        among = self._num_elements()
+        for group, pairs in zip(self.param_groups, work, strict=True):
+            try:
+                self._update_group(group, pairs, among, scaling)
+            finally:
+                # Compiled kernels write behind autograd's back, which would let a stale graph run on the new weights.
+                torch.autograd.graph.increment_version([param for param, _ in pairs if not group["differentiable"]])
+
+    def _update_group(
+        self, group: dict[str, Any], pairs: list[tuple[Tensor, Tensor]], among: int, scaling: Scaling | None
+    ) -> None:
+        scale = None if scaling else getattr(self, "grad_scale", None)
+        waiting: dict[int, Member] = {}
+
+        def update_waiting() -> None:
+            update(waiting.values(), group, among, scaling or 1.0)
+            waiting.clear()
+
+        for param, grad in pairs:
+            entry, weight, shard = self.state[param], shard_of(param), shard_for(param, grad)
             if scale is not None:
                 shard = shard.to(entries.master_dtype(param)) / scale.to(param.device)
                 shard_of(grad).div_(scale.to(param.device))
             if group["differentiable"]:
                 differentiable_update(param, shard, entry, group)
                 continue
+            # A parameter that is listed twice takes two steps, one after the other.
+            if weight.data_ptr() in waiting or not weight.is_contiguous():
+                update_waiting()
             if not entries.is_live(param, entry, group["amsgrad"], self._compress_state, among):
                 master = entries.master_of(param, entry) if "master" in entry else None
                 entry.update(entries.live(param, entry, master, group["amsgrad"], self._compress_state, among))
-            update(param, shard, entry, group, among)
+            member = waiting[weight.data_ptr()] = member_of(param, shard, entry, group)
+            # Copies do not wait, or they would pile up.
+            is_grad_copied = member.grad.data_ptr() != shard_of(grad).data_ptr()
+            if is_grad_copied or not weight.is_contiguous():
+                update([waiting.pop(weight.data_ptr())], group, among, scaling or 1.0)
+            if not weight.is_contiguous():
+                weight.copy_(member.weight.view(weight.shape))
+            if is_grad_copied and scaling:
+                shard_of(grad).mul_(scaling.multiplier(grad.device))
+        update_waiting()

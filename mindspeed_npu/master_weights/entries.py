@@ -20,6 +20,7 @@ from mindspeed_npu.master_weights.moments import (
     stored_moment,
     zero_moment,
 )
+from mindspeed_npu.master_weights.scaling import is_device_count
 from mindspeed_npu.master_weights.shards import is_distributed, shard_for, shard_of, spread_like
 from mindspeed_npu.master_weights.split import merge_master, residual_size, split_master, zero_residual
 
@@ -38,7 +39,9 @@ def moment_names(entry: Entry, amsgrad: bool = False) -> tuple[str, ...]:
 
 def following(weight: Tensor, master: Tensor) -> Tensor:
     """`master` where it rounds to `weight`, and `weight` where that has been written since."""
-    return torch.where(master.to(weight.dtype).view(torch.int16) == weight.view(torch.int16), master, weight.float())
+    # Ascend would compare int16 on its scalar cores.
+    rounded, written = (each.view(torch.int16).int() for each in (master.to(weight.dtype), weight))
+    return torch.where(rounded == written, master, weight.float())
 
 
 def master_of(param: Tensor, entry: Entry) -> Tensor:
@@ -77,7 +80,9 @@ def live(param: Tensor, entry: Entry, master: Tensor | None, amsgrad: bool, comp
 def is_live(param: Tensor, entry: Entry, amsgrad: bool, compress: bool, among: int) -> bool:
     """Whether a step can take `entry` as it is. Its moments are known to have the right shape."""
     weight, kept, step = shard_of(param), entry.get("master"), entry.get("step")
-    if not (isinstance(step, Tensor) and step.is_cpu and isinstance(kept, Tensor)):
+    if not (isinstance(step, Tensor) and isinstance(kept, Tensor)):
+        return False
+    if not (step.is_cpu or (is_device_count(step) and step.device == weight.device)):
         return False
     if weight.dtype == torch.bfloat16:
         is_kept = _is_residual(kept, weight) and kept.device == weight.device

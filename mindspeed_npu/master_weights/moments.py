@@ -1,14 +1,23 @@
 """Adam's moments, plain or compressed, updated a piece at a time."""
 
-from collections.abc import Iterator
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Protocol, cast, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from mindspeed_npu.compression import Compressed, SymbolTable, compress_with, decompress_into, is_refresh_step
+from mindspeed_npu.compression import (
+    Compressed,
+    SymbolTable,
+    compress_with,
+    decompress,
+    decompress_into,
+    is_refresh_step,
+)
 from mindspeed_npu.master_weights.movable import Movable
-from mindspeed_npu.master_weights.pieces import pieces
+from mindspeed_npu.master_weights.pieces import ceil_div, pieces
 from mindspeed_npu.master_weights.split import flat
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -16,6 +25,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 # Only device bytes count: Ascend's host buffers come from a pool, and may be oversize.
 _STALE_GROWTH = 1.005
 _SMALL_VALUES, _NEGLIGIBLE_SHARE = 32768, 1 / 1024
+# Of each moment in a shared piece. The vendor's codec takes multiples of this.
+_ALIGNMENT = 64
 
 
 class _Piece:
@@ -44,23 +55,34 @@ class _Piece:
 class CompressedMoment(Movable):
     """An fp32 tensor that is held compressed. It starts as zeros, which take no memory."""
 
+    # A small one may lie in a piece with others, which spares launches.
+    shared: _Piece | None = None
+    place: slice
+
     def __init__(self, shape: torch.Size, device: torch.device, spans: list[slice]) -> None:
         self.shape, self.device, self.spans = shape, device, spans
         self._pieces: dict[int, _Piece] = {}
 
     @property
     def nbytes(self) -> int:
+        if self.shared:
+            return self.shared.compressed.nbytes * self.shape.numel() // self.shared.compressed.shape.numel()
         return sum(piece.compressed.nbytes for piece in self._pieces.values())
 
     def read(self, span: slice) -> Tensor:
         """Decodes one of `spans`."""
+        if self.shared:
+            return decompress(self.shared.compressed)[self.place].clone()
         values = self._new_piece(span.stop - span.start)
         if span.start in self._pieces:
             return decompress_into(self._pieces[span.start].compressed, values)
         return values.zero_()
 
     def write(self, span: slice, values: Tensor) -> None:
-        if span.start in self._pieces:
+        if self.shared:
+            with _sharing([self]) as (view,):
+                view.copy_(values)
+        elif span.start in self._pieces:
             self._pieces[span.start].write(values)
         else:
             self._pieces[span.start] = _Piece(values)
@@ -116,14 +138,39 @@ def plain_moment(moment: Tensor | InPieces, device: torch.device) -> Tensor:
     return values.view(moment.shape)
 
 
-def moment_pieces(state: dict[str, Any], among: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yields each span with both moments' flat values there, to be changed in place before the next is asked for."""
-    first, second = (state[name] for name in MOMENTS)
-    for span in pieces(first.numel(), among) if isinstance(first, Tensor) else first.spans:
-        if isinstance(first, Tensor):
-            yield span, first.view(-1)[span], second.view(-1)[span]
-        else:
-            first_values, second_values = first.read(span), second.read(span)
-            yield span, first_values, second_values
-            first.write(span, first_values)
-            second.write(span, second_values)
+@contextmanager
+def opened(moments: Sequence[Moment], span: slice | None) -> Iterator[list[Tensor]]:
+    """The flat values of moments of one form, in `span` or whole, to be changed in place."""
+    plain, compressed = cast(Sequence[Tensor], moments), cast(Sequence[CompressedMoment], moments)
+    if isinstance(moments[0], Tensor):
+        yield [moment.view(-1)[span] if span else moment.view(-1) for moment in plain]
+    elif span:
+        yield (values := [moment.read(span) for moment in compressed])
+        for moment, changed in zip(compressed, values, strict=True):
+            moment.write(span, changed)
+    else:
+        with _sharing(compressed) as views:
+            yield views
+
+
+@contextmanager
+def _sharing(moments: Sequence[CompressedMoment]) -> Iterator[list[Tensor]]:
+    """Codes small moments as one piece from now on, unless they share one already."""
+    piece, counts = moments[0].shared, [moment.shape.numel() for moment in moments]
+    if any(moment.shared is not piece for moment in moments):
+        piece = None
+    if piece:
+        values = decompress(piece.compressed)
+        views = [values[moment.place] for moment in moments]
+    else:
+        *starts, total = accumulate((ceil_div(count, _ALIGNMENT) * _ALIGNMENT for count in counts), initial=0)
+        places = [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
+        values = torch.zeros(total, dtype=torch.float32, device=moments[0].device)
+        views = [values[place].copy_(each.read(each.spans[0])) for each, place in zip(moments, places, strict=True)]
+    yield views
+    if piece:
+        piece.write(values)
+    else:
+        piece = _Piece(values)
+        for moment, place in zip(moments, places, strict=True):
+            moment.shared, moment.place, moment._pieces = piece, place, {}

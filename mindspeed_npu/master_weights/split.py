@@ -8,6 +8,7 @@ from torch import Tensor
 from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.backends import masters as kernels
 from mindspeed_npu.backends.masters import CARRIES_PER_WORD
+from mindspeed_npu.backends.masters.joining import zeros_of
 from mindspeed_npu.master_weights.checks import require_tensor
 from mindspeed_npu.master_weights.pieces import ceil_div, pieces
 
@@ -30,16 +31,17 @@ class SplitMaster(NamedTuple):
         words = slice(span.start // CARRIES_PER_WORD, ceil_div(span.stop, CARRIES_PER_WORD))
         return SplitMaster(self.weight[span], self.low[span], self.carries[words])
 
-    def read(self) -> Tensor:
+    def read(self, *, whole: bool = False) -> Tensor:
+        """`whole` says that it is a piece already."""
         master = torch.empty_like(self.weight, dtype=torch.float32)
-        for span in pieces(len(master)):
+        for span in [slice(0, len(master))] if whole else pieces(len(master)):
             kernels.merge(*self.part(span), master[span])
         return master
 
-    def write(self, master: Tensor) -> None:
+    def write(self, master: Tensor, *, whole: bool = False) -> None:
         """Stores an fp32 tensor of any shape, strides and device."""
         master = flat(master)
-        for span in pieces(len(master)):
+        for span in [slice(0, len(master))] if whole else pieces(len(master)):
             kernels.split(master[span].to(self.weight.device), *self.part(span))
 
 
@@ -54,7 +56,7 @@ def residual_size(count: int) -> int:
 
 def zero_residual(weight: Tensor) -> Tensor:
     """The residual of a master that equals its weight."""
-    return torch.zeros(residual_size(weight.numel()), dtype=torch.int16, device=weight.device)
+    return zeros_of(torch.int16, residual_size(weight.numel()), weight.device)
 
 
 @eager

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 from mindspeed_npu import MasterAdamW, norm_linear, split_master
 from mindspeed_npu.master_weights.split import SplitMaster, zero_residual
-from mindspeed_npu.master_weights.updates import fused_update
+from mindspeed_npu.master_weights.updates import split_member
 
 
 class Wrapper(torch.Tensor):
@@ -74,6 +74,5 @@ def test_a_step_that_does_not_fit_its_state_changes_nothing(name, compress_state
 def test_megatrons_update_refuses_moments_of_another_size():
     weight = torch.ones(64, dtype=torch.bfloat16)
     state = {"step": 0, "exp_avg": torch.zeros(64), "exp_avg_sq": torch.zeros(63)}
-    group = {"lr": 1e-3, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.0}
     with pytest.raises(ValueError, match="exp_avg_sq is 63 of"):
-        fused_update(SplitMaster.over(weight, zero_residual(weight)), weight.float(), state, group, 64)
+        split_member(SplitMaster.over(weight, zero_residual(weight)), weight.float(), state)

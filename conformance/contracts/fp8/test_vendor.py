@@ -63,6 +63,7 @@ def measure_call(subject, case):
             call.forward(x, weight)
             call.dgrad(grad, weight)
             call.accumulate_wgrad(x, grad, main_grad)
+    assert not measured.ai_cpu
     return {name for name in measured.operators if name.startswith("npu_")}, measured.host_syncs, measured.cpu_fallbacks
 
 
@@ -73,6 +74,13 @@ def test_the_vendor_operators_run_and_the_host_never_waits(ranks, case):
     ((operators, host_syncs, cpu_fallbacks),) = ranks.run(measure_call, case)
     assert operators == OPERATORS[case.recipe.format, case.recipe.recipe][case.grouped]
     assert (host_syncs, cpu_fallbacks) == (0, 0)
+
+
+@contract(BOTH_LAYERS, ranks=1, chip="a2")
+@pytest.mark.emulator
+def test_simulating_keeps_off_the_ai_cpu(ranks):
+    for case in WITH_ROWS[::2]:
+        ranks.run(measure_call, case)
 
 
 @contract(BOTH_LAYERS, ranks=1, chip="a2")

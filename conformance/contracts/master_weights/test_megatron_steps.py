@@ -7,7 +7,9 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from conformance.compare import assert_identical
+from conformance import tolerances
+from conformance.bounds import Bounded
+from conformance.compare import assert_identical, assert_within
 from conformance.contract import contract
 from conformance.contracts.master_weights.bench import COMPRESS, REUSE, SWAP, Bench, Param, Setup, assert_same_state
 from conformance.contracts.master_weights.judge import Judge
@@ -161,7 +163,8 @@ def judge_fused_steps(subject, setup):
     for batch in range(3):
         before, usage = bench.snapshot(), kernel_usage()
         bench.train(batch)
-        assert {use.kernel for use in kernel_usage() - usage if use.kernel.startswith("masters.")} == {"masters.adamw"}
+        kernels = {use.kernel for use in kernel_usage() - usage if use.kernel.startswith("masters.")}
+        assert {kernel.removesuffix("_many") for kernel in kernels} == {"masters.adamw"}
         after = bench.snapshot()
         for index, ((main, _), judge) in enumerate(zip(mains, judges, strict=True)):
             name = f"param {index} of optimizer 0"
@@ -211,3 +214,26 @@ def test_impossible_combinations_name_both_flags(ranks, run, other):
     (message,) = ranks.run(refusal, run)
     assert next(iter(run.options)) in message
     assert other in message
+
+
+def clip_beside_stock(subject, setup):
+    """The test above shows that the update uses the gradients that the step leaves."""
+    ours, stock = Bench(subject, setup), Bench(subject, setup.stock())
+    results = []
+    for bench in (ours, stock):
+        bench.backward(0)
+        _, norm, _ = bench.optimizer.step()
+        assert norm > 2 * bench.optimizer.config.clip_grad
+        grads = [main.grad.cpu() for member in bench.members for main in member.get_parameters()]
+        results.append(torch.cat([torch.tensor([float(norm)]), *grads]))
+    # Only the order in which the norms are summed may differ.
+    bound = Bounded(
+        results[1].double(), len(results[1]) ** 0.5 * tolerances.WORKING_ROUNDOFF * results[1].abs().double()
+    )
+    assert_within("the norm and the clipped gradients", results[0], bound.value, bound, torch.float32)
+
+
+@contract("master-weights", ranks=2)
+def test_the_fused_update_clips_as_stock_does(ranks):
+    params = (Param(500), Param(333, "expert"), Param(77, "fp32"), Param(4096))
+    ranks.run(clip_beside_stock, Setup((params,), {"fused_adamw": True}))

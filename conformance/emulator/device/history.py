@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -17,13 +18,15 @@ from conformance.emulator.device.views import View
 Site = tuple[str, CodeType | str, int]
 
 _TORCH = os.path.dirname(torch.__file__)
-# torch, the emulator, and the wrappers that they put around their functions.
+_EMULATOR = Path(__file__).parents[1]
+# torch, the emulator, and the wrappers that they and the device adaptor put around their functions.
 _NOT_CALLERS = (
     typing_extensions.__file__,
     contextlib.__file__,
     _TORCH + os.sep,
     f"{_TORCH}_npu{os.sep}",
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    str(_EMULATOR) + os.sep,
+    str(_EMULATOR.parents[1] / "mindspeed_npu" / "megatron" / "patches" / "device.py"),
 )
 
 

@@ -211,7 +211,8 @@ def max_pool2d_backward(grad: Tensor, *args: Any, **_: Tensor) -> Tensor:
 
 @models("_fused_adamw_")
 def fused_adamw(*lists: Sequence[Tensor], **options: Any) -> None:
-    """The CPU kernel walks memory, and so needs contiguous tensors."""
+    """The CPU kernel walks memory, and so needs contiguous tensors. torch_npu ignores GradScaler's two arguments."""
+    options = {name: value for name, value in options.items() if name not in ("grad_scale", "found_inf")}
     dense = [[tensor.contiguous() for tensor in tensors] for tensors in lists]
     torch._fused_adamw_(*dense, **options)
     for tensors, copies in zip(lists, dense, strict=True):

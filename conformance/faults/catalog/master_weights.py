@@ -17,13 +17,16 @@ MERGING_EARLY = {
 _SWAPPED, _SWAPPING = "megatron/optimizer/swapped.py", "master_weights/swapping.py"
 _TOUR = "test_beside_adamw.py::test_every_event_in_one_run"
 _HOST_MEMORY = "master_weights/host_memory.py"
+_SCALER = "test_many.py::test_a_scaler_unscales_and_skips_with_no_wait[torch.bfloat16]"
+_TOGETHER = "test_many.py::test_moments_that_are_compressed_together_change_no_value"
+_BOUND = "test_adamw.py::test_each_step_is_within_the_bound"
 _SWAPPED_TRAINING = "test_swap.py::test_training_and_skipped_steps_are_as_without_it"
 
 FAULTS = (
     fault(
         "ties-round-away-from-zero",
         "a master halfway between two bf16 values gives another weight than the cast",
-        {"backends/masters/portable.py": {".logical_and_(last_kept_and_low != 0x8000)": ""}},
+        {"backends/masters/portable.py": {"bits & 0x17FFF": "bits & 0x8000"}},
         "test_split.py::test_every_weight_at_every_rounding_boundary",
     ),
     fault(
@@ -55,13 +58,13 @@ FAULTS = (
     fault(
         "bias-correction-runs-ahead",
         "the step count is one too high",
-        {"master_weights/updates.py": {'int(state["step"]) + 1,': 'int(state["step"]) + 2,'}},
+        {"master_weights/updates.py": {"int(count) + 1,": "int(count) + 2,"}},
         "test_adamw.py::test_each_step_is_within_the_bound",
     ),
     fault(
         "main-grad-is-rounded",
         "an fp32 gradient is cast to bf16 before the update",
-        {"master_weights/updates.py": {"grad[span].to(dtype)": "grad[span].bfloat16()"}},
+        {"master_weights/updates.py": {"else runs[0].grad.float()": "else runs[0].grad.bfloat16()"}},
         "test_adamw.py::test_each_step_is_within_the_bound",
     ),
     fault(
@@ -112,8 +115,8 @@ FAULTS = (
         "a parameter without a gradient still shrinks",
         {
             "master_weights/adamw.py": {
-                "work.append((param, grad, group))": (
-                    "work.append((param, grad, group))\n                else:\n"
+                "work[-1].append((param, grad))": (
+                    "work[-1].append((param, grad))\n                else:\n"
                     '                    param.mul_(1 - group["lr"] * group["weight_decay"])'
                 )
             }
@@ -123,15 +126,61 @@ FAULTS = (
     fault(
         "parameters-share-a-step-count",
         "a thawed parameter gets the bias correction of those that trained all along",
-        {
-            "master_weights/adamw.py": {
-                "            update(param, shard": (
-                    '            entry["step"] = max(entry["step"], self.state[work[0][0]]["step"] - 1)\n'
-                    "            update(param, shard"
-                )
-            }
-        },
+        {"master_weights/updates.py": {', count_key(member.state["step"])]': "]"}},
         _TOUR,
+    ),
+    fault(
+        "vendor-adamw-decays-by-the-corrected-rate",
+        "on Ascend, early steps decay weights by a multiple of what was asked",
+        {"backends/masters/ascend.py": {"step.weight_decay / gain": "step.weight_decay"}},
+        _BOUND,
+        emulated=True,
+    ),
+    fault(
+        "joined-tensors-share-a-word-of-carries",
+        "after a tensor of ragged size, the next ones read their neighbours' carries",
+        {"backends/masters/joining.py": {"[-len(tensor) % unit for": "[0 for", " + -len(tensor) % unit": ""}},
+        _SCALER,
+        emulated=True,
+    ),
+    fault(
+        "skipped-step-is-counted",
+        "after an overflow, the bias correction on the device runs ahead",
+        {"master_weights/scaling.py": {"number - factors[-1]": "number"}},
+        _SCALER,
+        emulated=True,
+    ),
+    fault(
+        "shared-piece-keeps-its-first-moments",
+        "moments that are compressed together never change after their first step",
+        {"master_weights/moments.py": {"        piece.write(values)": "        pass"}},
+        _TOGETHER,
+        emulated=True,
+    ),
+    fault(
+        "triton-table-drops-a-last-chunk",
+        "the end of a tensor that is longer than a chunk is never updated",
+        {"backends/masters/triton.py": {"-(-rows[:, -1] * unit // CHUNK)": "(rows[:, -1] * unit // CHUNK).clip(1)"}},
+        _SCALER,
+        raises="RuntimeError",
+    ),
+    fault(
+        "triton-reads-ragged-runs-as-aligned",
+        "a tensor that starts off a vector's boundary is updated a few elements early",
+        {"backends/masters/triton.py": {"_units(_ALIGNMENT))).any(1)": "_units(_ALIGNMENT)))[:, -1].astype(bool)"}},
+        "test_many.py::test_parameters_may_be_slices_of_one_buffer",
+    ),
+    fault(
+        "triton-rounds-the-first-moments-gain",
+        "1 - beta1 passes through fp16, which the first-use trial's round betas cannot show",
+        {"backends/masters/triton.py": {"1 - step.beta1,": "float(np.float16(1 - step.beta1)),"}},
+        _BOUND,
+    ),
+    fault(
+        "deferred-clipping-is-forgotten",
+        "under the fused update, gradients are never clipped",
+        {"megatron/optimizer/clipping.py": {"owner.pending_clip *= factor": "pass"}},
+        "test_megatron_steps.py::test_the_fused_update_clips_as_stock_does",
     ),
     fault(
         "megatron-reload-keeps-old-residuals",

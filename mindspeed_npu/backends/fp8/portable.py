@@ -23,7 +23,7 @@ def quantize(x: Tensor, scheme: Scheme, scale: Tensor | None = None) -> Quantize
     divisors = scheme.values_of(scales)
     quotients = tiles / divisors.masked_fill(divisors == 0, 1)[..., None, :, None]
     lower, upper = quotients.reshape(-1).view(torch.int16).view(-1, 2).unbind(1)
-    codes = encoding_table(scheme.format, x.device)[(upper.int() & 0xFFFF) | (lower != 0).int()]
+    codes = encoding_table(scheme.format, x.device)[(upper.int() & 0xFFFF) | (lower.int() != 0).int()]
     return Quantized(_matrices(codes.view(tiles.shape), x).contiguous(), scales, scheme)
 
 

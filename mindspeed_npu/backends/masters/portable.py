@@ -7,8 +7,8 @@ Every tensor is flat and contiguous, with n > 0:
     low      int16 [n]             the master's low half
     carries  int16 [ceil(n / 16)]  bit i % 16 of word i // 16 is set where element i carried
 
-Atlas A2 and A3 run shifts and 8-bit masks on their scalar cores, so halves are reached through int16 views and bits
-through 16- and 32-bit masks. Rounding is done in integers: no device's treatment of subnormals can lose a bit.
+Ascend runs shifts, 8-bit masks and int16 arithmetic on its scalar cores, so halves are reached through int16 views and
+worked on as int32. Rounding is done in integers: no device's treatment of subnormals can lose a bit.
 """
 
 from functools import cache
@@ -45,7 +45,8 @@ class AdamWStep(NamedTuple):
 
 @cache
 def bit_values(device: torch.device) -> Tensor:
-    return torch.tensor([*(2**bit for bit in range(15)), -(2**15)], dtype=torch.int16, device=device)
+    """As int16 would read each bit of a word, so that their sums fit one."""
+    return torch.tensor([*(2**bit for bit in range(15)), -(2**15)], dtype=torch.int32, device=device)
 
 
 def _halves(master: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,8 +56,8 @@ def _halves(master: Tensor) -> tuple[Tensor, Tensor]:
 
 def _carry(master: Tensor) -> Tensor:
     bits = master.view(torch.int32)
-    last_kept_and_low = bits & 0x1FFFF
-    past_half = ((bits & 0x8000) != 0).logical_and_(last_kept_and_low != 0x8000)
+    # At least half, and either more or odd.
+    past_half = torch.logical_and(bits & 0x8000, bits & 0x17FFF)
     # A NaN is cut short, unless that would leave an infinity.
     return torch.where(master.isnan(), (bits & 0x7F0000) == 0, past_half)
 
@@ -64,12 +65,12 @@ def _carry(master: Tensor) -> Tensor:
 def split(master: Tensor, weight: Tensor, low: Tensor, carries: Tensor) -> None:
     """Fills `weight`, `low` and `carries`, none of which may overlap `master`."""
     low_half, high_half = _halves(master)
-    carry = _carry(master).to(torch.int16)
-    padded = torch.nn.functional.pad(carry, (0, -len(carry) % CARRIES_PER_WORD))
-    words = (padded.view(-1, CARRIES_PER_WORD) * bit_values(master.device)).sum(1, dtype=torch.int32)
-    torch.add(high_half, carry, out=weight.view(torch.int16))
+    carry = _carry(master).int()
+    weight.view(torch.int16).copy_(high_half + carry)
     low.copy_(low_half)
-    carries.copy_(words)
+    if gap := -len(carry) % CARRIES_PER_WORD:
+        carry = torch.nn.functional.pad(carry, (0, gap))
+    carries.copy_(carry.view(-1, CARRIES_PER_WORD).mul_(bit_values(master.device)).sum(1, dtype=torch.int32))
 
 
 def merge(weight: Tensor, low: Tensor, carries: Tensor, master: Tensor) -> None:
@@ -77,7 +78,9 @@ def merge(weight: Tensor, low: Tensor, carries: Tensor, master: Tensor) -> None:
     carry = ((carries[:, None] & bit_values(weight.device)) != 0).view(-1)[: len(weight)]
     low_half, high_half = _halves(master)
     low_half.copy_(low)
-    high_half.copy_(weight.view(torch.int16) - carry.to(torch.int16))
+    high_half.copy_(weight.view(torch.int16))
+    bits = master.view(torch.int32)
+    torch.where(carry, bits - 0x10000, bits, out=bits)
     torch.where(_carry(master) == carry, master, weight.float(), out=master)
 
 
@@ -92,3 +95,20 @@ def adamw(
     denominator = exp_avg_sq.sqrt().mul_(step.root_scale).add_(step.eps)
     master.mul_(step.decay).addcdiv_(exp_avg, denominator, value=-step.size)
     split(master, weight, low, carries)
+
+
+def guarded_adamw(
+    master: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamWStep, factors: Tensor
+) -> None:
+    """AdamW on a whole master, with what only the device knows in the fp32 `factors`.
+
+    They are the step's size and root scale, the multiplier of `grad`, which changes in place, and 1 to skip or else 0.
+    """
+    size, root_scale, multiplier, skips = factors[:, None]
+    grad.copy_(scaled := grad.float() * multiplier)
+    first = (exp_avg * step.beta1).add_(scaled, alpha=1 - step.beta1)
+    second = (exp_avg_sq * step.beta2).addcmul_(scaled, scaled, value=1 - step.beta2)
+    change = torch.div(first, second.sqrt().mul_(root_scale).add_(step.eps), out=scaled).mul_(size)
+    skips = skips != 0
+    for old, new in ((master, (master * step.decay).sub_(change)), (exp_avg, first), (exp_avg_sq, second)):
+        torch.where(skips, old, new, out=old)

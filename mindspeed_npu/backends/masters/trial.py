@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mindspeed_npu.backends.masters import portable
+from mindspeed_npu.backends.masters import many, portable
+from mindspeed_npu.backends.masters.many import Update
 from mindspeed_npu.backends.masters.portable import CARRIES_PER_WORD, AdamWStep
 
 Run = Callable[..., None]
@@ -39,6 +40,28 @@ def first_disagreement(split: Run, merge: Run, adamw: Run, device: torch.device,
         if not all(map(close, _stepped(adamw, before, device), _stepped(portable.adamw, before, index.device))):
             return "the AdamW step"
     return None
+
+
+def first_of_many(adamw_many: Callable[[Update], None], device: torch.device, chunk: int) -> str | None:
+    """As `first_disagreement`, for runs that are aligned and not, and longer and shorter than a chunk."""
+    factors = torch.tensor([0.25, 1.5, 0.5, 0], dtype=torch.float32, device="cpu")
+    cases = {"clipping": (0.5, None), "unscaling": (1.0, factors), "skipping": (1.0, torch.ones_like(factors))}
+    for name, (scale, given) in cases.items():
+        results = []
+        for kernel, place in ((adamw_many, device), (partial(many.adamw_many, adamw=portable.adamw), factors.device)):
+            runs = [_run(count, place) for count in (chunk + 16, 21, 48, 1)]
+            kernel(Update(runs, _STEP, scale, None if given is None else given.to(place)))
+            on_host = [[tensor.cpu() for tensor in run] for run in runs]
+            results.append(torch.cat([t for run in on_host for t in (_master(portable.merge, *run[:3]), *run[3:])]))
+        if not torch.allclose(results[0], results[1], rtol=_RELATIVE_ERROR, atol=0):
+            return f"{name} in a step of many tensors"
+    return None
+
+
+def _run(count: int, device: torch.device) -> many.Run:
+    values = 1 + torch.arange(1, count + 1, dtype=torch.float32, device="cpu") / (count + 7)
+    tensors = (*_parts(portable.split, values), -values, -values.flip(0), values.roll(7))
+    return many.Run(*(tensor.to(device, copy=True) for tensor in tensors))
 
 
 def _parts(split: Run, master: Tensor) -> tuple[Tensor, Tensor, Tensor]:

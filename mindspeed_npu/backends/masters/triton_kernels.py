@@ -4,7 +4,7 @@ Halves travel as int16 and are worked on as int32, with masks, sums and shifts b
 instructions on Atlas A2 and A3, where a shift by a vector would be a scalar loop. Every value fits an int16 before it
 is narrowed to one.
 
-Each program takes every `num_programs`-th tile. A tile's start is 64 bits wide, and is added to the pointers.
+Each program takes every `num_programs`-th tile, or chunk of tiles. Starts are 64 bits wide.
 """
 
 # Triton evaluates a kernel's annotations, and gives them a meaning of its own.
@@ -32,7 +32,7 @@ def _read(weight, low, carries, bit_values, start, left, TILE: tl.constexpr):
     high_half = tl.load(weight + start + lanes, lanes < left, 0).to(tl.int32)
     low_half = tl.load(low + start + lanes, lanes < left, 0).to(tl.int32) & 0xFFFF
     packed = tl.load(carries + start // WORD + words, words < tl.cdiv(left, WORD), 0).to(tl.int32)
-    own_bit = packed[:, None] & tl.load(bit_values + tl.arange(0, WORD)).to(tl.int32)[None, :]
+    own_bit = packed[:, None] & tl.load(bit_values + tl.arange(0, WORD))[None, :]
     carry = ((tl.reshape(own_bit, [TILE]) & 0xFFFF) + 0xFFFF) >> 16
     bits = ((high_half - carry) << 16) | low_half
     return tl.where(_carry(bits) == carry, bits, high_half << 16)
@@ -43,7 +43,7 @@ def _write(bits, weight, low, carries, bit_values, start, left, TILE: tl.constex
     """Stores `left` masters from `start` on. The `bits` after them must not carry."""
     lanes, words = tl.arange(0, TILE), tl.arange(0, TILE // WORD)
     carry = _carry(bits)
-    own_bit = tl.reshape(carry, [TILE // WORD, WORD]) * tl.load(bit_values + tl.arange(0, WORD)).to(tl.int32)[None, :]
+    own_bit = tl.reshape(carry, [TILE // WORD, WORD]) * tl.load(bit_values + tl.arange(0, WORD))[None, :]
     # The sum is exact in fp32, for which A2 and A3 have a reducing instruction.
     packed = tl.sum(own_bit.to(tl.float32), 1).to(tl.int32)
     tl.store(weight + start + lanes, ((bits >> 16) + carry).to(tl.int16), lanes < left)
@@ -67,38 +67,53 @@ def merge(master, weight, low, carries, bit_values, count, TILE: tl.constexpr):
         tl.store(master + start + lanes, _read(weight, low, carries, bit_values, start, left, TILE), lanes < left)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["chunks"])
 def adamw(
+    table,
+    weight,
+    low,
+    carries,
     grad,
     exp_avg,
     exp_avg_sq,
+    bit_values,
+    factors,
+    chunks,
     beta1,
     gain1,
     beta2,
     gain2,
-    root_scale,
     eps,
     decay,
     size,
-    weight,
-    low,
-    carries,
-    bit_values,
-    count,
+    root_scale,
+    scale,
     TILE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    UNIT: tl.constexpr,
 ):
-    """`grad` is fp32, or the bits of bf16 as int16."""
+    """Works through the chunks of many runs, which `table` locates: see triton.py. `factors` may be None."""
     lanes = tl.arange(0, TILE)
-    for start in range(tl.program_id(0).to(tl.int64) * TILE, count, tl.num_programs(0).to(tl.int64) * TILE):
-        left = tl.minimum(count - start, TILE).to(tl.int32)
-        g = tl.load(grad + start + lanes, lanes < left, 0)
-        if g.dtype == tl.int16:
-            g = (g.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        first = tl.load(exp_avg + start + lanes, lanes < left, 0) * beta1 + g * gain1
-        second = tl.load(exp_avg_sq + start + lanes, lanes < left, 0) * beta2 + g * gain2 * g
-        master = _read(weight, low, carries, bit_values, start, left, TILE).to(tl.float32, bitcast=True)
-        # The plain root and quotient are approximate on CUDA.
-        master = master * decay - tl.div_rn(first, tl.sqrt_rn(second) * root_scale + eps) * size
-        _write(master.to(tl.int32, bitcast=True), weight, low, carries, bit_values, start, left, TILE)
-        tl.store(exp_avg + start + lanes, first, lanes < left)
-        tl.store(exp_avg_sq + start + lanes, second, lanes < left)
+    if factors is not None:
+        size, root_scale, scale = tl.load(factors), tl.load(factors + 1), tl.load(factors + 2)
+        chunks = tl.where(tl.load(factors + 3) == 0, chunks, 0)
+    for chunk in range(tl.program_id(0), chunks, tl.num_programs(0)):
+        row = table + tl.load(table + chunk)
+        begin = (chunk - tl.load(row + 7)) * CHUNK
+        end = tl.minimum(tl.load(row + 6) * UNIT, begin + CHUNK)
+        weights, lows, words = weight + tl.load(row) * UNIT, low + tl.load(row + 1) * UNIT, carries + tl.load(row + 2)
+        grads = grad + tl.load(row + 3) * UNIT
+        firsts, seconds = exp_avg + tl.load(row + 4) * UNIT, exp_avg_sq + tl.load(row + 5) * UNIT
+        for start in range(begin, end, TILE):
+            left = tl.minimum(end - start, TILE).to(tl.int32)
+            g = tl.load(grads + start + lanes, lanes < left, 0).to(tl.float32) * scale
+            first = tl.load(firsts + start + lanes, lanes < left, 0) * beta1 + g * gain1
+            second = tl.load(seconds + start + lanes, lanes < left, 0) * beta2 + g * gain2 * g
+            master = _read(weights, lows, words, bit_values, start, left, TILE).to(tl.float32, bitcast=True)
+            # The plain root and quotient are approximate on CUDA.
+            master = master * decay - tl.div_rn(first, tl.sqrt_rn(second) * root_scale + eps) * size
+            _write(master.to(tl.int32, bitcast=True), weights, lows, words, bit_values, start, left, TILE)
+            tl.store(firsts + start + lanes, first, lanes < left)
+            tl.store(seconds + start + lanes, second, lanes < left)
+            if scale != 1:
+                tl.store(grads + start + lanes, g.to(grad.dtype.element_ty), lanes < left)

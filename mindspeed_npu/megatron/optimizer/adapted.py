@@ -1,6 +1,6 @@
 """What the adapted optimizers have in common."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from mindspeed_npu.master_weights.moments import InPieces, plain_moment, stored_
 from mindspeed_npu.master_weights.movable import Movable
 from mindspeed_npu.master_weights.pieces import elements_of
 from mindspeed_npu.megatron.features import Options
-from mindspeed_npu.megatron.optimizer import parking
+from mindspeed_npu.megatron.optimizer import clipping, parking
 from mindspeed_npu.megatron.optimizer.loading import Load, all_or_nothing
 from mindspeed_npu.megatron.optimizer.masters import Masters, stand_in
 from mindspeed_npu.megatron.optimizer.swapped import SwappedState
@@ -44,6 +44,7 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
     optimizer: Any
     # The ranks that load a checkpoint together, unless all do.
     loaders: dist.ProcessGroup | None = None
+    pending_clip = 1.0
 
     def adapt(self, options: Options) -> None:
         """Takes the place of a constructor."""
@@ -76,6 +77,22 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
     def _elements(self) -> int:
         return elements_of(self.optimizer)
 
+    def step(self) -> object:
+        with clipping.stepping([self]):
+            return super().step()
+
+    def may_round_update(self) -> bool:
+        return self._options.fused_adamw
+
+    def clips_in_update(self, grads: Sequence[Tensor]) -> bool:
+        """Whether these are its gradients, and nothing can read them before the update has clipped them."""
+        if not self._options.fused_adamw or self._options.swap_optimizer or self.config.log_num_zeros_in_grad:
+            return False
+        own = [main.grad for main in self.get_parameters() if main.grad is not None]
+        is_same = [grad.data_ptr() for grad in own] == [grad.data_ptr() for grad in grads]
+        is_same = is_same and all(grad.is_contiguous() for grad in own)
+        return is_same and clipping.is_stock(self) and is_unobserved(self.optimizer)
+
     def step_with_ready_grads(self) -> bool:
         inner = self.optimizer
 
@@ -98,7 +115,7 @@ class Adapted(MegatronOptimizer):  # type: ignore[misc]
             if isinstance(self._masters, SwappedState):
                 self._masters.step(inner)
             elif in_pieces:
-                step_in_pieces(inner, compressed, apart, fused)
+                step_in_pieces(inner, compressed, apart, fused, self.pending_clip)
             else:
                 self.optimizer.step()
 
@@ -150,6 +167,11 @@ class AdaptedChain(ChainedOptimizer):  # type: ignore[misc]
     """Loads all members or none."""
 
     loaders: dist.ProcessGroup | None = None
+
+    def step(self) -> object:
+        members = [each for each in self.chained_optimizers if isinstance(each, Adapted)]
+        with clipping.stepping(members if clipping.is_stock(self) else []):
+            return super().step()
 
     def load_state_dict(self, state_dict: object) -> None:
         with all_or_nothing(self.loaders):

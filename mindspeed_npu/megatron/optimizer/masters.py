@@ -69,7 +69,7 @@ class Masters:
     def reset(self) -> None:
         """Makes every master equal to its weight."""
         for home in {home for home, _ in self._places.values()}:
-            home.residual.zero_()
+            home.residual.view(torch.float16).zero_()
 
     @contextmanager
     def stepping(self, merge_all: bool = False) -> Iterator[None]:

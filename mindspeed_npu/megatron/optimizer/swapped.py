@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from mindspeed_npu.backends.masters import CARRIES_PER_WORD
+from mindspeed_npu.master_weights import updates
 from mindspeed_npu.master_weights.host_memory import CompressedOnHost, OnHost, PinnedTensor, host_pieces
 from mindspeed_npu.master_weights.moments import MOMENTS, plain_moment
 from mindspeed_npu.master_weights.pieces import elements_of
 from mindspeed_npu.master_weights.split import SplitMaster, flat
 from mindspeed_npu.master_weights.swapping import PIECES_ON_DEVICE, Visit, visit_device
-from mindspeed_npu.master_weights.updates import fused_update
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.optimizer.masters import Masters
 from mindspeed_npu.megatron.optimizer.region import Weights
@@ -146,7 +146,8 @@ class SwappedState(Masters):
                 step_alone(adam, group, rest[0], grad[span], piece_state)
                 weight[span].copy_(rest[0])
             elif self._options.fused_adamw:
-                fused_update(SplitMaster(weight[span], *rest), grad[span], piece_state, group, self._elements)
+                member = updates.split_member(SplitMaster(weight[span], *rest), grad[span], piece_state)
+                updates.update([member], group, self._elements)
             else:
                 split = SplitMaster(weight[span], *rest)
                 step_alone(adam, group, merged := split.read(), grad[span], piece_state)

@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Iterator
 
 from mindspeed_npu.megatron import active
-from mindspeed_npu.megatron.optimizer import failed_reads, guards, parking
+from mindspeed_npu.megatron.optimizer import clipping, failed_reads, guards, parking
 from mindspeed_npu.megatron.optimizer.subclasses import adapt_optimizer
 from mindspeed_npu.megatron.patching import Patch, add, require, wrap
 from mindspeed_npu.megatron.protocols import Function
 from mindspeed_npu.megatron.protocols.optimizers import Optimizer
 
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
+_CLIPPING = "megatron.core.optimizer.clip_grads"
 _DISTRIBUTED_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _FLAGS = (
     "reuse_fp32_param",
@@ -71,6 +72,8 @@ def patches() -> Iterator[Patch]:
         {"offload_to_cpu": parking.offload_to_cpu, "restore_from_cpu": parking.restore_from_cpu},
         "Megatron's move only CUDA tensors, and 0.12 has none",
     )
+    yield wrap(_CLIPPING, "l2_norm_impl", clipping.norming, "the fallback waits for the device once a gradient")
+    yield wrap(_CLIPPING, "multi_tensor_scale_impl", clipping.scaling, "the fused update clips in its own pass")
     yield from _GUARDS
 
 

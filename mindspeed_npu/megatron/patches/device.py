@@ -78,6 +78,13 @@ def moving_to(target: str) -> Function:
     return cuda
 
 
+def narrowing_labels(predicted_logits: Function) -> Function:
+    def predict(vocab_parallel_logits: Tensor, target: Tensor, *args: object, **kwargs: object) -> object:
+        return predicted_logits(vocab_parallel_logits, target.int(), *args, **kwargs)
+
+    return predict
+
+
 class _TypeName(str):
     """A tensor's true type name, which also equals the name of its CUDA twin."""
 

@@ -149,7 +149,13 @@ def _for_npu() -> list[Patch]:
                 "_BF16_TYPES": (torch.BFloat16Tensor, npu.BFloat16Tensor),
             },
             "Float16Module would pass over NPU tensors when it converts inputs and outputs",
-        )
+        ),
+        wrap(
+            "megatron.core.tensor_parallel.cross_entropy:VocabParallelCrossEntropy",
+            "calculate_predicted_logits",
+            stand_in.narrowing_labels,
+            "A2 and A3 would mask int64 labels on their AI CPU",
+        ),
     ]
 
 

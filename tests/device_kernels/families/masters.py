@@ -1,6 +1,6 @@
 import torch
 
-from mindspeed_npu.backends.masters import AdamWStep
+from mindspeed_npu.backends.masters import AdamWStep, Run, Update
 from mindspeed_npu.backends.masters import triton as backend
 from tests.device_kernels.cases import Case, meta
 
@@ -11,15 +11,15 @@ def parts(count):
     return meta(count, dtype=torch.bfloat16), meta(count, dtype=torch.int16), meta(-(-count // 16), dtype=torch.int16)
 
 
-def adamw(count, grad_dtype):
-    backend.adamw(*parts(count), meta(count, dtype=grad_dtype), meta(count), meta(count), STEP)
+def adamw(count, grad_dtype, factors=None):
+    run = Run(*parts(count), meta(count, dtype=grad_dtype), meta(count), meta(count))
+    backend.adamw_many(Update([run, run], STEP, factors=factors))
 
 
-# Triton compiles a count of 1, one of 32 bits and one of 64 bits apart.
+# Triton compiles a count of 32 bits and one of 64 bits apart.
 CASES = {
     "split": Case(lambda: backend.split(meta(5000), *parts(5000))),
     "merge": Case(lambda: backend.merge(*parts(2**33), meta(2**33))),
-    "adamw, fp32 gradient": Case(lambda: adamw(2**33, torch.float32)),
-    "adamw, bf16 gradient": Case(lambda: adamw(5000, torch.bfloat16)),
-    "adamw, one element": Case(lambda: adamw(1, torch.float32)),
+    "adamw, aligned fp32 gradients": Case(lambda: adamw(2**33, torch.float32)),
+    "adamw, ragged bf16 gradients, skipping": Case(lambda: adamw(5001, torch.bfloat16, meta(4))),
 }

@@ -55,7 +55,7 @@ def test_nothing_beyond_a_tensor_is_written(count):
 
 def test_offsets_beyond_32_bits(monkeypatch):
     """Runs only the last program of a launch with one for each tile. The memory before it is never touched."""
-    start, tail = 2**31 + backend.TILE, random_masters(37)
+    start, tail = 2**31 + backend.CHUNK, random_masters(37)
     backend.split(*(torch.zeros(1, dtype=d) for d in (torch.float32, torch.bfloat16, torch.int16, torch.int16)))
     place, size = interpreter_builder.set_grid_idx, interpreter_builder.set_grid_dim
     monkeypatch.setattr(launching, "_INTERPRETED_PROGRAMS", 1)
@@ -81,6 +81,7 @@ def test_offsets_beyond_32_bits(monkeypatch):
     parts = (weight[start:], low[start:], carries[start // 16 :])
     expected = [tensor.clone() for tensor in (*parts, grad[start:], exp_avg[start:], exp_avg_sq[start:])]
     portable.adamw(*expected, STEP)
+    monkeypatch.setattr(interpreter_builder, "set_grid_idx", lambda *_: place(start // backend.CHUNK, 0, 0))
     backend.adamw(weight, low, carries, grad, exp_avg, exp_avg_sq, STEP)
     assert_identical("updated weight", weight[start:], expected[0], any_nan=True)
     assert_identical("first moment", exp_avg[start:], expected[4])
