@@ -1,11 +1,14 @@
 """Pins the experts' formula to code that nobody here wrote. In fp64 they agree to torch's default closeness."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import mindspeed_npu
 import mindspeed_ref
 from conformance.contracts.experts.cases import ACTIVATIONS, Call, Routing
+from conformance.contracts.experts.test_block import Block
 from conformance.differentiate import differentiate
 
 SMALL = Call(Routing.of(3, 0, 2), 4, 3, torch.float64, probs_dtype=torch.float64)
@@ -40,6 +43,14 @@ def test_equals_the_experts_of_transformers_mixtral(activation, hidden_act):
         return torch.func.functional_call(block, weights, (tokens, chosen[:, None], probs[:, None]))
 
     assert_same_results(case, theirs)
+    routed, upstream = Block(5, 3, 2, 4, 3, dtype=torch.float64, probs_dtype=torch.float64).tensors()
+
+    def their_block(tokens, w1, w2, routing, probs):
+        weights = {"gate_up_proj": w1.mT, "down_proj": w2.mT}
+        return torch.func.functional_call(block, weights, (tokens, routing, probs))
+
+    ours = partial(mindspeed_ref.moe_block, activation=activation)
+    torch.testing.assert_close(differentiate(ours, routed, upstream), differentiate(their_block, routed, upstream))
 
 
 def compare_with_sequential_mlp(subject):

@@ -51,7 +51,7 @@ RUNS = [
     *case(
         "DP 2, one-pass AdamW",
         2,
-        Run(model=MOE, options={**ALL, "fused_adamw": True}),
+        Run(model=MOE, options={**ALL, "fused_adamw": True, "moe_permute_fusion": True}),
         {*EXPERTS, *NORMS, *SMALL, "MasterAdamW", "dense replicas"},
         emulated=True,
     ),

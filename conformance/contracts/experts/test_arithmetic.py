@@ -13,6 +13,7 @@ from conformance.contracts.experts.cases import ACTIVATIONS, GATED, INPUTS, Call
 from conformance.differentiate import differentiate
 from conformance.strategies import FINITE_SPECIALS, LAYOUTS, Fill, seeds
 from conformance.tolerances import STATISTICAL_ROWS
+from mindspeed_npu.experts.linear import PlainMatmuls
 
 SKEWED = Routing.of(5, 0, 67, 1, 0)
 EVERY_TENSOR = (*INPUTS, "upstream")
@@ -164,3 +165,16 @@ def test_small_integers_are_exact(subject, case):
     for name, exact in oracle.items():
         # Adding zero gives both zeros one sign.
         assert_identical(name, None if results[name] is None else results[name] + 0, exact.to(call.dtype) + 0)
+
+
+@contract("experts", portable=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_weight_gradients_are_added_to_main_grad_exactly(subject, dtype):
+    """The sums are integers that 16 bits cannot hold, over more than one tile each way."""
+    counts, generator = [3, 0, 261], torch.Generator().manual_seed(0)
+    x, grad, before = (torch.randint(9, shape, generator=generator) for shape in ((264, 131), (264, 9), (3, 131, 9)))
+    main_grad = subject.place(before.float())
+    matmuls = PlainMatmuls(subject.place(torch.tensor(counts)))
+    matmuls.accumulate_wgrad(subject.place(x.to(dtype)), subject.place(grad.to(dtype)), main_grad)
+    added = torch.stack([rows.t() @ own for rows, own in zip(x.split(counts), grad.split(counts), strict=True)])
+    assert_identical("main_grad", main_grad.cpu(), (before + added).float())

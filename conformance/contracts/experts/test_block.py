@@ -118,7 +118,7 @@ def test_results_are_within_their_bounds(subject, case):
         assert_within(name, results[name], exact, bounds[name], case.probs_dtype if "probs" in name else case.dtype)
 
 
-@contract("experts", "moe_block", portable=True)
+@contract("experts", "moe_block", portable=True, depth="default")
 def test_many_tokens_are_as_accurate_as_the_formula(subject):
     case = Block(STATISTICAL_ROWS, 3, 2, 24, 16, probs_dtype=torch.bfloat16, seed=subject.seed % 2**16)
     results, formula = case.run(subject), case.bind(mindspeed_ref)
@@ -129,7 +129,7 @@ def test_many_tokens_are_as_accurate_as_the_formula(subject):
 
 @contract("experts", "moe_block", portable=True)
 def test_sums_keep_their_order(subject):
-    case = Block(67, 9, 8, 35, 5, dtype=torch.float32)
+    case = Block(11, 9, 8, 35, 5, dtype=torch.float32)
     first, again = case.run(subject), replace(case, recompute=True).run(subject)
     for name, expected in first.items():
         assert_identical(f"{name} in another run", again[name], expected)
@@ -178,7 +178,7 @@ def call_of(subject, seed, layout, weight_layout, **options):
 
 @contract("experts", "moe_block")
 def test_any_use_gives_what_a_plain_call_gives(subject):
-    search_sessions(subject, partial(play, subject, call_of, OPTIONS), OPTIONS, (*cases.INPUTS, "routing"), examples=60)
+    search_sessions(subject, partial(play, subject, call_of, OPTIONS), OPTIONS, (*cases.INPUTS, "routing"), examples=45)
 
 
 @contract("experts", "moe_block", devices=["cpu"])

@@ -81,6 +81,6 @@ FAULTS = (
         "triton-rounds-the-weight-gradient",
         "the sum passes through 16 bits on its way to main_grad",
         {_ARITHMETIC: {"inside, 0) + total,": "inside, 0) + total.to(x.dtype.element_ty).to(tl.float32),"}},
-        "test_layer.py::test_main_grad_gets_sums_that_were_never_rounded_to_16_bits",
+        "test_arithmetic.py::test_weight_gradients_are_added_to_main_grad_exactly",
     ),
 )
