@@ -155,6 +155,9 @@ class _Player:
     def _passes(self, label: str, flights: Sequence[_Flight]) -> None:
         way = flights[0].record.step.way
         kind = way.backward if len(flights) == 1 else "backward"
+        # There, even a bare autograd function that saves a leaf under saved-tensor hooks loses the leaf's hooks.
+        if kind == "tensor hooks" and way.inside and torch.__version__ < "2.8":
+            kind = "backward"
         # A reentrant checkpoint does not work with autograd.grad.
         accumulates = kind in ("backward", "twice", "tensor hooks") or way.inside == "reentrant"
         leaves = (leaf for flight in flights for leaf in flight.leaves.values() if leaf.requires_grad)

@@ -72,10 +72,10 @@ FAULTS = (
         "test_block.py::test_a_tokens_rows_are_summed_in_fp32",
     ),
     fault(
-        "triton-lets-nan-through-a-closed-relu",
-        "a closed unit passes NaN on",
-        {_ARITHMETIC: {"grad_gate = tl.where(gate <= 0, 0.0, grad_gate)": "pass"}},
-        "test_arithmetic.py::test_nan_and_inf_reach_only_what_depends_on_them",
+        "triton-sigmoid-overflows",
+        "a gate above 88 gives NaN",
+        {_ARITHMETIC: {"1 / (1 + tl.exp(-x))": "tl.exp(x) / (1 + tl.exp(x))"}},
+        "test_arithmetic.py::test_the_activation_over_its_whole_range",
     ),
     fault(
         "triton-rounds-the-weight-gradient",
