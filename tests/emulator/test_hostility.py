@@ -5,7 +5,7 @@ import torch
 
 from conformance import emulator
 from conformance.emulator.cann import runtime
-from conformance.emulator.dispatch import interception, registry
+from conformance.emulator.dispatch import registry
 
 pytestmark = pytest.mark.emulator
 
@@ -123,7 +123,7 @@ def test_calls_on_the_ai_cpu_and_waits_are_counted_by_their_line(monkeypatch):
     before_950 = ["mul_ (int16)", "_to_copy (bool to int16)", "bitwise_or (uint8)", "__rshift__ (int32)"]
     before_950 += ["cumsum (int64)", "sort (int32)"]
     for chip, expected in (("a2", everywhere + before_950), ("950", everywhere)):
-        monkeypatch.setattr(interception, "active_chip", lambda chip=chip: chip)
+        monkeypatch.setattr("conformance.emulator.dispatch.interception.active_chip", lambda chip=chip: chip)
         assert _slow_calls() == sorted(expected)
 
 
