@@ -86,6 +86,10 @@ CODEC_HEADER_BYTES = 256
 CODEC_NORMAL_SHARE = {torch.bfloat16: 0.69, torch.float16: 0.885, torch.float32: 0.845}
 # A constant block costs its index entry and a byte for each plane.
 CODEC_CONSTANT_SHARE = 0.01
+# An accelerator's tiles give every 16-bit value a code of 2 bits. Zeros need no more, and a mask needs 1 raw bit.
+CODEC_ZEROS_SHARE, CODEC_MASK_SHARE = 0.13, 0.2
+# 8 raw bits, and 3.5 for the exponent of a real bf16 activation, whose entropy is near 2.8.
+CODEC_ACTIVATION_SHARE = 0.72
 # MindSpeed keeps this share of a 16-bit activation. Small tensors, and those that others hold, must fit in it too.
 ACTIVATION_SHARE = 0.75
 # The reported statistics and the live storages differ by headers, which are not tensors.

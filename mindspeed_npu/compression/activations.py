@@ -37,7 +37,7 @@ class ActivationStats:
     def stored_bytes(self) -> int:
         """What is kept on the tensors' device, after taking what has been let go since. The rest counts in full."""
         store.encode_all_released()
-        store.finish()
+        store.finish(wait_for_sizes=True)
         return self.raw_bytes - sum(tally.freed_bytes for tally in self._tallies)
 
     def __repr__(self) -> str:
@@ -64,8 +64,13 @@ def _one_step(region: Region) -> Iterator[ActivationStats]:
 
 
 @contextmanager
-def compressing(region: Region, tally: Tally, wanted: Callable[[Tensor], bool] = lambda _: True) -> Iterator[None]:
-    """Runs the block under the hooks. Encoding may still be under way when it ends."""
+def compressing(
+    region: Region, tally: Tally, wanted: Callable[[Tensor], bool] = lambda _: True, more_follows: bool = False
+) -> Iterator[None]:
+    """Runs the block under the hooks. Encoding may still be under way when it ends.
+
+    `more_follows` says that another block comes next, with whose tensors the last of these may share a call.
+    """
     positions = count()
 
     @eager
@@ -77,7 +82,7 @@ def compressing(region: Region, tally: Tally, wanted: Callable[[Tensor], bool] =
 
     with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
         yield
-    store.encode_all_released()
+    store.encode_all_released(more_follows)
 
 
 @eager

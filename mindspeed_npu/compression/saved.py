@@ -7,18 +7,21 @@ ordinary storage again, since backward may write to it.
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from mindspeed_npu.autograd.originals import Kept
 from mindspeed_npu.compression import side_work
+from mindspeed_npu.compression.bundles import Bundle, Member
 from mindspeed_npu.compression.call_sites import CallSite
 from mindspeed_npu.compression.container import DTYPES
 from mindspeed_npu.compression.holders import count_holders
+from mindspeed_npu.compression.passes import after_backward
 from mindspeed_npu.compression.tensors import Compressed, compress_with, decompress_into
 
 # The codec takes any bits, so the masks of dropout and attention go through it two entries to a value.
@@ -66,15 +69,15 @@ class SavedStorage:
     """One storage, however many views of it are saved. It lives as long as they do."""
 
     def __init__(self, tensor: Tensor, site: CallSite) -> None:
-        self.dtype, self.device, self._table = tensor.dtype, tensor.device, site.table
+        self.dtype, self.device, self.table = tensor.dtype, tensor.device, site.table
         self._original: torch.UntypedStorage | None = tensor.untyped_storage()
         self.address, self.nbytes = self._original._cdata, self._original.nbytes()
         self._views: weakref.WeakSet[SavedView] = weakref.WeakSet()
-        self._streams: set[side_work.Stream] = set()
+        self.streams: set[side_work.Stream] = set()
         self._credited: set[Tally] = set()
         self._wait_for_encoding: side_work.Wait | None = None
         self._wait_for_decoding: side_work.Wait | None = None
-        self._compressed: Compressed | None = None
+        self._compressed: Compressed | Member | None = None
         self._decoded: Tensor | None = None
         self.unread: weakref.WeakSet[SavedView] = weakref.WeakSet()
 
@@ -87,10 +90,10 @@ class SavedStorage:
             view.tally.raw_bytes += self.nbytes
             view.tally.largest_storage = max(view.tally.largest_storage, self.nbytes)
         self._views.add(view)
-        self._streams.add(side_work.current_stream(self.device))
+        self.streams.add(side_work.current_stream(self.device))
 
-    def encode_if_released(self) -> bool:
-        """Starts encoding if no tensor but our aliases holds the storage, no Python name does, and it is whole."""
+    def is_released(self) -> bool:
+        """Whether no tensor but our aliases holds the storage, no Python name does, and it is whole."""
         assert self._original is not None
         # A tensor that has been given other `.data` is kept as it now is.
         self._views -= [view for view in self._views if not self._backs(view.kept.tensor)]
@@ -102,47 +105,69 @@ class SavedStorage:
         # Views first: they hold their base.
         for kept in sorted(tensors, key=lambda kept: not kept.tensor._is_view()):
             kept.let_go()
-        released = (
+        return (
             not any(kept.is_original for kept in tensors)
             and count_holders(self.address) == len(tensors) + 1  # its Python object counts as one
             and sys.getrefcount(self._original) == _references_of_one_holder()
             and self._original.nbytes() == self.nbytes
         )
-        if released and not self._is_negligible(views[0].tally):
-            # A later block may get here in inference mode, whose tensors have no version counter to keep.
-            with torch.inference_mode(False):
-                self._start_encoding(views)
-        return released
+
+    def is_worth_encoding(self) -> bool:
+        view = next(iter(self._views), None)
+        return self._original is not None and view is not None and not self._is_negligible(view.tally)
 
     def _backs(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage()._cdata == self.address and tensor.dtype == self.dtype
 
     def _is_negligible(self, tally: Tally) -> bool:
-        is_small = self.nbytes < _SMALL_VALUES * CODED_AS[self.dtype].itemsize
+        is_small = self.nbytes < _SMALL_VALUES * self.coded_as.itemsize
         return is_small and self.nbytes < _NEGLIGIBLE_SHARE * tally.largest_storage
 
-    def _start_encoding(self, views: list[SavedView]) -> None:
-        for view in views:
-            view.geometry = view.kept.tensor.shape, view.kept.tensor.stride(), int(view.kept.tensor.storage_offset())
-        whole = views[0].kept.tensor.as_strided((self.nbytes // self.dtype.itemsize,), (1,), 0)
-        values = whole.view(CODED_AS[self.dtype])
+    @property
+    def coded_as(self) -> torch.dtype:
+        return CODED_AS[self.dtype]
+
+    def views(self) -> list[SavedView]:
+        return list(self._views)
+
+    def values(self) -> Tensor:
+        """All of a released storage, as the codec takes it."""
+        whole = next(iter(self._views)).kept.tensor.as_strided((self.nbytes // self.dtype.itemsize,), (1,), 0)
+        return whole.view(self.coded_as)
+
+    def encode(self) -> None:
+        """Starts encoding a released storage."""
+        values, views = self.values(), self.views()
 
         def encode() -> None:
-            compressed = compress_with(values, self._table)
-            if compressed.device_nbytes < self.nbytes:
-                self._compressed, self._original = compressed, None
-                nothing = views[0].kept.tensor.new_empty(0)
-                for view in views:
-                    view.kept.tensor.data = nothing
-                for tally in {view.tally for view in views} - self._credited:
-                    tally.freed_bytes += self.nbytes - compressed.device_nbytes
-                    self._credited.add(tally)
+            compressed = compress_with(values, self.table)
+            if compressed.is_draft or compressed.device_nbytes < self.nbytes:
+                self.replace_by(compressed, views, compressed)
 
         if side_work.can_overlap(self.device):
-            streams = {*self._streams, side_work.current_stream(self.device)}
+            streams = {*self.streams, side_work.current_stream(self.device)}
             self._wait_for_encoding = side_work.start(encode, values, streams)
         else:
             encode()
+
+    def replace_by(
+        self, source: Compressed | Member, views: list[SavedView], compressed: Compressed, share: float = 1
+    ) -> None:
+        """Lets the original go. It is accounted for by its `share` of what `compressed` turns out to take."""
+        self._compressed, self._original = source, None
+        nbytes = self.nbytes
+        for view in views:
+            view.geometry = view.kept.tensor.shape, view.kept.tensor.stride(), int(view.kept.tensor.storage_offset())
+        for view in views:
+            view.kept.tensor.data = view.kept.tensor.new_empty(0)
+        tallies = {view.tally for view in views} - self._credited
+        self._credited |= tallies
+
+        def credit(device_nbytes: int) -> None:
+            for tally in tallies:
+                tally.freed_bytes += nbytes - round(share * device_nbytes)
+
+        compressed.when_sized(credit)
 
     def prefetch(self) -> bool:
         """Starts decoding, during backward. Returns whether there is anything to decode."""
@@ -166,18 +191,21 @@ class SavedStorage:
             self._refill(self._decoded)
         stream = side_work.current_stream(self.device)
         if self._wait_for_decoding is not None and stream is not None:
-            self._streams.add(stream)
+            self.streams.add(stream)
             for view in self._views:
                 view.kept.tensor.record_stream(stream)
         return compressed is not None
 
-    def _decode(self, compressed: Compressed, beside: bool) -> None:
+    def _decode(self, compressed: Compressed | Member, beside: bool) -> None:
         """An accelerator always decodes `beside`: the compressed buffers then never leave the side stream."""
         with torch.inference_mode(False):
-            values = torch.empty(compressed.shape, dtype=compressed.dtype, device=self.device)
+            values = torch.empty(self.nbytes // self.coded_as.itemsize, dtype=self.coded_as, device=self.device)
 
         def decode() -> None:
-            decompress_into(compressed, values)
+            if isinstance(compressed, Member):
+                compressed.bundle.read_into(compressed.start, values)
+            else:
+                decompress_into(compressed, values)
 
         if beside:
             self._wait_for_decoding = side_work.start(decode, values, [side_work.current_stream(self.device)])
@@ -198,19 +226,18 @@ class SavedStorage:
             self._decoded = self._wait_for_decoding = None
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def encode_together(storages: Sequence[SavedStorage]) -> None:
+    """Starts encoding released storages of one dtype and accelerator, in one call."""
+    flats = [storage.values() for storage in storages]
 
+    def encode() -> None:
+        bundle, starts = Bundle(flats, storages[0].table), accumulate(map(len, flats), initial=0)
+        total = sum(storage.nbytes for storage in storages)
+        for storage, start in zip(storages, starts, strict=False):
+            storage.replace_by(Member(bundle, start), storage.views(), bundle.compressed, storage.nbytes / total)
 
-def after_backward(storage: SavedStorage, action: Callable[[SavedStorage], None]) -> None:
-    """Acts at the end of this pass, on a storage that is still alive then."""
-    reference = weakref.ref(storage)
-
-    def act() -> None:
-        if (survivor := reference()) is not None:
-            action(survivor)
-
-    torch.autograd.Variable._execution_engine.queue_callback(act)
+    streams = {stream for storage in storages for stream in storage.streams}
+    side_work.start(encode, flats[0], {*streams, side_work.current_stream(storages[0].device)}, *flats[1:])
 
 
 @cache

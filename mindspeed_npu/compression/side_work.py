@@ -29,10 +29,10 @@ def can_overlap(device: torch.device) -> bool:
     return device.type != "cpu" or not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) > 1
 
 
-def start(work: Callable[[], None], tensor: Tensor, after: Collection[Stream]) -> Wait:
-    """Starts `work`, which reads or writes `tensor`, behind all that is queued on the streams `after`.
+def start(work: Callable[[], None], tensor: Tensor, after: Collection[Stream], *others: Tensor) -> Wait:
+    """Starts `work`, which reads or writes `tensor` and `others`, behind all that is queued on the streams `after`.
 
-    The tensor may be dropped at any time: its memory is not handed out again before the work is done.
+    They may be dropped at any time: their memory is not handed out again before the work is done.
     """
     if tensor.is_cpu:
         _shorten_backlog(_MAX_BACKLOG - 1)
@@ -44,7 +44,8 @@ def start(work: Callable[[], None], tensor: Tensor, after: Collection[Stream]) -
     device, side = tensor.device, _side_stream(tensor.device)
     for stream in after:
         side.wait_stream(stream)
-    tensor.record_stream(side)
+    for each in (tensor, *others):
+        each.record_stream(side)
     with torch.get_device_module(device).stream(side):
         work()
     done = side.record_event()
@@ -52,7 +53,7 @@ def start(work: Callable[[], None], tensor: Tensor, after: Collection[Stream]) -
 
 
 def finish() -> None:
-    """Waits for the worker thread, and raises what it raised. Streams need no waiting: their sizes are known."""
+    """Waits for the worker thread, and raises what it raised. Streams order their own work."""
     _shorten_backlog(0)
 
 

@@ -6,7 +6,7 @@ There is one store a process, because a tensor that one layer saves is often let
 import os
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from itertools import count, islice
 
 import torch
@@ -14,15 +14,21 @@ from torch import Tensor
 
 from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.autograd.originals import Kept
+from mindspeed_npu.backends import codec
+from mindspeed_npu.backends.codec.portable import PART
+from mindspeed_npu.backends.codec.tiled import trim_drafts
 from mindspeed_npu.compression import side_work
 from mindspeed_npu.compression.call_sites import CallSite
-from mindspeed_npu.compression.saved import SavedStorage, SavedView, Tally, after_backward, in_backward
+from mindspeed_npu.compression.passes import after_backward, in_backward
+from mindspeed_npu.compression.saved import SavedStorage, SavedView, Tally, encode_together
 from mindspeed_npu.observers import observed
 
 # Most tensors are let go within a few saves. The rest wait for the end of a region, so that a save takes constant time.
 _RECENT = 16
 # Backward has this many storages decoded ahead, if it finds them within so many reads.
 _PREFETCHED, _LOOKAHEAD = 2, 8
+# Where a call is a chain of launches, fewer bytes than both this and this share of their region wait for the next one.
+_WORTH_A_CHAIN, _SHARE_WORTH_A_CHAIN = 1 << 23, 1 / 8
 
 
 class Store:
@@ -55,18 +61,19 @@ class Store:
                 return None
             view = SavedView(Kept(tensor, is_original), storage, site, next(self._serials), tally)
             self._views[view.serial] = view
-            self._encode_released(list(islice(reversed(self._waiting), _RECENT)))
+            self._encode_released(list(islice(reversed(self._waiting), _RECENT)), can_wait=True)
             return view
 
     @eager
-    def encode_all_released(self) -> None:
+    def encode_all_released(self, more_follows: bool = False) -> None:
         with self._lock:
-            self._encode_released(list(self._waiting))
+            self._encode_released(list(self._waiting), can_wait=more_follows)
 
     @eager
-    def finish(self) -> None:
+    def finish(self, wait_for_sizes: bool = False) -> None:
         with self._lock:
             side_work.finish()
+            trim_drafts(wait_for_sizes)
 
     @observed("read_activation")
     def read(self, view: SavedView) -> Tensor:
@@ -106,7 +113,7 @@ class Store:
     def _encode_again(self, storage: SavedStorage) -> None:
         if self._uncompressed.get(storage.address) is storage:
             self._await_release(storage)
-            self._encode_released([storage.address])
+            self._encode_released([storage.address], alone=True)
 
     def _await_release(self, storage: SavedStorage) -> None:
         self._waiting.pop(storage.address, None)
@@ -124,14 +131,41 @@ class Store:
         self._lock = threading.RLock()
         side_work.forget_worker()
 
-    def _encode_released(self, addresses: list[int]) -> None:
+    def _encode_released(self, addresses: list[int], can_wait: bool = False, alone: bool = False) -> None:
+        """Where a call is a chain of launches, storages share one unless `alone`: a full one, if they `can_wait`."""
+        companies: defaultdict[object, list[SavedStorage]] = defaultdict(list)
+        # The collector, or another thread's backward, could otherwise drop them half way.
+        views: list[SavedView] = []
         for address in addresses:
-            storage = self._waiting[address]()
-            if storage is None:
+            if (storage := self._waiting[address]()) is None:
                 del self._waiting[address]
-            elif storage.encode_if_released():
-                del self._waiting[address]
-                self._uncompressed.pop(address, None)
+                continue
+            views += storage.views()
+            if not storage.is_released():
+                continue
+            if not storage.is_worth_encoding():
+                self._forget(storage)
+            elif not alone and storage.device.type != "cpu" and codec.is_a_chain(storage.values()):
+                companies[_company(storage)].append(storage)
+            else:
+                self._encode([storage])
+        for company in companies.values():
+            for bundle in _bundles(company, can_wait):
+                self._encode(bundle)
+
+    def _encode(self, storages: list[SavedStorage]) -> None:
+        # A later block may get here in inference mode, whose tensors have no version counter to keep.
+        with torch.inference_mode(False):
+            if len(storages) == 1:
+                storages[0].encode()
+            else:
+                encode_together(storages)
+        for storage in storages:
+            self._forget(storage)
+
+    def _forget(self, storage: SavedStorage) -> None:
+        del self._waiting[storage.address]
+        self._uncompressed.pop(storage.address, None)
 
     def _learn_order(self, view: SavedView, backward: int) -> None:
         if self._last_read is not None:
@@ -151,6 +185,23 @@ class Store:
                 ahead.add(view.storage)
             if len(ahead) == _PREFETCHED:
                 return
+
+
+def _company(storage: SavedStorage) -> object:
+    """fp32 that was cast up from bf16 keeps its zeros beside any that was not, so only like sizes go together."""
+    return storage.device, storage.dtype, storage.nbytes if storage.dtype == torch.float32 else None
+
+
+def _bundles(storages: list[SavedStorage], can_wait: bool) -> list[list[SavedStorage]]:
+    """In the order of their saves, as many as one chain of operators takes. The last may be left to grow."""
+    bundles: list[list[SavedStorage]] = [[]]
+    for storage in sorted(storages, key=lambda storage: min(view.serial for view in storage.views())):
+        if bundles[-1] and sum(each.nbytes for each in (*bundles[-1], storage)) > PART * storage.coded_as.itemsize:
+            bundles.append([])
+        bundles[-1].append(storage)
+    saved = max(view.tally.raw_bytes for storage in bundles[-1] for view in storage.views())
+    enough = PART * bundles[-1][0].coded_as.itemsize if can_wait else min(_WORTH_A_CHAIN, saved * _SHARE_WORTH_A_CHAIN)
+    return bundles if sum(storage.nbytes for storage in bundles[-1]) >= enough else bundles[:-1]
 
 
 store = Store()

@@ -1,13 +1,15 @@
 """Compressing and restoring one tensor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.backends import codec
-from mindspeed_npu.backends.codec.payloads import Segments, VendorPayload
+from mindspeed_npu.backends.codec.payloads import OpaquePayload, Segments
 from mindspeed_npu.backends.codec.tables import SymbolTable
 from mindspeed_npu.compression import container
 from mindspeed_npu.observers import observed
@@ -20,31 +22,41 @@ class Compressed:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    _payload: Segments | VendorPayload = field(repr=False)
+    _payload: Segments | OpaquePayload = field(repr=False)
 
     @property
     def nbytes(self) -> int:
-        """Every byte held. In our own format, this is also the length of `to_bytes()`."""
-        if isinstance(self._payload, VendorPayload):
+        """Every byte held; on the CPU, also the length of `to_bytes()`. It waits for the encoding to end."""
+        if isinstance(self._payload, OpaquePayload):
             return self._payload.device_nbytes + self._payload.host_nbytes
         return container.framing_nbytes(self.shape, self._payload) + self._payload.data.nbytes
 
     @property
     def device_nbytes(self) -> int:
         """The bytes on the tensor's own device: all of them, if that is the CPU."""
-        if isinstance(self._payload, VendorPayload):
-            return self._payload.device_nbytes
-        return self.nbytes if self.device.type == "cpu" else self._payload.data.nbytes
+        return self._payload.device_nbytes if isinstance(self._payload, OpaquePayload) else self.nbytes
 
     @property
     def host_nbytes(self) -> int:
         """The bytes that an accelerator's tensor keeps in host memory."""
         return self.nbytes - self.device_nbytes
 
+    @property
+    def is_draft(self) -> bool:
+        """Whether the device has yet to tell its size."""
+        return isinstance(self._payload, OpaquePayload) and self._payload.is_draft
+
+    def when_sized(self, listener: Callable[[int], None]) -> None:
+        """Tells `device_nbytes` as soon as that needs no wait for the device."""
+        if isinstance(self._payload, OpaquePayload):
+            self._payload.when_sized(listener)
+        else:
+            listener(self.nbytes)
+
     def to_bytes(self) -> bytes:
         """Writes docs/internals/compression-format.md, whichever codec holds the tensor now."""
-        if isinstance(self._payload, VendorPayload):
-            return compress(decompress(self).cpu()).to_bytes()
+        if isinstance(self._payload, OpaquePayload):
+            return container.write(self.shape, self.dtype, _segments_of(decompress(self).cpu()))
         return container.write(self.shape, self.dtype, self._payload)
 
     @classmethod
@@ -58,6 +70,11 @@ class Compressed:
     def __deepcopy__(self, memo: object) -> "Compressed":
         # Nothing here changes, and swapped memory cannot be copied.
         return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if isinstance(self._payload, OpaquePayload):
+            return _compress_again, (self.to_bytes(), self.device)
+        return super().__reduce_ex__(protocol)
 
 
 def compress(tensor: Tensor) -> Compressed:
@@ -90,20 +107,30 @@ def decompress_into(compressed: Compressed, out: Tensor) -> Tensor:
     expected = compressed.shape.numel(), compressed.dtype, compressed.device
     if (out.numel(), out.dtype, out.device) != expected or not out.is_contiguous():
         raise ValueError("out must be contiguous, with {} values of {} on {}".format(*expected))
-    if isinstance(compressed._payload, VendorPayload):
+    if isinstance(compressed._payload, OpaquePayload):
         compressed._payload.decode(_flatten(out))
     elif out.numel():
         codec.decode(_flatten(out), compressed._payload)
     return out
 
 
-def _encode(values: Tensor, table: SymbolTable) -> Segments | VendorPayload:
+def _encode(values: Tensor, table: SymbolTable) -> Segments | OpaquePayload:
     payload = codec.encode(values, table)
     # Our format tells its size for nothing, so a table that has stopped fitting need not wait for its refresh.
     if isinstance(payload, Segments) and table.has_worsened(payload.data.nbytes / values.nbytes):
         table.refresh()
         return _encode(values, table)
     return payload
+
+
+def _segments_of(tensor: Tensor) -> Segments:
+    from mindspeed_npu.backends.codec import cpu  # numba is slow to load
+
+    return cpu.encode(_flatten(tensor), SymbolTable())
+
+
+def _compress_again(data: bytes, device: torch.device) -> Compressed:
+    return compress(decompress(Compressed.from_bytes(data)).to(device))
 
 
 def _flatten(tensor: Tensor) -> Tensor:

@@ -42,14 +42,14 @@ class _Piece:
         self._num_writes += 1
         if not is_refresh_step(self._num_writes):
             self.compressed = compress_with(values, self._table)
-            if self.compressed.device_nbytes <= _STALE_GROWTH * self._fitted_nbytes:
+            if not self._table.is_fitted or self.compressed.device_nbytes <= _STALE_GROWTH * self._fitted_nbytes:
                 return
         self._fit(values)
 
     def _fit(self, values: Tensor) -> None:
         self._table.refresh()
         self.compressed = compress_with(values, self._table)
-        self._fitted_nbytes: int = self.compressed.device_nbytes
+        self._fitted_nbytes: int = self.compressed.device_nbytes if self._table.is_fitted else 0
 
 
 class CompressedMoment(Movable):

@@ -1,13 +1,15 @@
 """`--compress-activation` on Megatron's transformer layers."""
 
-from typing import Any
+import weakref
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from mindspeed_npu.compression.activations import ActivationStats, compressing
 from mindspeed_npu.compression.call_sites import Region
-from mindspeed_npu.compression.saved import Tally, in_backward
+from mindspeed_npu.compression.passes import in_backward
+from mindspeed_npu.compression.saved import Tally
 from mindspeed_npu.megatron.features import Options
 from mindspeed_npu.megatron.patching import Patch, wrap
 from mindspeed_npu.megatron.protocols import Function
@@ -89,11 +91,14 @@ class _WithParameter:
 class _LayerCompressor:
     """Stands in for one layer's `forward`."""
 
+    _latest: ClassVar["weakref.ref[_LayerCompressor] | None"] = None
+
     def __init__(self, layer: Layer) -> None:
         self._layer, self._forward = layer, layer.forward
         self._region, self.checkpoints = Region(), Region()
         self.tally = Tally()
         self.last_input_id: int | None = None
+        self._is_followed = False
 
     def __call__(self, hidden_states: Tensor, *args: object, **kwargs: object) -> object:
         if not torch.is_grad_enabled() or _under_torch_checkpoint():
@@ -104,9 +109,17 @@ class _LayerCompressor:
             # few tensors as they saw in the first run.
             hooks = compressing(self._region, Tally(), lambda _: False)
         else:
-            hooks = compressing(self._region, self.begin_microbatch(self._region))
+            hooks = compressing(self._region, self.begin_microbatch(self._region), more_follows=self._is_followed)
+            self._note_order()
         with hooks:
             return self._forward(hidden_states, *args, **kwargs)
+
+    def _note_order(self) -> None:
+        """A layer does not know whether it ends its stage, but it can see the next one run."""
+        previous = None if self._latest is None else self._latest()
+        if previous is not None and previous._layer.layer_number + 1 == self._layer.layer_number:
+            previous._is_followed = True
+        _LayerCompressor._latest = weakref.ref(self)
 
     def begin_microbatch(self, region: Region) -> Tally:
         # Megatron's schedules number the microbatches. Without one, every forward is a step.

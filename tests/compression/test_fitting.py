@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conformance.contracts.compression.samples import Sample
-from mindspeed_npu.backends.codec import cpu, portable
+from mindspeed_npu.backends.codec import cpu
 from mindspeed_npu.backends.codec.cpu import blocks, fitting, planes
 from mindspeed_npu.backends.codec.cpu.segments import SLACK, encode_segment
+from mindspeed_ref.compression.segments import decode_segment
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
@@ -28,7 +29,8 @@ def alphabets_in(row):
 
 
 def planes_of(values):
-    return [plane.numpy() for plane in portable._to_planes(values)]
+    *rest, low, high = values.view(torch.uint8).view(-1, values.itemsize).unbind(1)
+    return [plane.numpy() for plane in (high << 1 | low >> 7, high & 0x80 | low & 0x7F, *reversed(rest))]
 
 
 def level_cost(width, reaching, share, price=8):
@@ -136,15 +138,15 @@ def size_by_the_format(symbols, alphabets):
 
 
 @pytest.mark.parametrize("alphabets", [[[0]], [[0], [1, 2, 3]], [[3, 2, 1], [0], [9]], [[*range(1, 8)]]], ids=str)
-def test_both_encoders_write_the_same_segment_and_code_it_only_if_that_is_shorter(alphabets):
-    rng, table = np.random.default_rng(0), SimpleNamespace(fitted=lambda *_: [[*map(bytes, alphabets)], []])
+def test_the_reference_reads_a_segment_which_is_coded_only_if_that_is_shorter(alphabets):
+    rng = np.random.default_rng(0)
     for count in [*range(2, 72), 128, 129]:
         symbols = np.r_[0, 1, rng.geometric(0.7, count - 2) - 1].astype(np.uint8)
-        theirs = portable.encode((torch.from_numpy(symbols).short() << 7).view(torch.bfloat16), table)
         out, row = np.empty(count, np.uint8), np.pad(symbols, (0, SLACK))
         size = encode_segment(row, count, row_of(*alphabets), np.empty(256, np.uint8), out, 0)
-        assert theirs.sizes.tolist() == [[size, 1]] == [[size_by_the_format(symbols, alphabets), 1]]
-        np.testing.assert_array_equal(theirs.data[:size], out[:size] if size < count else symbols)
+        assert size == size_by_the_format(symbols, alphabets)
+        if size < count:
+            np.testing.assert_array_equal(decode_segment(out[:size].tobytes(), count), symbols)
 
 
 @pytest.mark.parametrize(("dtype", "plane"), [(torch.bfloat16, 0), (torch.bfloat16, 1), (torch.float32, 3)])

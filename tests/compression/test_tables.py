@@ -9,18 +9,17 @@ import torch
 from conformance import tolerances
 from conformance.compare import assert_identical
 from conformance.contracts.compression.samples import KINDS, Sample
-from mindspeed_npu.backends.codec import cpu, portable, tables
+from mindspeed_npu.backends.codec import cpu, tables
 from mindspeed_npu.compression import Compressed, SymbolTable, compress, compress_with, decompress, decompress_into
 
 
-@pytest.mark.parametrize("backend", [cpu, portable], ids=["cpu", "portable"])
 @pytest.mark.parametrize("fitted_on", KINDS)
-def test_any_table_codes_any_tensor_within_its_size(backend, fitted_on):
+def test_any_table_codes_any_tensor_within_its_size(fitted_on):
     table = SymbolTable()
-    backend.encode(Sample((5000,), torch.float32, fitted_on).make(), table)
+    cpu.encode(Sample((5000,), torch.float32, fitted_on).make(), table)
     for kind in KINDS:
         tensor = Sample((2500,), torch.float32, kind, seed=7).make()
-        segments = backend.encode(tensor, table)
+        segments = cpu.encode(tensor, table)
         assert segments.data.nbytes <= tensor.nbytes
         assert_identical(kind, decompress(Compressed(tensor.shape, tensor.dtype, tensor.device, segments)), tensor)
 
@@ -47,13 +46,12 @@ def entropy_share(tensor):
     return (8 + torch.special.entr(shares).sum().item() / math.log(2)) / 16
 
 
-@pytest.mark.parametrize("backend", [cpu, portable], ids=["cpu", "portable"])
 @pytest.mark.parametrize("count", [50_000, 4_200_000])
-def test_a_long_tail_of_rare_symbols_does_not_spoil_the_first_levels(backend, count):
+def test_a_long_tail_of_rare_symbols_does_not_spoil_the_first_levels(count):
     """The rare ones alone would take more levels than a segment may have."""
     for seed in range(1 + 400_000 // count):
         tensor = Sample((count,), seed=seed).make()
-        assert backend.encode(tensor, SymbolTable()).data.nbytes / tensor.nbytes < entropy_share(tensor) + 0.01
+        assert cpu.encode(tensor, SymbolTable()).data.nbytes / tensor.nbytes < entropy_share(tensor) + 0.01
 
 
 @pytest.mark.parametrize("width", range(1, 8))

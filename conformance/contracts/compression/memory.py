@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import torch
 
 from conformance.meters import NewStorages, collect_garbage
+from mindspeed_npu.backends.codec.tiled import trim_drafts
 
 
 @contextmanager
@@ -26,5 +27,6 @@ def _requested_bytes(device):
     collect_garbage()
     # Memory that a side stream has used is taken back only once that stream is known to be done.
     module.synchronize()
+    trim_drafts()  # As the next call of the codec would.
     module.empty_cache()
     return module.memory_stats()["requested_bytes.all.current"]

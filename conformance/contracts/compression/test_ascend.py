@@ -64,28 +64,6 @@ def test_the_950_runs_the_portable_codec(ranks):
     assert_portable_ran(ranks, Sample((32768,)), "950")
 
 
-def waits_of_the_portable_codec(subject):
-    tensor, table = Sample((4097,), torch.float32, "drifting").make(), SymbolTable()
-    placed = subject.place(tensor)
-    compress_with(placed, table)
-    with emulator.measure() as encoding:
-        compressed = compress_with(placed, table)
-    with emulator.measure() as decoding:
-        restored = decompress(compressed)
-    assert_identical("the restored tensor", restored, tensor)
-    assert compressed.nbytes < tensor.nbytes
-    return [(each.host_syncs, each.cpu_fallbacks) for each in (encoding, decoding)]
-
-
-@contract("compression", **ON_A2)
-def test_the_portable_codec_waits_only_to_send_alphabets_and_to_learn_sizes(subject, ranks):
-    if not subject.emulated:
-        pytest.skip("only the emulator counts host synchronizations")
-    (((encode_syncs, encode_fallbacks), (decode_syncs, decode_fallbacks)),) = ranks.run(waits_of_the_portable_codec)
-    assert (encode_syncs, decode_syncs) == (2, 0)
-    assert not any([encode_fallbacks, decode_fallbacks])
-
-
 def allocated_for(subject, sample):
     tensor = subject.place(sample.make())
     with device_growth(subject.device) as growth:

@@ -88,6 +88,7 @@ def test_zeros_all_but_vanish(subject):
 @pytest.mark.parametrize("kind", ["normal", "noise", "outlier"])
 def test_nbytes_counts_all_that_is_held(subject, kind):
     tensor = Sample((100_001,), kind=kind).make()
+    subject.impl.compress(tensor)  # The first use makes tables that all tensors share.
     with NewStorages() as made:
         compressed = subject.impl.compress(tensor)
     assert made.live_bytes() <= compressed.nbytes == compressed.device_nbytes + compressed.host_nbytes

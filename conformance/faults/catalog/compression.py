@@ -44,7 +44,7 @@ FAULTS = (
             "compression/saved.py": {
                 "not any(kept.is_original for kept in tensors)": "True",
                 "count_holders(self.address) == len(tensors) + 1": "True",
-                "nothing = views[0].kept.tensor.new_empty(0)": "nothing = values.data.zero_().new_empty(0)",
+                "view.kept.tensor.new_empty(0)": "view.kept.tensor.data.zero_().new_empty(0)",
             }
         },
         "test_activations.py::test_weights_and_held_tensors_are_left_alone",
@@ -92,6 +92,57 @@ FAULTS = (
         "test_format.py::test_every_cut_and_every_flipped_bit_is_refused",
     ),
     fault(
+        "far-exponents-are-trimmed-away",
+        "the pool of rare exponents is cut one byte short, and a spare one",
+        {"backends/codec/portable.py": {"far[: far_count + 1].clone()": "torch.cat([far[: far_count - 1], far[-2:]])"}},
+        "test_codec.py::test_every_bit_returns",
+    ),
+    fault(
+        "nearly-widened-values-lose-their-lower-halves",
+        "only the first tile is asked whether fp32 was cast up from bf16",
+        {"backends/codec/portable.py": {"extra.view(torch.int32).any()": "extra[:TILE].view(torch.int32).any()"}},
+        "test_codec.py::test_every_bit_returns",
+    ),
+    fault(
+        "zeros-have-no-code",
+        "every zero after a ReLU takes the longest form",
+        {"backends/codec/portable.py": {"nonzero >= DENSE": "nonzero >= 0"}},
+        "test_tiles.py::test_common_data_shrinks",
+    ),
+    fault(
+        "lowest-bit-is-not-surveyed",
+        "fp32 that differs from bf16 only in its last bit is taken for bf16",
+        {"backends/codec/triton_kernels.py": {"tl.minimum(bits & 0xFFFF, 1)": "tl.minimum(bits & 0xFFFE, 1)"}},
+        "test_codec.py::test_every_bit_returns",
+    ),
+    fault(
+        "tiles-never-name-zero",
+        "the kernel gives every zero after a ReLU the longest form",
+        {"backends/codec/triton_kernels.py": {"tl.where(nonzero >= DENSE, base, 0)": "base"}},
+        "test_tiles.py::test_common_data_shrinks",
+    ),
+    fault(
+        "encoding-waits-for-its-sizes",
+        "every draft is trimmed at once, which stalls the host",
+        {"backends/codec/tiled.py": {"wait or is_behind or drafts[0].has_sizes()": "True"}},
+        "test_tiles.py::test_on_the_950_nothing_waits_for_the_device_or_runs_on_the_ai_cpu",
+        emulated=True,
+    ),
+    fault(
+        "draft-is-read-before-it-is-written",
+        "a stream that decodes does not wait for the one that encoded",
+        {"backends/codec/tiled.py": {"stream.wait_event(self._written)": "pass"}},
+        "test_tiles.py::test_on_the_950_nothing_waits_for_the_device_or_runs_on_the_ai_cpu",
+        emulated=True,
+    ),
+    fault(
+        "bundled-tensors-all-read-the-first",
+        "a storage that shares a call of the codec is read from the start of that call",
+        {"compression/bundles.py": {"decoded[start : start + len(out)]": "decoded[: len(out)]"}},
+        "test_tiles.py::test_a_blocks_activations_share_their_launches",
+        emulated=True,
+    ),
+    fault(
         "overflow-buffer-is-too-small",
         "the host buffer lacks the room that the vendor's codec needs for each core",
         {"backends/codec/ascend.py": {" + _BYTES_PER_CORE * cores": ""}},
@@ -115,7 +166,7 @@ FAULTS = (
     fault(
         "memory-is-reused-under-the-encoder",
         "the allocator is not told that the side stream still reads a freed tensor",
-        {"compression/side_work.py": {"tensor.record_stream(side)": "pass"}},
+        {"compression/side_work.py": {"each.record_stream(side)": "pass"}},
         "test_activations.py::test_saved_memory_shrinks_as_reported",
         emulated=True,
     ),

@@ -12,7 +12,7 @@ import torch_npu
 from torch import Tensor
 
 from mindspeed_npu.backends.ascend_operators import HANS_FEWEST_ELEMENTS, objection
-from mindspeed_npu.backends.codec.payloads import VendorPayload
+from mindspeed_npu.backends.codec.payloads import OpaquePayload
 from mindspeed_npu.backends.codec.swapped import Pool, SwappedBuffer, pool_of
 from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
 from mindspeed_npu.backends.dispatch import unless
@@ -35,12 +35,12 @@ class _Statistics(NamedTuple):
     pool: Pool
 
 
-def _objection(values: Tensor, table: SymbolTable) -> str | None:
+def _objection(values: Tensor, *_: object) -> str | None:
     return next(filter(None, (objection(name, values) for name in _OPERATORS)), None)
 
 
 @unless(_objection)
-def encode(values: Tensor, table: SymbolTable) -> VendorPayload:
+def encode(values: Tensor, table: SymbolTable) -> OpaquePayload:
     statistics = table.fitted(_fit, values)
     if statistics.widened:
         return _Halves(values, statistics)
@@ -56,8 +56,10 @@ def _fit(values: Tensor) -> _Statistics:
     return _Statistics(counts.int().to(values.device), min(entropy, _MOST_DEVICE_BITS), widened, pool_of(values.device))
 
 
-class _Hans(VendorPayload):
+class _Hans(OpaquePayload):
     """One call's buffers. With `device_bits` None, nothing but the header stays on the device."""
+
+    device_nbytes = 0
 
     def __init__(self, values: Tensor, histogram: Tensor, device_bits: float | None) -> None:
         count, size = len(values), values.itemsize
@@ -87,8 +89,10 @@ class _Hans(VendorPayload):
         return other if isinstance(other, Tensor) else other.use(), self._fixed, self._overflow.use()
 
 
-class _Halves(VendorPayload):
+class _Halves(OpaquePayload):
     """fp32 that looked like widened bf16. To make sure would stall the host, so the lower halves are kept, there."""
+
+    device_nbytes = 0
 
     def __init__(self, values: Tensor, statistics: _Statistics) -> None:
         lower, upper = (half.contiguous().view(torch.bfloat16) for half in _halves(values))

@@ -1,6 +1,7 @@
 """What the encoders return."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +12,6 @@ MAX_LEVELS = 8
 MAX_WIDTH = 7
 CORRUPT_SEGMENT = "compressed holds a corrupt segment"
 
-# The width of each level of one segment, and how many symbols escape from it. Empty unless the segment is coded.
-Outline = tuple[tuple[int, int], ...]
-
 
 @dataclass(frozen=True, eq=False)
 class Segments:
@@ -21,16 +19,23 @@ class Segments:
 
     block: int
     sizes: NDArray[np.uint32]  # [blocks, planes], on the host
-    data: Tensor  # uint8, on the values' device
-    # What a decoder would otherwise have to wait for the device to learn. Never taken from a file.
-    outlines: tuple[Outline, ...] | None = None
+    data: Tensor  # uint8, on the host
 
 
-class VendorPayload(ABC):
+class OpaquePayload(ABC):
     """Buffers that only the codec which filled them can read, whichever backend is in force by then."""
 
-    device_nbytes: int
-    host_nbytes: int
+    host_nbytes = 0
+    # Whether asking for `device_nbytes` might wait for the device.
+    is_draft = False
+
+    @property
+    @abstractmethod
+    def device_nbytes(self) -> int: ...
+
+    def when_sized(self, listener: Callable[[int], None]) -> None:
+        """Tells `device_nbytes` as soon as that needs no wait for the device."""
+        listener(self.device_nbytes)
 
     @abstractmethod
     def decode(self, out: Tensor) -> None:

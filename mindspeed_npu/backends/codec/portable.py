@@ -1,186 +1,136 @@
-"""Our format in torch operators, a block at a time.
+"""tiles.py in few torch operators. None waits for the device, and none is among those that CANN leaves to its AI CPU.
 
-Sizes depend on the data, so encoding counts symbols first and reads all the counts back at once. That, and sending the
-alphabets, are its only waits for the device. Decoding what it wrote has none.
+So bits are worked on as int32, moved by products and quotients, and classified by tables.
 """
 
-from collections.abc import Iterator
-from itertools import islice
-from typing import NamedTuple
+from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mindspeed_npu.backends.codec.payloads import (
-    CORRUPT_SEGMENT,
-    MAX_LEVELS,
-    MAX_WIDTH,
-    Outline,
-    Segments,
-    VendorPayload,
-)
-from mindspeed_npu.backends.codec.tables import SymbolTable, spread_sample
+from mindspeed_npu.backends.codec.payloads import OpaquePayload, Segments
+from mindspeed_npu.backends.codec.tables import SymbolTable
+from mindspeed_npu.backends.codec.tiled import Tiled, constant
+from mindspeed_npu.backends.codec.tiles import BELOW, DENSE, ESCAPE, FAR, FIRST, TILE, Draft, Tiles, mantissa_bits
 
-# Large, so that few operators are launched; scratch memory is a few dozen bytes for each value of one block.
-_BLOCK = 1 << 20
-_SAMPLE_SIZE = 16384
-
-# One alphabet a level, of 2**width - 1 symbols. A plane with no levels is stored raw.
-Levels = list[bytes]
+# Values in one chain of operators. Each has about 26 bytes of scratch memory meanwhile.
+PART = 1 << 25
+# Distances from the base that no code or nibble names, and so can stand for the other cases.
+_IS_ESCAPE, _IS_FIRST, _IS_FAR = 100, 101, 102
+_NAMED = [*range(256 - BELOW, 256), 0, *range(3, FAR - BELOW + 2)]
 
 
-class _Code(NamedTuple):
-    """One plane's levels, on the device."""
-
-    widths: list[int]
-    # For each symbol, how many levels it escapes from.
-    depth_of: Tensor
-    # For each level, every symbol's code, followed by the level's width and alphabet.
-    tables: list[Tensor]
-
-
-def encode(values: Tensor, table: SymbolTable) -> Segments | VendorPayload:
+def encode(values: Tensor, table: SymbolTable) -> Segments | OpaquePayload:
     """Codes flat, contiguous bf16, fp16 or fp32 values, at least one. The result shares no memory with them."""
-    codes = _send(table.fitted(_fit, values), values.device)
-    counts = iter(torch.cat([_survey(plane, code) for plane, code in _planes(values, codes)]).tolist())
-    powers = _powers_of_two(values.device)
-    segments, outlines = [], []
-    for plane, code in _planes(values, codes):
-        differing, *escapes = islice(counts, 1 + len(code.widths))
-        outline = _outline(len(plane), code.widths, escapes) if differing else ()
-        outlines.append(outline)
-        if outline:
-            segments.append(_encode_levels(plane, code, outline, powers))
-        else:
-            segments.append(plane if differing else plane[:1].clone())
-    sizes = np.array([len(segment) for segment in segments], np.uint32).reshape(-1, values.itemsize)
-    return Segments(_BLOCK, sizes, torch.cat(segments), tuple(outlines))
+    return Tiled(values, pack, unpack, PART)
 
 
-def decode(out: Tensor, segments: Segments) -> None:
+def decode(out: Tensor, payload: Segments | OpaquePayload) -> None:
     """Writes the values into flat, contiguous `out`. A corrupt segment is a ValueError."""
-    powers, sizes = _powers_of_two(out.device), segments.sizes.ravel().tolist()
-    pieces = zip(segments.data.split(sizes), segments.outlines or [()] * len(sizes), strict=True)
-    for block in out.view(torch.uint8).view(-1, out.itemsize).split(segments.block):
-        exponent, leading, *rest = (_decode_segment(*next(pieces), len(block), powers) for _ in range(out.itemsize))
-        low, high = (exponent & 1) * 128 | leading & 0x7F, leading & 0x80 | exponent >> 1
-        block.copy_(torch.stack([*reversed(rest), low, high], dim=1))
+    if isinstance(payload, OpaquePayload):
+        return payload.decode(out)
+    from mindspeed_npu.backends.codec import cpu  # Segments lie on the host. numba is slow to load.
+
+    return cpu.decode(out, payload)
 
 
-def _fit(values: Tensor) -> list[Levels]:
-    """Each plane's levels, from a sample that is read back to the host."""
-    from mindspeed_npu.backends.codec.cpu.fitting import fit_levels  # numba is slow to load
+def pack(values: Tensor) -> Draft:
+    *lower, upper = values.view(torch.int16).view(len(values), -1).unbind(1)
+    unit, bits = 1 << mantissa_bits(values.dtype), _padded(upper, torch.int32)
+    # The remainder brings the sign down to just above the mantissa.
+    rest = (bits & unit - 0x8001).remainder_(0x8000 + unit)
+    extra = _padded(lower[0], torch.int16) if lower else None
+    if values.dtype == torch.float16:
+        extra, rest = rest.floor_divide(256).to(torch.uint8), rest & 255
+    raw, largest = rest.to(torch.uint8), rest.amax(0, keepdim=True)
+    del rest
+    exponents = bits.bitwise_and_(0x7FFF).floor_divide_(unit).view(-1, TILE)
+    nonzero = (exponents != 0).sum(1, keepdim=True, dtype=torch.int32)
+    base, first = anchors = nonzero.new_empty(2, *nonzero.shape)
+    torch.floor_divide(exponents.sum(1, keepdim=True, dtype=torch.int32), nonzero + 1, out=base)
+    torch.mul(base, nonzero >= DENSE, out=first)
+    cases = (exponents - base).bitwise_and_(255).masked_fill_(exponents == first, 256)
+    classes = constant(_classes(), torch.uint8, values.device).view(4, -1)
+    codes, nibbles, escapes, are_far = classes.index_select(1, cases.view(-1))
+    far = exponents.view(-1).to(torch.uint8)
+    del bits, exponents, cases
 
-    sample, planes = spread_sample(values, _SAMPLE_SIZE).cpu(), []
-    for row in map(bytes, fit_levels(sample, 2 * _SAMPLE_SIZE)):
-        levels = []
-        while row[0]:
-            levels.append(row[1 : 1 << row[0]])
-            row = row[1 << row[0] :]
-        planes.append(levels)
-    return planes
+    # The last nibble shares its byte with whatever follows it, which must not carry.
+    nibbles, nibble_ends = _compact(nibbles, escapes, codes.new_zeros(len(codes) + 3, dtype=torch.int8))
+    far, far_ends = _compact(far, are_far, codes.new_empty(len(codes) + 2))
+    nibbles, zero = _join(nibbles, 16), constant((0,), torch.int32, values.device)
+    is_used = extra.view(torch.int32).any().int().view(1) if lower and extra is not None else zero
+    index = torch.cat([zero, nibble_ends[:-1], zero, far_ends[:-1], nibble_ends[-1:], far_ends[-1:], largest, is_used])
+    anchors, starts, figures = anchors.view(2, -1).to(torch.uint8), index[:-4].view(2, -1), index[-4:]
 
+    def trim(nibble_count: int, far_count: int) -> tuple[Tensor, Tensor, Tensor]:
+        return starts, nibbles[: nibble_count // 2 + 1].clone(), far[: far_count + 1].clone()
 
-def _to_planes(values: Tensor) -> list[Tensor]:
-    """Splits flat, contiguous values into the format's planes. It multiplies, as Ascend's vector cores have no `<<`."""
-    *rest, low, high = values.view(torch.uint8).view(-1, values.itemsize).unbind(1)
-    return [high * 2 + (low >> 7), high & 0x80 | low & 0x7F, *reversed(rest)]
-
-
-def _send(levels_of_planes: list[Levels], device: torch.device) -> list[_Code]:
-    rows = []
-    for levels in levels_of_planes:
-        depth_of = np.full(256, len(levels), np.uint8)
-        rows.append(depth_of)
-        for depth, alphabet in enumerate(levels):
-            code_of = np.array([len(alphabet)] * 256 + [len(alphabet).bit_length(), *alphabet], np.uint8)
-            depth_of[list(alphabet)], code_of[list(alphabet)] = depth, range(len(alphabet))
-            rows.append(code_of)
-    sent = iter(torch.from_numpy(np.concatenate(rows)).to(device).split([len(row) for row in rows]))
-    return [
-        _Code([len(alphabet).bit_length() for alphabet in levels], next(sent), list(islice(sent, len(levels))))
-        for levels in levels_of_planes
-    ]
-
-
-def _planes(values: Tensor, codes: list[_Code]) -> Iterator[tuple[Tensor, _Code]]:
-    for block in values.split(_BLOCK):
-        yield from zip(_to_planes(block), codes, strict=True)
+    return Draft(Tiles(raw, extra, _join(_join(codes, 4), 16), anchors, starts, nibbles, far), figures, trim)
 
 
-def _survey(plane: Tensor, code: _Code) -> Tensor:
-    """How many symbols differ from the first, then how many escape from each level."""
-    marks = [plane != plane[:1]]
-    if code.widths:
-        depths = code.depth_of.index_select(0, plane.int())
-        marks += [depths > level for level in range(len(code.widths))]
-    return torch.stack(marks).sum(1, dtype=torch.int32)
+def unpack(tiles: Tiles, out: Tensor) -> None:
+    of_codes, of_nibbles = (constant(table, torch.uint8, out.device).view(256, -1) for table in _distances())
+    distances = of_codes.index_select(0, tiles.codes.int()).view(-1, TILE)
+    named, far = distances.new_empty(2 * len(tiles.nibbles) + 2), tiles.starts.new_empty(len(tiles.far) + 1)
+    torch.index_select(of_nibbles, 0, tiles.nibbles.int(), out=named[2:].view(-1, 2))
+    far[1:].copy_(tiles.far)
+    distances = _expand(named[1:], tiles.starts[0], distances == _IS_ESCAPE, distances)
+    base, first = tiles.anchors.int().unsqueeze(2)
+    exponents = torch.where(distances == _IS_FIRST, first, (distances + base).bitwise_and_(255))
+    exponents = _expand(far, tiles.starts[1], distances == _IS_FAR, exponents).view(-1)
+
+    unit, (*lower, upper) = 1 << mantissa_bits(out.dtype), out.view(torch.int16).view(len(out), -1).unbind(1)
+    if out.dtype == torch.float16:
+        assert tiles.extra is not None
+        rest = tiles.raw.int().add_(tiles.extra.int(), alpha=256)
+        rest.sub_(rest & unit, alpha=2)
+    else:
+        rest = tiles.raw.view(torch.int8).int()
+    upper.copy_(rest.bitwise_and_(unit - 0x8001).add_(exponents, alpha=unit)[: len(out)])
+    if lower:
+        zero = constant((0,), torch.int16, out.device)
+        lower[0].copy_(zero if tiles.extra is None else tiles.extra[: len(out)])
 
 
-def _outline(count: int, widths: list[int], escapes: list[int]) -> Outline:
-    """The levels that any symbol reaches, if they make the segment shorter."""
-    outline, size, reaching = [], 1, count
-    for width, escaping in zip(widths, escapes, strict=True):
-        if reaching:
-            outline.append((width, escaping))
-            size, reaching = size + _level_nbytes(width, reaching), escaping
-    return tuple(outline) if size + reaching < count else ()
+def _padded(halves: Tensor, dtype: torch.dtype) -> Tensor:
+    padded = halves.new_empty(len(halves) + -len(halves) % TILE, dtype=dtype)
+    if len(padded) > len(halves):
+        padded.view(torch.int32)[len(halves) * dtype.itemsize // 4 :].zero_()
+    padded[: len(halves)].copy_(halves)
+    return padded
 
 
-def _encode_levels(symbols: Tensor, code: _Code, outline: Outline, powers: Tensor) -> Tensor:
-    parts = []
-    for (width, escapes), table in zip(outline, code.tables, strict=False):
-        codes = table.index_select(0, symbols.int())
-        groups = torch.cat([codes, codes.new_zeros(-len(codes) % 64)]).view(-1, 1, 8, 8)
-        bits = groups & powers[:width].view(-1, 1, 1) != 0
-        parts += [table[256:], (bits * powers).sum(-1, dtype=torch.uint8).ravel()]
-        symbols = _select(symbols, codes == 2**width - 1, escapes)
-    return torch.cat([*parts, symbols.new_zeros(1), symbols])
+def _compact(symbols: Tensor, chosen: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
+    """The chosen symbols, and how many there are up to the end of each tile. The others land on a first place."""
+    counts = chosen.cumsum(0, dtype=torch.int32)
+    places = torch.mul(counts, chosen, out=torch.empty_like(counts, dtype=torch.int64))
+    return room.view(torch.uint8).scatter_(0, places, symbols)[1:], counts[TILE - 1 :: TILE]
 
 
-def _select(symbols: Tensor, chosen: Tensor, count: int) -> Tensor:
-    """`masked_select` for a known `count`, which that would wait for."""
-    if not count:
-        return symbols[:0]
-    ordinals = torch.arange(1, count + 1, dtype=torch.int32, device=symbols.device)
-    return symbols.index_select(0, torch.searchsorted(chosen.cumsum(0, dtype=torch.int32), ordinals))
+def _expand(pool: Tensor, starts: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
+    """`pool` begins at its place 1."""
+    places = chosen.cumsum(1, dtype=torch.int32).add_(starts.unsqueeze(1))
+    return torch.where(chosen, pool.index_select(0, places.view(-1)).view_as(others), others)
 
 
-def _decode_segment(segment: Tensor, outline: Outline, count: int, powers: Tensor) -> Tensor:
-    """Without an outline, the segment itself is asked for its widths and escapes."""
-    if len(segment) in (1, count):
-        return segment.expand(count)
-    widths = [*(width for width, _ in outline), 0]
-    levels: list[tuple[Tensor, Tensor]] = []
-    while width := widths[len(levels)] if outline else int(segment[0]):
-        end = _level_nbytes(width, count)
-        if width > MAX_WIDTH or len(levels) == MAX_LEVELS or end >= len(segment):
-            raise ValueError(CORRUPT_SEGMENT)
-        bits = segment[2**width : end].view(-1, width, 8, 1) & powers != 0
-        codes = (bits * powers[:width].view(-1, 1, 1)).sum(1, dtype=torch.int32).ravel()[:count]
-        escaped = codes == 2**width - 1
-        count = outline[len(levels)][1] if outline else int(escaped.sum())
-        # An escape picks the byte after the alphabet, and is replaced below.
-        levels.append((segment[1:].index_select(0, codes), escaped))
-        segment = segment[end:]
-    symbols = segment[1:]
-    if len(symbols) != count:
-        raise ValueError(CORRUPT_SEGMENT)
-    for named, escaped in reversed(levels):
-        if len(symbols):
-            # The clamp also keeps bytes that no longer match their outline from indexing out of bounds.
-            places = (escaped.cumsum(0, dtype=torch.int32) - 1).clamp_(0, len(symbols) - 1)
-            symbols = torch.where(escaped, symbols.index_select(0, places), named)
-        else:
-            symbols = named
-    return symbols
+def _join(digits: Tensor, radix: int) -> Tensor:
+    return torch.add(digits[::2], digits[1::2], alpha=radix)
 
 
-def _level_nbytes(width: int, count: int) -> int:
-    return (1 << width) + 8 * width * -(-count // 64)
+@cache
+def _classes() -> tuple[int, ...]:
+    """For each distance from the base, then for `first`: code, nibble, and whether that and a far byte are kept."""
+    codes = [distance - 1 if distance in (1, 2) else ESCAPE for distance in range(256)] + [FIRST]
+    nibbles = [_NAMED.index(distance) if distance in _NAMED else FAR for distance in range(257)]
+    escapes = [code == ESCAPE for code in codes]
+    are_far = [escape and nibble == FAR for escape, nibble in zip(escapes, nibbles, strict=True)]
+    return *codes, *nibbles, *escapes, *are_far
 
 
-def _powers_of_two(device: torch.device) -> Tensor:
-    """1 to 128, made on the device: a copy from the host would wait for it."""
-    return (torch.full((8,), 2.0, dtype=torch.float32, device=device).cumprod(0) / 2).to(torch.uint8)
+@cache
+def _distances() -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """For each byte of codes, and of nibbles, the distances that it names."""
+    of_codes = tuple((1, 2, _IS_ESCAPE, _IS_FIRST)[byte >> shift & 3] for byte in range(256) for shift in (0, 2, 4, 6))
+    of_nibbles = tuple((*_NAMED, _IS_FAR)[byte >> shift & 15] for byte in range(256) for shift in (0, 4))
+    return of_codes, of_nibbles

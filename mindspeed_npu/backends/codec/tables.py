@@ -22,6 +22,11 @@ class SymbolTable:
         self._fitted: dict[object, Any] = {}
         self._first_share: float | None = None
 
+    @property
+    def is_fitted(self) -> bool:
+        """False also after a codec that needs no statistics."""
+        return bool(self._fitted)
+
     def refresh(self) -> None:
         """Has the next tensor that is compressed fit the table anew."""
         self._fitted, self._first_share = {}, None
