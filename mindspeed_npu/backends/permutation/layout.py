@@ -8,7 +8,6 @@ Shapes: T tokens, K slots a token, M = T * K rows, E experts.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -36,15 +35,9 @@ class Permutation:
     counts: Tensor
     # int32 [1]: the rows that are not spare. None if the routing is full.
     routed: Tensor | None
-    # What a sort may have found on its way: each row's slot [M], and in a map each slot's column [T, K].
-    slots: Tensor | None = None
+    # What a sort may have found on its way: each row's token [M], and in a map each slot's column [T, K].
+    sources: Tensor | None = None
     columns: Tensor | None = None
-
-    @cached_property
-    def sources(self) -> Tensor:
-        """Each row's token, [M]."""
-        slots = inverse(self.places.flatten().long()) if self.slots is None else self.slots
-        return slots // self.places.shape[1]
 
     def zero_spare_(self, rows: Tensor) -> Tensor:
         """For contiguous `rows`, [M] or [M, any]."""
@@ -52,9 +45,3 @@ class Permutation:
             is_spare = torch.arange(len(rows), dtype=torch.int32, device=rows.device) >= self.routed
             rows.view(len(rows), -1).masked_fill_(is_spare[:, None], 0)
         return rows
-
-
-def inverse(order: Tensor) -> Tensor:
-    """The int32 permutation that undoes the int64 `order`."""
-    numbers = torch.arange(len(order), dtype=torch.int32, device=order.device)
-    return torch.empty_like(numbers).scatter_(0, order, numbers)

@@ -7,7 +7,7 @@ A2 and A3 sort integers on their slow AI CPU.
 import torch
 from torch import Tensor
 
-from mindspeed_npu.backends.permutation.layout import Permutation, Routing, inverse
+from mindspeed_npu.backends.permutation.layout import Permutation, Routing
 
 
 def sort(probs: Tensor, routing: Routing) -> tuple[Tensor, Permutation]:
@@ -21,7 +21,8 @@ def sort(probs: Tensor, routing: Routing) -> tuple[Tensor, Permutation]:
         keys.masked_fill_(keys < 0, experts).clamp_(max=experts)
     slots = keys.sort(stable=True).indices
     counts, routed = _counts(keys, routing)
-    permutation = Permutation(inverse(slots).view(-1, routing.top_k), counts, routed, slots, columns)
+    places = _inverse(slots).view(-1, routing.top_k)
+    permutation = Permutation(places, counts, routed, slots // routing.top_k, columns)
     return permutation.zero_spare_(probs.flatten().index_select(0, slots)), permutation
 
 
@@ -41,7 +42,10 @@ def unsort(grad: Tensor, permutation: Permutation, routing_map: Tensor | None) -
 
 def gather(tokens: Tensor, permutation: Permutation) -> Tensor:
     """Copies `tokens` [T, H] to their rows [M, H]. Spare rows get zeros."""
-    return permutation.zero_spare_(tokens.index_select(0, permutation.sources))
+    places, sources = permutation.places, permutation.sources
+    if sources is None:
+        sources = _inverse(places.flatten().long()) // places.shape[1]
+    return permutation.zero_spare_(tokens.index_select(0, sources))
 
 
 def combine(rows: Tensor, permutation: Permutation) -> Tensor:
@@ -70,3 +74,9 @@ def _counts(keys: Tensor, routing: Routing) -> tuple[Tensor, Tensor | None]:
     spare = counts[-1:]
     counts[-2:-1].add_(spare)
     return counts[:-1].long(), None if routing.full else len(keys) - spare
+
+
+def _inverse(order: Tensor) -> Tensor:
+    """The int32 permutation that undoes the int64 `order`."""
+    numbers = torch.arange(len(order), dtype=torch.int32, device=order.device)
+    return torch.empty_like(numbers).scatter_(0, order, numbers)
