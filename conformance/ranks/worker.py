@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -73,6 +74,9 @@ def serve(rank: int, card: int, connection: Connection, log_path: str, environme
     os.environ.update(environment)
     _log_to(log_path)
     torch.set_num_threads(1)
+    # Ranks outnumber cores. A gloo thread that preempts the holder of its lock only spins; a batch thread waits.
+    with suppress(AttributeError, OSError):  # macOS and some sandboxes have no such policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Keeps the collector off the pages shared with the other ranks.
     gc.freeze()
     while True:
