@@ -57,7 +57,7 @@ def _verify(arguments: list[str]) -> int:
     if problem := usage_problem(options):
         parser.error(problem)
     if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return _run_pytest(arguments, workers="1" if options.contract else "auto")
+        return _run_pytest(arguments, options.contract, workers="1" if options.contract else "auto")
     try:
         device = find_device(options.device, options.chip, options.require_hardware)
         os.environ.update(environment_for(device))
@@ -66,15 +66,21 @@ def _verify(arguments: list[str]) -> int:
     # This imports torch, which needs the environment above.
     from conformance.ranks.launch import run_launched
 
-    return run_launched(device, lambda: _run_pytest([*arguments, "--launched-ranks"], workers="1"))
+    return run_launched(device, lambda: _run_pytest([*arguments, "--launched-ranks"], options.contract, workers="1"))
 
 
-def _run_pytest(arguments: list[str], workers: str) -> int:
+def _run_pytest(arguments: list[str], contract: str | None, workers: str) -> int:
     """Contracts run in workers even when there is one, so that a crash of the interpreter gets a verdict too."""
-    command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "verify.ini"), str(_HERE / "contracts"), "-q"]
+    command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "verify.ini"), str(_source_of(contract)), "-q"]
     command += ["--disable-warnings", "-r", "N", "--numprocesses", workers, "--exit-with-verdict", *arguments]
     status = run_to_end([*command, f"--status-of-failing={_FAILING}"], _without_foreign_pytest_settings())
     return {0: 0, _FAILING: 1}.get(status, _BAD_USAGE)
+
+
+def _source_of(contract: str | None) -> Path:
+    """The file or folder that holds it. The others would take seconds to import, and Megatron with them."""
+    folder, name = _HERE / "contracts", (contract or "").partition("::")[0]
+    return next((path for path in folder.rglob("*") if path == folder / name), folder)
 
 
 def _without_foreign_pytest_settings() -> dict[str, str]:
