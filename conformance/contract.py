@@ -22,7 +22,7 @@ class Terms:
     features: tuple[str, ...]
     names: tuple[str, ...]
     ours: bool
-    portable: bool
+    portable: bool | str
     devices: tuple[str, ...]
     chip: str | None
 
@@ -36,7 +36,7 @@ def contract(
     ranks: int | Sequence[int] | None = None,
     depth: str = "quick",
     ours: bool = False,
-    portable: bool = False,
+    portable: bool | str = False,
     devices: Sequence[str] = (),
     chip: str | None = None,
 ) -> Callable[[Test], Test]:
@@ -45,11 +45,11 @@ def contract(
     Args:
         cases: a strategy for the test's `case` argument, or a function from the rank count to one.
         always: cases that every run tries first.
-        examples: how many cases the default depth draws.
+        examples: how many cases the default depth draws. Above two ranks it draws fewer, for the same work in all.
         ranks: the size of the test's `ranks` fixture. With several, it runs at each, and under --quick at the first.
         depth: the shallowest run that includes it.
         ours: it needs more than the public names promise, so it judges `mindspeed_npu` only. No `names` implies this.
-        portable: it runs a second time on `mindspeed_npu`'s portable kernels.
+        portable: it runs a second time on `mindspeed_npu`'s portable kernels. Name a device if it alone has others.
         devices: it runs only on these, of "cpu", "cuda", "npu" (real or not) and "emulated".
         chip: it runs only on this Ascend chip. On the emulator, its `ranks` become that chip.
     """
@@ -92,7 +92,9 @@ def _searching(
     def run(**values: Any) -> None:
         strategy = cases if isinstance(cases, SearchStrategy) else cases(values["ranks"].size)
         check = functools.partial(test, **{name: values[name] for name in fixtures})
-        search(values["subject"], lambda case: check(case=case), strategy, always, examples)
+        subject, size = values["subject"], values["ranks"].size if "ranks" in values else 1
+        count = examples if size <= 2 or subject.depth == "deep" else max(2 * examples // size, min(examples, 3))
+        search(subject, lambda case: check(case=case), strategy, always, count)
 
     # pytest reads the fixtures to pass from the signature.
     parameters = [

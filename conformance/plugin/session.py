@@ -38,7 +38,8 @@ class ContractSession:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         terms = _terms(metafunc.definition)
         if terms and terms.portable and self._subject().is_ours:
-            metafunc.parametrize("subject", [False, True], ids=["native", "portable"], indirect=True)
+            ways = [False, True] if terms.portable in (True, self._settings.device.kind) else [False]
+            metafunc.parametrize("subject", ways, ids=["native", "portable"][: len(ways)], indirect=True)
 
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         config.hook.pytest_deselected(items=[item for item in items if not self._applies(item)])

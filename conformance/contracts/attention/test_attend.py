@@ -22,7 +22,7 @@ IN_FP32 = [replace(call, dtype=torch.float32) for call in KINDS.values()]
 @contract(
     "attention",
     "attend",
-    portable=True,
+    portable="npu",
     examples=45,
     cases=calls(),
     always=[*IN_FP32, *(replace(PACKED, fill=Fill(layout=layout)) for layout in LAYOUTS), Call(1, 1, 1, 1, 1)],
@@ -79,13 +79,13 @@ def weights_of(subject, case, **more):
     return case.bind(subject.impl, subject.device, **more)(query, key, value).cpu().permute(1, 2, 0, 3)
 
 
-@contract("attention", "attend", portable=True, examples=30, cases=calls(), always=list(KINDS.values()))
+@contract("attention", "attend", portable="npu", examples=30, cases=calls(), always=list(KINDS.values()))
 def test_a_query_sees_exactly_its_keys(subject, case):
     case = replace(case, width=case.keys, value_width=None)
     assert_identical("which weights are not zero", weights_of(subject, case) != 0, case.visible())
 
 
-@contract("attention", "attend", portable=True)
+@contract("attention", "attend", portable="npu")
 @pytest.mark.parametrize("kind", ["causal", "packed-window"])
 def test_backward_drops_the_weights_that_forward_dropped(subject, kind):
     case, rate = replace(KINDS[kind], width=21, groups=8, dtype=torch.float32), 0.25
@@ -102,7 +102,7 @@ def test_backward_drops_the_weights_that_forward_dropped(subject, kind):
         assert_within(name, results[name], bound.value, bound, case.dtype)
 
 
-@contract("attention", "attend", portable=True)
+@contract("attention", "attend", portable="npu")
 @pytest.mark.parametrize("kind", ["causal", "packed"])
 def test_a_nan_shows_in_its_own_head_and_in_no_other(subject, kind):
     """Loss scaling needs it to show. Within a head, kernels differ in whether a hidden weight times NaN is NaN."""
@@ -117,7 +117,7 @@ def test_a_nan_shows_in_its_own_head_and_in_no_other(subject, kind):
             assert_identical(f"heads of {name} with NaN from {spoiled}", found, torch.tensor([[0, 0], [1, 0]]).bool())
 
 
-@contract("attention", "attend", portable=True)
+@contract("attention", "attend", portable="npu")
 def test_a_query_that_sees_nothing_stays_finite(subject):
     """As padding does. One NaN would spoil every weight gradient."""
     case, mask = Call(), torch.zeros(2, 1, 21, 21, dtype=torch.bool)

@@ -83,7 +83,7 @@ def judge_statistics(subject, case):
 @contract(
     "attention",
     "rotate",
-    portable=True,
+    portable="npu",
     examples=45,
     cases=st.builds(
         Rotation,
@@ -123,7 +123,7 @@ def test_swiglu_is_within_its_bounds(subject, case):
     judge(subject, case)
 
 
-@contract("attention", "rotate", portable=True)
+@contract("attention", "rotate", portable="npu")
 @pytest.mark.parametrize("scale", [1.0, 1.37])
 def test_many_rotations_are_as_accurate_as_the_formula(subject, scale):
     judge_statistics(subject, Rotation((STATISTICAL_ROWS, 1, 1), 32, scale=scale, fill=Fill(subject.seed % 2**16)))

@@ -69,13 +69,13 @@ def pointwise_call(kind, subject, seed, layout, **options):
     return Call(case.bind(subject.impl), *case.tensors(), case.bounds, constants=("angles",))
 
 
-@contract("attention", "attend", portable=True)
+@contract("attention", "attend", portable="npu")
 def test_any_use_of_attend(subject):
     names = (*cases.INPUTS, "documents", "mask")
     search_sessions(subject, partial(play, subject, attend_call, ATTEND), ATTEND, names, examples=90)
 
 
-@contract("attention", "rotate", portable=True)
+@contract("attention", "rotate", portable="npu")
 def test_any_use_of_rotate(subject):
     check = partial(play, subject, partial(pointwise_call, Rotation), ROTATE)
     search_sessions(subject, check, ROTATE, ("x", "angles"), examples=54)

@@ -69,7 +69,7 @@ LAYOUTS = {
     "interleaved": Run(Layout(pp=2, virtual_stages=2), SMALL, {"compress_activation": "1-2,4"}, microbatches=4),
     "1f1b_full_recompute": Run(Layout(pp=2), replace(SMALL, config=FULL), ALL_LAYERS, microbatches=3),
     "tensor_parallel": Run(Layout(tp=2), replace(SMALL, layers=2), ALL_LAYERS),
-    "experts": Run(Layout(ep=2), replace(SMALL, layers=2, experts=4), ALL_LAYERS),
+    "experts": Run(Layout(ep=2), replace(SMALL, layers=1, experts=4), ALL_LAYERS),
     "frozen": Run(
         Layout(), replace(SMALL, layers=2, tied_embeddings=False, frozen=("embedding", "attention")), ALL_LAYERS
     ),

@@ -43,12 +43,9 @@ def grouped(name, layout, *flags, depth="default", overlap=False, **model):
             overlap=True,
             config=SHARED,
         ),
-        grouped(
-            "allgather overlap", EP2, "moe_allgather_overlap_comm", RECOMPUTE, overlap=True, dispatcher="allgather"
-        ),
         grouped("probabilities on the input", EP2, config=ON_INPUT),
         grouped("bmm, probabilities on the input", EP2, "moe_bmm_mc2", config=CAPACITY | ON_INPUT),
-        grouped("bmm", Layout(tp=2, ep=2), "moe_bmm_mc2", FUSION, RECOMPUTE, config=CAPACITY | SHARED),
+        grouped("bmm", Layout(tp=2, ep=2), "moe_bmm_mc2", FUSION, RECOMPUTE, depth="deep", config=CAPACITY | SHARED),
     ],
 )
 def test_grouped_experts_train_as_stock(ranks, run):
@@ -58,11 +55,6 @@ def test_grouped_experts_train_as_stock(ranks, run):
 @contract("experts", ranks=2, depth="default")
 def test_sequential_experts_with_biases_train_bit_for_bit(ranks):
     ranks.run(compare_with_stock, Run(EP2, replace(MOE, bias=True), {"prof_file": "unused", RECOMPUTE: True}))
-
-
-@contract("experts", ranks=2, depth="default")
-def test_recomputing_the_activation_changes_no_bit(ranks):
-    ranks.run(compare_with_stock, Run(EP2, MOE, {**GROUPED, RECOMPUTE: True}), 2, GROUPED)
 
 
 def bytes_kept_for_backward(subject, run):

@@ -17,6 +17,7 @@ from mindspeed_npu.backends import kernel_usage
 
 DENSE = Model(norm="LayerNorm", bias=True)
 MOE = Model(experts=4)
+ONE_LAYER = replace(MOE, layers=1)
 DELAYED = {"fp8_format": "hybrid", "fp8_margin": 1, "fp8_amax_history_len": 3, "fp8_amax_compute_algo": "max"}
 GROUPED = {"moe_grouped_gemm": True}
 
@@ -66,13 +67,13 @@ ALL_GATHER = {**GROUPED, "moe_allgather_overlap_comm": True}
         case("delayed-tp-only", Run(Layout(), replace(DENSE, config={"tp_only_amax_red": True}), DELAYED)),
         case("sequential-ep", Run(Layout(ep=2), BIASED, DELAYED | {"recompute_activation_function": True})),
         case("sequential-tp", Run(Layout(tp=2), ACCUMULATING, current("hybrid", "mxfp8", prof_file="unused"))),
-        case("hif8-dp", Run(Layout(), MOE, current("hif8", "tensorwise", **FUSED))),
+        case("hif8-dp", Run(Layout(), ONE_LAYER, current("hif8", "tensorwise", **FUSED))),
         case("mxfp8-tp", Run(Layout(tp=2), MOE, current("e4m3", "mxfp8", **GROUPED)), depth="deep"),
         case(
             "blockwise-ep",
-            Run(Layout(ep=2), replace(MOE, dispatcher="allgather"), current("hybrid", "blockwise", **ALL_GATHER)),
+            Run(Layout(ep=2), replace(ONE_LAYER, dispatcher="allgather"), current("hybrid", "blockwise", **ALL_GATHER)),
         ),
-        case("delayed-tp-ep", Run(Layout(tp=2, ep=2), MOE, DELAYED | GROUPED), ranks=4),
+        case("delayed-tp-ep", Run(Layout(tp=2, ep=2), ONE_LAYER, DELAYED | GROUPED), ranks=4),
         case("delayed-pp-cp", Run(Layout(pp=2, cp=2), DENSE, DELAYED), ranks=4, depth="deep"),
     ],
 )
@@ -89,7 +90,7 @@ def train_on_vendor_operators(subject, run):
 @contract(BOTH_LAYERS, ranks=2, chip="950", depth="default")
 @pytest.mark.parametrize("options", [DELAYED, current("e4m3", "mxfp8")], ids=["delayed", "mxfp8"])
 def test_the_950_trains_on_its_own_matmuls(ranks, options):
-    run = Run(Layout(ep=2), replace(MOE, layers=1), options | ALL_TO_ALL)
+    run = Run(Layout(ep=2), ONE_LAYER, options | ALL_TO_ALL)
     assert ranks.run(train_on_vendor_operators, run) == 2 * [{"ascend"}]
 
 

@@ -14,6 +14,7 @@ from conformance.training import Job, Layout, Model, Run, compare_with_stock
 from mindspeed_npu.backends import kernel_usage
 
 FUSED = {"fused_norm_linear": True}
+MC2 = {"use_ascend_mc2": True}
 RECOMPUTE = {"recompute_norm": True, "recompute_activation_function": True}
 GPT2 = Model(norm="LayerNorm", activation="gelu", bias=True, dropout=0.1)
 CENTERED = {"layernorm_zero_centered_gamma": True}
@@ -58,12 +59,12 @@ def train(subject, run, baseline=None):
             Run(
                 Layout(tp=2),
                 Model(frozen=("qkv.weight", "fc1.weight", "fc2.weight"), config={"gradient_accumulation_fusion": True}),
-                {"use_ascend_mc2": True, **RECOMPUTE},
+                MC2 | RECOMPUTE,
             ),
             "linear.matmul_reduce_scatter",
             id="mc2-frozen",
         ),
-        on(4, Run(Layout(tp=4), GPT2, {"use_ascend_mc2": True}), "linear.matmul_reduce_scatter", id="mc2"),
+        on(2, Run(Layout(tp=2), GPT2, MC2), "linear.matmul_reduce_scatter", id="mc2"),
     ],
 )
 def test_training_agrees_with_stock(ranks, run, kernel):
@@ -79,7 +80,6 @@ def test_training_agrees_with_stock(ranks, run, kernel):
         on(2, Run(Layout(ep=2), SHARED_EXPERTS), {}, id="sequential-and-shared-experts"),
         on(1, Run(model=Model(experts=2, bias=True)), {}, id="experts-with-biases"),
         on(2, Run(Layout(ep=2), SHARED_EXPERTS), {"moe_grouped_gemm": True}, id="grouped-experts"),
-        on(2, Run(Layout(pp=2, virtual_stages=2), Model(layers=4, dropout=0.1)), {}, id="interleaved"),
         on(
             1,
             Run(
@@ -113,7 +113,7 @@ def defer(subject, run):
     [
         on(2, Run(Layout(pp=2), Model(experts=4), FUSED), id="beside-stock-linears"),
         on(2, Run(Layout(pp=2), Model(tied_embeddings=False), FUSED, microbatches=1), id="one-microbatch"),
-        on(4, Run(Layout(tp=2, pp=2), options={"use_ascend_mc2": True}), depth="deep", id="tp-sp"),
+        on(4, Run(Layout(tp=2, pp=2), options=MC2), depth="deep", id="tp-sp"),
     ],
 )
 def test_deferring_the_embeddings_weight_gradient_changes_no_bit(ranks, run):

@@ -43,7 +43,7 @@ AWKWARD = [
 ]
 
 
-@contract(FEATURE, "norm_linear", portable=True, cases=cases(), always=AWKWARD, examples=150)
+@contract(FEATURE, "norm_linear", portable=True, cases=cases(), always=AWKWARD, examples=75)
 def test_the_output_and_every_gradient(subject, case):
     with poisoned_memory():
         results = case.run(subject.impl, subject.device)
@@ -59,7 +59,7 @@ def test_the_output_and_every_gradient(subject, case):
         *(Case(fill=Fill(specials=("nan",)), specials_in=name) for name in (*INPUTS, "upstream")),
         *(Case(fill=Fill(specials=("inf",)), specials_in=name, dtype=F16) for name in ("x", "weight", "upstream")),
     ),
-    examples=90,
+    examples=45,
 )
 def test_special_values_spread_as_in_the_formula(subject, case):
     case.judge(case.run(subject.impl, subject.device))

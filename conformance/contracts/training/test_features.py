@@ -26,8 +26,9 @@ RUNS = {
 MOE_RUNS = [name for name in RUNS if name.startswith("moe")]
 
 
-def runs(names, quick):
-    depths = {name: "quick" if name in quick else "default" for name in names}
+def runs(names, quick=(), default=()):
+    """The rest are left to --deep, since `test_composition` has each flag on each axis too."""
+    depths = dict.fromkeys(names, "deep") | dict.fromkeys(default, "default") | dict.fromkeys(quick, "quick")
     return pytest.mark.parametrize(
         "run", [pytest.param(RUNS[n], id=n, marks=pytest.mark.depth(depths[n])) for n in names]
     )
@@ -39,7 +40,7 @@ def test_compression(ranks, run):
     ranks.run(train_against_stock, replace(run, options=OPTIONS["compression"]))
 
 
-@runs(RUNS, quick=["dense-dp"])
+@runs(RUNS, quick=["dense-dp"], default=["moe-tp-sp"])
 @contract("master-weights", ranks=2)
 def test_master_weights(ranks, run):
     ranks.run(train_against_stock, replace(run, options=OPTIONS["master-weights"]))
@@ -51,19 +52,19 @@ def test_experts(ranks, run):
     ranks.run(train_against_stock, replace(run, options=OPTIONS["experts"]))
 
 
-@runs(RUNS, quick=["dense-tp-sp"])
+@runs(RUNS, quick=["dense-pp"])
 @contract("norm-linear", ranks=2)
 def test_norm_linear(ranks, run):
     ranks.run(train_against_stock, replace(run, options=OPTIONS["norm-linear"]))
 
 
-@runs(["dense-dp", "moe-tp-sp", "moe-pp", "moe-ep"], quick=[])
+@runs(["dense-dp", "moe-tp-sp", "moe-pp", "moe-ep"])
 @contract("param-sync", ranks=2)
 def test_param_sync(ranks, run):
     ranks.run(train_against_stock, replace(run, options=OPTIONS["param-sync"]))
 
 
-@runs(RUNS, quick=["moe-tp-sp"])
+@runs(RUNS, quick=["moe-tp-sp"], default=["dense-dp", "moe-pp", "moe-ep"])
 @contract(tuple(OPTIONS), ranks=2)
 def test_all_together(ranks, run):
     ranks.run(train_against_stock, replace(run, options=ALL))
