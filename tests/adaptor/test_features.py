@@ -1,10 +1,9 @@
 """The table of features: each flag stands in one place, and its rules hold for the adaptor and for `job` alike."""
 
 import logging
-import subprocess
+import runpy
 import sys
 from collections import Counter
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -74,10 +73,10 @@ def test_one_line_lists_the_flags_without_effect_and_those_that_would_save_memor
     assert message.endswith(f"{saving} would have saved memory")
 
 
-@pytest.mark.depth("default")
-def test_the_table_can_be_printed():
-    command = [sys.executable, "-m", "mindspeed_npu.megatron"]
-    printed = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[2]).stdout
+def test_the_table_can_be_printed(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", sys.argv[:1])
+    runpy.run_module("mindspeed_npu.megatron", run_name="__main__")
+    printed = capsys.readouterr().out
     for expected in (
         *map(written, FLAGS),
         "--use-ascend-coc",

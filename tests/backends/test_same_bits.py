@@ -95,7 +95,11 @@ def results_of_every_kernel():
     }
 
 
-@pytest.mark.parametrize("features", [(), ("avx", "avx2", "fma", "f16c")], ids=["generic", "AVX2"])
+@pytest.mark.parametrize(
+    "features",
+    [(), pytest.param(("avx", "avx2", "fma", "f16c"), marks=pytest.mark.depth("deep"))],
+    ids=["generic", "AVX2"],
+)
 def test_a_plainer_cpu_gives_the_same_bits(tmp_path, features):
     if not all(binding.get_host_cpu_features().get(name) for name in features):
         pytest.skip("this CPU lacks AVX2")

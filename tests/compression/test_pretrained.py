@@ -34,14 +34,15 @@ def tiles_share(model, tokens):
 
 
 @pytest.mark.depth("default")
-def test_smollm2_keeps_under_two_thirds_of_its_activations(subject):
+@pytest.mark.parametrize("length", [128, pytest.param(512, marks=pytest.mark.depth("deep"))])
+def test_smollm2_keeps_under_two_thirds_of_its_activations(subject, length):
     transformers = pytest.importorskip("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).train().to(subject.device)
     # A chapter of Python's own reference manual.
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(topics["execmodel"], return_tensors="pt").input_ids[
-        :, :512
+        :, :length
     ]
-    assert tokens.shape == (1, 512)
+    assert tokens.shape == (1, length)
     tokens = tokens.to(subject.device)
 
     def step(context):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -70,11 +71,13 @@ def test_the_loss_falls_and_each_feature_saves(subject, tmp_path, count, argumen
     assert all(held > 0 for held, _ in saved.values())
 
 
-def test_a_text_that_is_too_short_is_refused(tmp_path):
+def test_a_text_that_is_too_short_is_refused(tmp_path, monkeypatch, capsys):
     (tmp_path / "empty.txt").touch()
-    status, output = launch(1, tmp_path, "--data", "empty.txt")
-    assert status == 2
-    assert "--data: empty.txt has 0 bytes" in output
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["pretrain.py", "--data", "empty.txt"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(ROOT / "examples/pretrain.py"), run_name="__main__")
+    assert "--data: empty.txt has 0 bytes" in capsys.readouterr().err
 
 
 @pytest.mark.emulator

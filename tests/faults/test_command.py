@@ -11,7 +11,7 @@ from conformance.faults.command import main
 from tests.released.keys import assert_keeps_keys
 
 # One that fails in the process of the contract, and one that must reach the ranks.
-SAMPLE = ("reload-keeps-old-residuals", "one-rank-skips-a-gather")
+SAMPLE = ("saved-master-has-another-dtype", "one-rank-skips-a-gather")
 
 
 def test_a_sample_is_caught(request, subject, tmp_path):

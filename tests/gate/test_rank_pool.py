@@ -91,47 +91,50 @@ from conformance.run.subject import Subject
 from tests.gate.test_rank_pool import start_a_child
 
 settings = Settings(impl="mindspeed_ref")
-ranks = Ranks(RankPool(ThisHost(settings)), 1, Subject(settings))
-print(*ranks.run(start_a_child)[0], flush=True)
+ranks = Ranks(RankPool(ThisHost(settings)), 3, Subject(settings))
+for pids in ranks.run(start_a_child):
+    print(*pids, flush=True)
 time.sleep(600)
 """
 
 
 FAULT_DRIVER = """
-import pathlib, tempfile, time
+import contextlib, pathlib, tempfile, time
 from conformance.run.devices import find_device
 from conformance.faults.forking import forked, warm_server
-from tests.gate.test_rank_pool import report_a_child
 
-log = pathlib.Path(tempfile.gettempdir(), "log")
-log.touch()
-with warm_server(find_device("cpu")), forked(log, report_a_child):
-    while not log.read_text().endswith("\\n"):
-        time.sleep(0.05)
-    print(log.read_text(), flush=True)
+REPORT_A_CHILD = '''
+import os, subprocess, time
+print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid, flush=True)
+time.sleep(600)
+'''
+with warm_server(find_device("cpu")), contextlib.ExitStack() as runs:
+    for name in "abc":
+        log = pathlib.Path(tempfile.gettempdir(), name)
+        log.touch()
+        runs.enter_context(forked(log, exec, REPORT_A_CHILD, {}))
+        while not log.read_text().endswith("\\n"):
+            time.sleep(0.05)
+        print(log.read_text(), end="", flush=True)
     time.sleep(600)
 """
 
 
-def report_a_child():
-    print(*start_a_child(None), flush=True)
-    time.sleep(600)
-
-
 @pytest.mark.parametrize("script", [DRIVER, FAULT_DRIVER], ids=["rank", "run of a fault"])
-@pytest.mark.parametrize("before", [signal.SIGCONT, signal.SIGSTOP, signal.SIGKILL], ids=["idle", "stuck", "dead"])
-def test_nothing_outlives_a_killed_driver(request, tmp_path, script, before):
+def test_nothing_outlives_a_killed_driver(request, tmp_path, script):
+    """Of its three processes, one is idle by then, one stuck and one dead."""
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     command = ["timeout", "300", sys.executable, "-c", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=request.config.rootpath, env=environment) as limiter:
-        leader, child = map(int, limiter.stdout.readline().split())
+        leaders, children = zip(*(map(int, limiter.stdout.readline().split()) for _ in range(3)), strict=True)
         (driver,) = psutil.Process(limiter.pid).children()
         started = driver.children(recursive=True)
-        os.kill(leader, before)
+        for leader, before in zip(leaders, (signal.SIGCONT, signal.SIGSTOP, signal.SIGKILL), strict=True):
+            os.kill(leader, before)
         driver.kill()
     try:
         pids = {process.pid for process in started}
-        assert {leader, child} < pids
+        assert {*leaders, *children} < pids
         assert gone(pids)
     finally:
         for process in started:

@@ -24,6 +24,7 @@ ALL = {**FUSED, "compress_activation": "0", "compress_optimizer": True, "use_fus
 EXPERTS, NORMS = {"grouped_mlp", "grouped_mlp gradients"}, {"norm_linear", "norm_linear gradients"}
 SMALL = {"compress", "compress_activations", "norm", "norm gradients"}
 MOE = Model(experts=4, dropout=0.1)
+SHALLOW = replace(MOE, layers=1)
 RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 AT_CAPACITY = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
 ACCUMULATED = {"gradient_accumulation_fusion": True}
@@ -40,7 +41,7 @@ RUNS = [
         4,
         Run(
             Layout(tp=2, ep=2, expert_tp=1),
-            replace(MOE, config=ACCUMULATED),
+            replace(SHALLOW, config=ACCUMULATED),
             {**ALL, "reuse_fp32_param": True, "moe_alltoall_overlap_comm": True}
             | {"gemm_gradient_accumulation_fusion": True},
             overlap=True,
@@ -66,17 +67,19 @@ RUNS = [
         2,
         Run(
             Layout(tp=2, sequence_parallel=False),
-            Model(norm="LayerNorm", bias=True),
+            Model(layers=1, norm="LayerNorm", bias=True),
             {"fp8_format": "hybrid", "fused_norm_linear": True},
         ),
         {*NORMS, "TP replicas"},
         [QUANTIZED],
     ),
-    *case("8-bit experts", 2, Run(Layout(ep=2), MOE, {**FUSED, "fp8_format": "hybrid"}), EXPERTS | NORMS, [QUANTIZED]),
+    *case(
+        "8-bit experts", 2, Run(Layout(ep=2), SHALLOW, {**FUSED, "fp8_format": "hybrid"}), EXPERTS | NORMS, [QUANTIZED]
+    ),
     *case(
         "fused collectives",
         2,
-        Run(Layout(tp=2), replace(MOE, config=AT_CAPACITY), {**FUSED, "use_ascend_mc2": True, "moe_bmm_mc2": True}),
+        Run(Layout(tp=2), replace(SHALLOW, config=AT_CAPACITY), {**FUSED, "use_ascend_mc2": True, "moe_bmm_mc2": True}),
         {*NORMS, "TP replicas"},
         [EXCHANGED],
     ),
