@@ -45,8 +45,8 @@ class Batch(NamedTuple):
     def moments(self) -> Iterator[list[list[Tensor]]]:
         """For each moment, every member's flat values, to be changed in place."""
         kinds = list(zip(*(member.moments for member in self.members), strict=True))
-        with opened([moment for kind in kinds for moment in kind], self.span) as values:
-            yield [values[start : start + len(self.members)] for start in range(0, len(values), len(self.members))]
+        with opened(kinds, self.span) as values:
+            yield values
 
     @contextmanager
     def master(self) -> Iterator[Tensor]:
@@ -85,7 +85,14 @@ def batches(members: Iterable[Member], among: int, in_place: bool = False) -> It
                 continue
             # The codec may take twice the launches of the update itself.
             most = piece if is_plain else min(2 * piece, LARGEST_PIECE)
-        kind = member.weight.device, member.weight.dtype, member.grad.dtype, is_plain, shared
+        kind = (
+            member.weight.device,
+            member.weight.dtype,
+            member.grad.dtype,
+            is_plain,
+            shared,
+            getattr(first, "coder", None),
+        )
         waiting, total = filling.get(kind, ([], 0))
         if waiting and total + count > most:
             yield Batch(waiting)

@@ -1,13 +1,15 @@
 """Adam's moments, plain or compressed, updated a piece at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import accumulate
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import accumulate, chain
 from typing import Protocol, cast, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from mindspeed_npu.backends import codec
 from mindspeed_npu.compression import (
     Compressed,
     SymbolTable,
@@ -68,6 +70,11 @@ class CompressedMoment(Movable):
         if self.shared:
             return self.shared.compressed.nbytes * self.shape.numel() // self.shared.compressed.shape.numel()
         return sum(piece.compressed.nbytes for piece in self._pieces.values())
+
+    @cached_property
+    def coder(self) -> str:
+        """The backend that would code a piece of this size."""
+        return codec.encode.backend_for(self._new_piece(self.spans[0].stop), SymbolTable())
 
     def read(self, span: slice) -> Tensor:
         """Decodes one of `spans`."""
@@ -139,18 +146,23 @@ def plain_moment(moment: Tensor | InPieces, device: torch.device) -> Tensor:
 
 
 @contextmanager
-def opened(moments: Sequence[Moment], span: slice | None) -> Iterator[list[Tensor]]:
-    """The flat values of moments of one form, in `span` or whole, to be changed in place."""
-    plain, compressed = cast(Sequence[Tensor], moments), cast(Sequence[CompressedMoment], moments)
-    if isinstance(moments[0], Tensor):
-        yield [moment.view(-1)[span] if span else moment.view(-1) for moment in plain]
-    elif span:
-        yield (values := [moment.read(span) for moment in compressed])
-        for moment, changed in zip(compressed, values, strict=True):
-            moment.write(span, changed)
+def opened(kinds: Sequence[Sequence[Moment]], span: slice | None) -> Iterator[list[list[Tensor]]]:
+    """For each kind of moment, the flat values of some tensors of one form, in `span` or whole, to change in place."""
+    plain, compressed = cast(Sequence[Sequence[Tensor]], kinds), cast(Sequence[Sequence[CompressedMoment]], kinds)
+    first, count = kinds[0][0], len(kinds[0])
+    if isinstance(first, Tensor):
+        yield [[moment.view(-1)[span] if span else moment.view(-1) for moment in kind] for kind in plain]
+    # The vendor's codec takes one launch, and has one table for a piece, which would suit no two tensors.
+    elif span or first.coder == "ascend":
+        yield (values := [[moment.read(span or moment.spans[0]) for moment in kind] for kind in compressed])
+        for moment, changed in zip(chain(*compressed), chain(*values), strict=True):
+            moment.write(span or moment.spans[0], changed)
+    elif first.coder == "portable":
+        with _sharing([*chain(*compressed)]) as views:
+            yield [views[start : start + count] for start in range(0, len(views), count)]
     else:
-        with _sharing(compressed) as views:
-            yield views
+        with ExitStack() as stack:
+            yield [stack.enter_context(_sharing(kind)) for kind in compressed]
 
 
 @contextmanager
