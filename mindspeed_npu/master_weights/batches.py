@@ -85,6 +85,9 @@ def batches(members: Iterable[Member], among: int, in_place: bool = False) -> It
                 continue
             # The codec may take twice the launches of the update itself.
             most = piece if is_plain else min(2 * piece, LARGEST_PIECE)
+            # There no values are expanded, and a piece costs the host as much as its bytes cost the card.
+            if in_place and member.weight.is_cuda:
+                most = max(most, min(among // 16, _MOST_IN_PLACE))
         kind = (
             member.weight.device,
             member.weight.dtype,

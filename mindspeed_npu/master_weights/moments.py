@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_npu.backends import codec
+from mindspeed_npu.backends.codec.tiles import TILE
 from mindspeed_npu.compression import (
     Compressed,
     SymbolTable,
@@ -74,7 +75,7 @@ class CompressedMoment(Movable):
     @cached_property
     def coder(self) -> str:
         """The backend that would code a piece of this size."""
-        return codec.encode.backend_for(self._new_piece(self.spans[0].stop), SymbolTable())
+        return codec.encode.backend_for(self._new_piece(self.spans[0].stop))
 
     def read(self, span: slice) -> Tensor:
         """Decodes one of `spans`."""
@@ -175,7 +176,7 @@ def _sharing(moments: Sequence[CompressedMoment]) -> Iterator[list[Tensor]]:
         values = decompress(piece.compressed)
         views = [values[moment.place] for moment in moments]
     else:
-        *starts, total = accumulate((ceil_div(count, _ALIGNMENT) * _ALIGNMENT for count in counts), initial=0)
+        *starts, total = _starts(counts, TILE if moments[0].coder == "triton" else _ALIGNMENT)
         places = [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
         values = torch.zeros(total, dtype=torch.float32, device=moments[0].device)
         views = [values[place].copy_(each.read(each.spans[0])) for each, place in zip(moments, places, strict=True)]
@@ -186,3 +187,21 @@ def _sharing(moments: Sequence[CompressedMoment]) -> Iterator[list[Tensor]]:
         piece = _Piece(values)
         for moment, place in zip(moments, places, strict=True):
             moment.shared, moment.place, moment._pieces = piece, place, {}
+
+
+def _starts(counts: Sequence[int], unit: int) -> list[int]:
+    """And the end of the last."""
+    return list(accumulate((ceil_div(count, unit) * unit for count in counts), initial=0))
+
+
+def piece_holding(moments: Sequence[Moment], span: slice | None) -> _Piece | None:
+    """The piece, if there is one, that holds just these values, in this order and each from the start of a tile."""
+    first, compressed = moments[0], cast(Sequence[CompressedMoment], moments)
+    if not isinstance(first, CompressedMoment):
+        return None
+    if span:
+        return first._pieces.get(span.start)
+    if not first.shared or any(moment.shared is not first.shared for moment in compressed):
+        return None
+    found = [*(moment.place.start for moment in compressed), first.shared.compressed.shape.numel()]
+    return first.shared if found == _starts([moment.shape.numel() for moment in compressed], TILE) else None

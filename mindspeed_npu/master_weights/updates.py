@@ -15,6 +15,7 @@ from mindspeed_npu.master_weights import checks, entries
 from mindspeed_npu.master_weights.batches import Batch, Member, batches
 from mindspeed_npu.master_weights.entries import Entry
 from mindspeed_npu.master_weights.moments import MOMENTS
+from mindspeed_npu.master_weights.packed import updated_packed
 from mindspeed_npu.master_weights.scaling import Scaling, count_key, spread_count
 from mindspeed_npu.master_weights.shards import shard_of
 from mindspeed_npu.master_weights.split import SplitMaster, flat
@@ -74,6 +75,8 @@ def _update_cohort(members: list[Member], group: Group, among: int, scale: float
         torch._foreach_mul_([member.grad for member in members], scale)
 
     for batch in batches(members, among, in_place):
+        if in_place and updated_packed(batch, work):
+            continue
         with batch.moments() as moments:
             if is_fused:
                 _by_kernels(batch, moments, work)

@@ -21,6 +21,8 @@ class Case:
 
     call: Callable[[], object]
     rough: tuple[str, ...] = ()
+    # Its launcher declines Ascend.
+    cuda_only: bool = False
 
 
 @dataclass(frozen=True)

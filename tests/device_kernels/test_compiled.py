@@ -28,7 +28,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 @ascend
 @pytest.mark.parametrize("chip", TARGETS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [name for name, case in CASES.items() if not case.cuda_only])
 def test_it_fits_the_on_chip_buffer_and_keeps_off_the_scalar_cores_of_a2_and_a3(case, chip, tmp_path):
     launches = launches_of(CASES[case], "npu")
     assert launches

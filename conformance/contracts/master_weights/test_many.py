@@ -59,12 +59,12 @@ def test_a_scaler_unscales_and_skips_with_no_wait(subject, dtype):
     assert [int(entry["step"]) for entry in optimizer.state_dict()["state"].values()] == [j.steps for j in judges]
 
 
-@contract(*NAMES, "compress", ours=True)
+@contract(*NAMES, "compress", ours=True, portable=True)
 def test_moments_that_are_compressed_together_change_no_value(subject):
     def trained(compress):
-        params = parameters(subject, (*SIZES, 5000, 2**12))
+        params = parameters(subject, (48, 1, 0, 2048, 100, 1003))
         optimizer = subject.impl.MasterAdamW(params, **SETTINGS, compress_state=compress)
-        for step in range(4):
+        for step in range(3):
             give_gradients(subject, params, step)
             optimizer.step()
         return optimizer.state_dict()["state"]

@@ -41,7 +41,7 @@ def cost_of(subject, run, warm_steps):
 
 def check(subject):
     stock, ours = cost_of(subject, STOCK, 1), cost_of(subject, replace(STOCK, options=OPTIONS), _WARM_STEPS)
-    assert not (ours.ai_cpu or ours.cpu_fallbacks), ours.ai_cpu
+    assert (ours.ai_cpu, ours.cpu_fallbacks) == ({}, 0)
     assert ours.waits, "the meter missed Megatron's own waits"
     assert not [call for call in ours.waits if f" at {Path(mindspeed_npu.__file__).parent}" in call]
     return stock.launches, ours.launches

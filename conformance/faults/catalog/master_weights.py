@@ -18,6 +18,7 @@ _SWAPPED, _SWAPPING = "megatron/optimizer/swapped.py", "master_weights/swapping.
 _TOUR = "test_beside_adamw.py::test_every_event_in_one_run"
 _HOST_MEMORY = "master_weights/host_memory.py"
 _SCALER = "test_many.py::test_a_scaler_unscales_and_skips_with_no_wait[torch.bfloat16]"
+_TABLE = "backends/masters/triton_table.py"
 _TOGETHER = "test_many.py::test_moments_that_are_compressed_together_change_no_value"
 _BOUND = "test_adamw.py::test_each_step_is_within_the_bound"
 _SWAPPED_TRAINING = "test_swap.py::test_training_and_skipped_steps_are_as_without_it"
@@ -160,21 +161,31 @@ FAULTS = (
     fault(
         "triton-table-drops-a-last-chunk",
         "the end of a tensor that is longer than a chunk is never updated",
-        {"backends/masters/triton.py": {"-(-rows[:, -1] * unit // CHUNK)": "(rows[:, -1] * unit // CHUNK).clip(1)"}},
+        {_TABLE: {"-(-lengths // chunk)": "(lengths // chunk).clip(1)"}},
         _SCALER,
         raises="RuntimeError",
     ),
     fault(
         "triton-reads-ragged-runs-as-aligned",
         "a tensor that starts off a vector's boundary is updated a few elements early",
-        {"backends/masters/triton.py": {"_units(_ALIGNMENT))).any(1)": "_units(_ALIGNMENT)))[:, -1].astype(bool)"}},
+        {_TABLE: {"(starts_off or weight": "(weight"}},
         "test_many.py::test_parameters_may_be_slices_of_one_buffer",
     ),
     fault(
         "triton-rounds-the-first-moments-gain",
         "1 - beta1 passes through fp16, which the first-use trial's round betas cannot show",
-        {"backends/masters/triton.py": {"1 - step.beta1,": "float(np.float16(1 - step.beta1)),"}},
+        {_TABLE: {"1 - step.beta1,": "float(np.float16(1 - step.beta1)),"}},
         _BOUND,
+    ),
+    fault(
+        "triton-drops-the-moments-lower-halves",
+        "moments that are compressed in the update keep only their upper 16 bits",
+        {
+            "backends/masters/triton_packed.py": {
+                "lambda _: draft,": "lambda _: draft._replace(figures=draft.figures * (torch.arange(4) < 3)),"
+            }
+        },
+        _TOGETHER,
     ),
     fault(
         "deferred-clipping-is-forgotten",

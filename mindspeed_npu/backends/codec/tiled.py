@@ -139,6 +139,15 @@ class Tiled(OpaquePayload):
                 else:
                     self._unpack(part.tiles(), piece)
 
+    def wide_tiles(self) -> Tiles | None:
+        """For a kernel on the current stream that decodes fp32 itself, if all of it lies in one part with `extra`."""
+        with _lock:
+            trim_drafts()
+            part, *others = self._parts
+            if others or isinstance(part, Tensor) or _current_stream(self._device) != self._stream:
+                return None
+            return tiles if (tiles := part.tiles()).extra is not None else None
+
     def _trimmed(self, draft: Draft, figures: list[int], count: int) -> _Part | Tensor:
         nibble_count, far_count, largest_raw, uses_extra = figures
         starts, nibbles, far = draft.trim(nibble_count, far_count)

@@ -17,7 +17,7 @@ PART = 1 << 28
 _RUN = 512
 
 
-def _on_chip(device: torch.device) -> bool:
+def on_chip(device: torch.device) -> bool:
     return tuned(device, cuda=False, ascend=True, interpreter=False)
 
 
@@ -25,24 +25,35 @@ def _integers(values: Tensor) -> Tensor:
     return values.view(torch.int16 if values.itemsize == 2 else torch.int32)
 
 
-def _buffers(tiles: Tiles) -> tuple[Tensor, ...]:
+def buffers(tiles: Tiles) -> tuple[Tensor, ...]:
     """A kernel that has no `extra` is given a pointer that it does not follow."""
     raw, extra, codes, *rest = tiles
     return raw, raw if extra is None else extra, codes.view(torch.int16), *rest
 
 
-def pack(values: Tensor) -> Draft:
+def room_for(values: Tensor) -> tuple[Tiles, Tensor]:
+    """What a kernel fills: the tiles, and the figures of each."""
+
     def new(*shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         return values.new_empty(shape, dtype=dtype)
 
-    device, number = values.device, -(-len(values) // TILE)
+    number = -(-len(values) // TILE)
     room, extra_dtype = number * TILE, {torch.float16: torch.uint8, torch.float32: torch.int16}.get(values.dtype)
     extra = None if extra_dtype is None else new(room, dtype=extra_dtype)
     starts, figures = new(2, number, dtype=torch.int32), new(4, number, dtype=torch.int32)
-    tiles = Tiles(new(room), extra, new(room // 4), new(2, number), starts, new(room // 2 + 1), new(room + 1))
-    arguments = _integers(values), *_buffers(tiles), figures, len(values), number
-    launch(triton_kernels.pack, number, *arguments, MANTISSA=mantissa_bits(values.dtype), ON_CHIP=_on_chip(device))
-    sizes = figures[:2].clone()
+    return Tiles(new(room), extra, new(room // 4), new(2, number), starts, new(room // 2 + 1), new(room + 1)), figures
+
+
+def pack(values: Tensor) -> Draft:
+    tiles, figures = room_for(values)
+    device, number = values.device, figures.shape[1]
+    arguments = _integers(values), *buffers(tiles), figures, len(values), number
+    launch(triton_kernels.pack, number, *arguments, MANTISSA=mantissa_bits(values.dtype), ON_CHIP=on_chip(device))
+    return draft_of(tiles, figures)
+
+
+def draft_of(tiles: Tiles, figures: Tensor) -> Draft:
+    starts, number, sizes = tiles.starts, figures.shape[1], figures[:2].clone()
     # A row at a time: torch scans a flat tensor with the whole device, but each row of a matrix with one block.
     for size, ends in zip(sizes, figures, strict=False):
         torch.cumsum(size, 0, dtype=torch.int32, out=ends)
@@ -59,9 +70,9 @@ def pack(values: Tensor) -> Draft:
 def unpack(tiles: Tiles, out: Tensor) -> None:
     number = len(tiles.raw) // TILE
     mantissa, has_extra = mantissa_bits(out.dtype), tiles.extra is not None
-    arguments = _integers(out), *_buffers(tiles), len(out), number
+    arguments = _integers(out), *buffers(tiles), len(out), number
     launch(
-        triton_kernels.unpack, number, *arguments, MANTISSA=mantissa, HAS_EXTRA=has_extra, ON_CHIP=_on_chip(out.device)
+        triton_kernels.unpack, number, *arguments, MANTISSA=mantissa, HAS_EXTRA=has_extra, ON_CHIP=on_chip(out.device)
     )
 
 

@@ -146,38 +146,47 @@ def _read(values, left):
     return bits.to(tl.int32)
 
 
+@triton.jit
+def pack_tile(
+    bits, tile, raw, extra, codes, anchors, starts, nibbles, far, figures, tiles,
+    WIDE: tl.constexpr, MANTISSA: tl.constexpr, ON_CHIP: tl.constexpr,
+):  # fmt: skip
+    lanes, start = tl.arange(0, TILE), tile * TILE
+    uses_extra = 0
+    if WIDE:
+        tl.store(extra + start + lanes, _signed(bits))
+        uses_extra = _sum(tl.minimum(bits & 0xFFFF, 1), 0, ON_CHIP)
+        bits = bits >> 16
+    rest = (bits & ((1 << MANTISSA) - 1)) | ((bits & 0x8000) >> (15 - MANTISSA))
+    if MANTISSA > 7:
+        tl.store(extra + start + lanes, (rest >> 8).to(tl.uint8))
+        rest = rest & 255
+    tl.store(raw + start + lanes, rest.to(tl.uint8))
+    largest = tl.max(rest.to(tl.float32), 0).to(tl.int32) if ON_CHIP else tl.max(rest, 0)
+    base, first, nibble_count, far_count = _pack_exponents(
+        (bits & 0x7FFF) >> MANTISSA, codes + tile * WORDS, nibbles + tile * HALF, far + start, ON_CHIP
+    )
+    tl.store(anchors + tile, base.to(tl.uint8))
+    tl.store(anchors + tiles + tile, first.to(tl.uint8))
+    tl.store(starts + tile, start)
+    tl.store(starts + tiles + tile, start)
+    tl.store(figures + tile, (nibble_count + 1) & -2)
+    tl.store(figures + tiles + tile, far_count)
+    tl.store(figures + 2 * tiles + tile, largest)
+    tl.store(figures + 3 * tiles + tile, uses_extra)
+
+
 @triton.jit(do_not_specialize=["count", "tiles"])
 def pack(
     values, raw, extra, codes, anchors, starts, nibbles, far, figures, count, tiles,
     MANTISSA: tl.constexpr, ON_CHIP: tl.constexpr,
 ):  # fmt: skip
     """`values` are int16 or int32, and `codes` int16. `figures` [4, tiles] gets a draft's figures for each tile."""
-    lanes = tl.arange(0, TILE)
+    WIDE: tl.constexpr = values.dtype.element_ty == tl.int32
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         start = tile * TILE
         bits = _read(values + start, tl.minimum(count - start, TILE))
-        uses_extra = 0
-        if values.dtype.element_ty == tl.int32:
-            tl.store(extra + start + lanes, _signed(bits))
-            uses_extra = _sum(tl.minimum(bits & 0xFFFF, 1), 0, ON_CHIP)
-            bits = bits >> 16
-        rest = (bits & ((1 << MANTISSA) - 1)) | ((bits & 0x8000) >> (15 - MANTISSA))
-        if MANTISSA > 7:
-            tl.store(extra + start + lanes, (rest >> 8).to(tl.uint8))
-            rest = rest & 255
-        tl.store(raw + start + lanes, rest.to(tl.uint8))
-        largest = tl.max(rest.to(tl.float32), 0).to(tl.int32) if ON_CHIP else tl.max(rest, 0)
-        base, first, nibble_count, far_count = _pack_exponents(
-            (bits & 0x7FFF) >> MANTISSA, codes + tile * WORDS, nibbles + tile * HALF, far + start, ON_CHIP
-        )
-        tl.store(anchors + tile, base.to(tl.uint8))
-        tl.store(anchors + tiles + tile, first.to(tl.uint8))
-        tl.store(starts + tile, start)
-        tl.store(starts + tiles + tile, start)
-        tl.store(figures + tile, (nibble_count + 1) & -2)
-        tl.store(figures + tiles + tile, far_count)
-        tl.store(figures + 2 * tiles + tile, largest)
-        tl.store(figures + 3 * tiles + tile, uses_extra)
+        pack_tile(bits, tile, raw, extra, codes, anchors, starts, nibbles, far, figures, tiles, WIDE, MANTISSA, ON_CHIP)
 
 
 @triton.jit
@@ -199,27 +208,40 @@ def trim(roomy_nibbles, roomy_far, sizes, ends, starts, nibbles, far, tiles, RUN
         tl.store(starts + tiles + tile, far_start)
 
 
+@triton.jit
+def unpack_tile(
+    tile, raw, extra, codes, anchors, starts, nibbles, far, tiles,
+    WIDE: tl.constexpr, MANTISSA: tl.constexpr, HAS_EXTRA: tl.constexpr, ON_CHIP: tl.constexpr,
+):  # fmt: skip
+    lanes, start = tl.arange(0, TILE), tile * TILE
+    rest = tl.load(raw + start + lanes).to(tl.int32) & 255
+    base, first = tl.load(anchors + tile).to(tl.int32) & 255, tl.load(anchors + tiles + tile).to(tl.int32) & 255
+    place, far_start = tl.load(starts + tile), tl.load(starts + tiles + tile)
+    exponents = _unpack_exponents(
+        base, first, codes + tile * WORDS, nibbles + place // 2, place & 1, far + far_start, ON_CHIP
+    )
+    if MANTISSA > 7:
+        rest = rest | (tl.load(extra + start + lanes).to(tl.int32) << 8)
+    bits = (rest & ((1 << MANTISSA) - 1)) + (exponents << MANTISSA) - ((rest >> MANTISSA) << 15)
+    if WIDE:
+        bits = bits << 16
+        if HAS_EXTRA:
+            bits = bits | (tl.load(extra + start + lanes).to(tl.int32) & 0xFFFF)
+    return bits
+
+
 @triton.jit(do_not_specialize=["count", "tiles"])
 def unpack(
     values, raw, extra, codes, anchors, starts, nibbles, far, count, tiles,
     MANTISSA: tl.constexpr, HAS_EXTRA: tl.constexpr, ON_CHIP: tl.constexpr,
 ):  # fmt: skip
+    WIDE: tl.constexpr = values.dtype.element_ty == tl.int32
     lanes = tl.arange(0, TILE)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         start = tile * TILE
-        rest = tl.load(raw + start + lanes).to(tl.int32) & 255
-        base, first = tl.load(anchors + tile).to(tl.int32) & 255, tl.load(anchors + tiles + tile).to(tl.int32) & 255
-        place, far_start = tl.load(starts + tile), tl.load(starts + tiles + tile)
-        exponents = _unpack_exponents(
-            base, first, codes + tile * WORDS, nibbles + place // 2, place & 1, far + far_start, ON_CHIP
+        bits = unpack_tile(
+            tile, raw, extra, codes, anchors, starts, nibbles, far, tiles, WIDE, MANTISSA, HAS_EXTRA, ON_CHIP
         )
-        if MANTISSA > 7:
-            rest = rest | (tl.load(extra + start + lanes).to(tl.int32) << 8)
-        bits = (rest & ((1 << MANTISSA) - 1)) + (exponents << MANTISSA) - ((rest >> MANTISSA) << 15)
-        if values.dtype.element_ty == tl.int32:
-            bits = bits << 16
-            if HAS_EXTRA:
-                bits = bits | (tl.load(extra + start + lanes).to(tl.int32) & 0xFFFF)
         if count - start >= TILE:
             tl.store(values + start + lanes, bits.to(values.dtype.element_ty))
         else:

@@ -67,32 +67,31 @@ def merge(master, weight, low, carries, bit_values, count, TILE: tl.constexpr):
         tl.store(master + start + lanes, _read(weight, low, carries, bit_values, start, left, TILE), lanes < left)
 
 
+@triton.jit
+def step_tile(
+    first, second, weight, low, carries, grad, bit_values, start, left,
+    beta1, gain1, beta2, gain2, eps, decay, size, root_scale, scale, TILE: tl.constexpr,
+):  # fmt: skip
+    """Returns the new moments. Every sum is an explicit `fma`, so that all kernels that use this round alike."""
+    lanes = tl.arange(0, TILE)
+    g = tl.load(grad + start + lanes, lanes < left, 0).to(tl.float32) * scale
+    first, second = tl.fma(first, beta1, g * gain1), tl.fma(second, beta2, g * gain2 * g)
+    master = _read(weight, low, carries, bit_values, start, left, TILE).to(tl.float32, bitcast=True)
+    # The plain root and quotient are approximate on CUDA.
+    master = tl.fma(master, decay, tl.div_rn(first, tl.fma(tl.sqrt_rn(second), root_scale, eps)) * -size)
+    _write(master.to(tl.int32, bitcast=True), weight, low, carries, bit_values, start, left, TILE)
+    if scale != 1:
+        tl.store(grad + start + lanes, g.to(grad.dtype.element_ty), lanes < left)
+    return first, second
+
+
 @triton.jit(do_not_specialize=["chunks"])
 def adamw(
-    table,
-    weight,
-    low,
-    carries,
-    grad,
-    exp_avg,
-    exp_avg_sq,
-    bit_values,
-    factors,
-    chunks,
-    beta1,
-    gain1,
-    beta2,
-    gain2,
-    eps,
-    decay,
-    size,
-    root_scale,
-    scale,
-    TILE: tl.constexpr,
-    CHUNK: tl.constexpr,
-    UNIT: tl.constexpr,
-):
-    """Works through the chunks of many runs, which `table` locates: see triton.py. `factors` may be None."""
+    table, weight, low, carries, grad, exp_avg, exp_avg_sq, bit_values, factors, chunks,
+    beta1, gain1, beta2, gain2, eps, decay, size, root_scale, scale,
+    TILE: tl.constexpr, CHUNK: tl.constexpr, UNIT: tl.constexpr,
+):  # fmt: skip
+    """Works through the chunks of many runs, which `table` locates: see triton_table.py. `factors` may be None."""
     lanes = tl.arange(0, TILE)
     if factors is not None:
         size, root_scale, scale = tl.load(factors), tl.load(factors + 1), tl.load(factors + 2)
@@ -106,14 +105,11 @@ def adamw(
         firsts, seconds = exp_avg + tl.load(row + 4) * UNIT, exp_avg_sq + tl.load(row + 5) * UNIT
         for start in range(begin, end, TILE):
             left = tl.minimum(end - start, TILE).to(tl.int32)
-            g = tl.load(grads + start + lanes, lanes < left, 0).to(tl.float32) * scale
-            first = tl.load(firsts + start + lanes, lanes < left, 0) * beta1 + g * gain1
-            second = tl.load(seconds + start + lanes, lanes < left, 0) * beta2 + g * gain2 * g
-            master = _read(weights, lows, words, bit_values, start, left, TILE).to(tl.float32, bitcast=True)
-            # The plain root and quotient are approximate on CUDA.
-            master = master * decay - tl.div_rn(first, tl.sqrt_rn(second) * root_scale + eps) * size
-            _write(master.to(tl.int32, bitcast=True), weights, lows, words, bit_values, start, left, TILE)
+            first = tl.load(firsts + start + lanes, lanes < left, 0)
+            second = tl.load(seconds + start + lanes, lanes < left, 0)
+            first, second = step_tile(
+                first, second, weights, lows, words, grads, bit_values, start, left,
+                beta1, gain1, beta2, gain2, eps, decay, size, root_scale, scale, TILE,
+            )  # fmt: skip
             tl.store(firsts + start + lanes, first, lanes < left)
             tl.store(seconds + start + lanes, second, lanes < left)
-            if scale != 1:
-                tl.store(grads + start + lanes, g.to(grad.dtype.element_ty), lanes < left)

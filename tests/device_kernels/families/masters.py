@@ -1,6 +1,7 @@
 import torch
 
-from mindspeed_npu.backends.masters import AdamWStep, Run, Update
+from mindspeed_npu.backends.codec.triton import room_for
+from mindspeed_npu.backends.masters import AdamWStep, Run, Update, triton_packed
 from mindspeed_npu.backends.masters import triton as backend
 from tests.device_kernels.cases import Case, meta
 
@@ -16,8 +17,14 @@ def adamw(count, grad_dtype, factors=None):
     backend.adamw_many(Update([run, run], STEP, factors=factors))
 
 
+def adamw_packed(count):
+    run = Run(*parts(count), *3 * [meta(count)])
+    triton_packed.drafts_after(Update([run], STEP), 2 * [room_for(meta(count))[0]])
+
+
 # Triton compiles a count of 32 bits and one of 64 bits apart.
 CASES = {
+    "adamw, compressed moments": Case(lambda: adamw_packed(2**24), cuda_only=True),
     "split": Case(lambda: backend.split(meta(5000), *parts(5000))),
     "merge": Case(lambda: backend.merge(*parts(2**33), meta(2**33))),
     "adamw, aligned fp32 gradients": Case(lambda: adamw(2**33, torch.float32)),

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(params=[False, True], ids=["cuda", "ascend"])
 def _either_way(request, monkeypatch):
-    monkeypatch.setattr(backend, "_on_chip", lambda _: request.param)
+    monkeypatch.setattr(backend, "on_chip", lambda _: request.param)
 
 
 def test_the_public_names_reach_the_triton_kernels():

@@ -1,6 +1,7 @@
 """What the ordinary contracts cannot see of the Triton kernels in the interpreter."""
 
 import mmap
+from unittest import mock
 
 import pytest
 import torch
@@ -99,3 +100,31 @@ def test_a_device_that_fails_the_trial_stops_before_any_weight_changes(monkeypat
     with pytest.raises(RuntimeError, match=f"{message}.*MINDSPEED_TRITON=0"):
         MasterAdamW([param], lr=0.5).step()
     assert_identical("weight", param, torch.ones_like(param))
+
+
+def test_moments_that_share_a_piece_are_updated_in_its_tiles_whatever_their_bits(monkeypatch):
+    """As on a card, where small tensors are joined."""
+    from mindspeed_npu.backends.masters import triton_packed
+    from mindspeed_npu.master_weights import batches, updates
+
+    def together(members, *_):
+        return [batches.Batch(list(members))]
+
+    def trained(compress):
+        params = [torch.ones(count, dtype=torch.bfloat16, requires_grad=True) for count in (3000, 2048, 4099)]
+        optimizer = MasterAdamW(params, compress_state=compress)
+        for step in range(3):
+            for param in params:
+                param.main_grad = torch.linspace(1, 2 + step, len(param))
+                param.main_grad[::97] = random_masters(len(param) + step)[: len(param) : 97]
+            optimizer.step()
+        return optimizer.state_dict()["state"]
+
+    assert triton_packed.objection(torch.device("cpu")) is None
+    monkeypatch.setattr(updates, "batches", together)
+    monkeypatch.setattr(triton_packed, "drafts_after", spy := mock.Mock(wraps=triton_packed.drafts_after))
+    plain, compressed = trained(False), trained(True)
+    assert [len(call.args[0].runs) for call in spy.mock_calls] == [3, 3]
+    for index, entry in plain.items():
+        for name, values in entry.items():
+            assert_identical(name, compressed[index][name], values)
