@@ -15,6 +15,8 @@ from mindspeed_npu.backends.triton_runtime import launch, tried, tuned
 PART = 1 << 28
 # The bytes that trimming moves at a time. An ordinary tile has about 300 bytes of nibbles.
 _RUN = 512
+# Eight values a thread. With sixteen, packing takes over 200 registers, and two programs would fill a multiprocessor.
+_WARPS = 8
 
 
 def on_chip(device: torch.device) -> bool:
@@ -48,7 +50,14 @@ def pack(values: Tensor) -> Draft:
     tiles, figures = room_for(values)
     device, number = values.device, figures.shape[1]
     arguments = _integers(values), *buffers(tiles), figures, len(values), number
-    launch(triton_kernels.pack, number, *arguments, MANTISSA=mantissa_bits(values.dtype), ON_CHIP=on_chip(device))
+    launch(
+        triton_kernels.pack,
+        number,
+        *arguments,
+        MANTISSA=mantissa_bits(values.dtype),
+        ON_CHIP=on_chip(device),
+        num_warps=_WARPS,
+    )
     return draft_of(tiles, figures)
 
 
@@ -61,7 +70,7 @@ def draft_of(tiles: Tiles, figures: Tensor) -> Draft:
     def trim(nibble_count: int, far_count: int) -> tuple[Tensor, Tensor, Tensor]:
         pools = tiles.nibbles, tiles.far
         trimmed = torch.empty_like(starts), pools[0].new_empty(nibble_count // 2 + 1), pools[1].new_empty(far_count + 1)
-        launch(triton_kernels.trim, number, *pools, sizes, figures, *trimmed, number, RUN=_RUN, num_warps=1)
+        launch(triton_kernels.trim, number, *pools, sizes, figures, *trimmed, number, RUN=_RUN, num_warps=4)
         return trimmed
 
     return Draft(tiles, figures.amax(1), trim)
@@ -72,7 +81,13 @@ def unpack(tiles: Tiles, out: Tensor) -> None:
     mantissa, has_extra = mantissa_bits(out.dtype), tiles.extra is not None
     arguments = _integers(out), *buffers(tiles), len(out), number
     launch(
-        triton_kernels.unpack, number, *arguments, MANTISSA=mantissa, HAS_EXTRA=has_extra, ON_CHIP=on_chip(out.device)
+        triton_kernels.unpack,
+        number,
+        *arguments,
+        MANTISSA=mantissa,
+        HAS_EXTRA=has_extra,
+        ON_CHIP=on_chip(out.device),
+        num_warps=_WARPS,
     )
 
 
