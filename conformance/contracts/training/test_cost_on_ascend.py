@@ -18,6 +18,7 @@ OPTIONS = {
     "compress_activation": "0",
 }
 # The benchmark's model at a quarter of its widths. Its tensors keep their number and their proportions.
+# Not so the 950's chains of codec operators: longer activations need more of them, and miss the target.
 STOCK = Run(
     model=Model(
         layers=6, hidden=128, heads=8, ffn=64, experts=16, vocabulary=2048, sequence=64, config={"moe_router_topk": 4}
