@@ -5,6 +5,7 @@ import traceback
 import pytest
 
 _reached = set()
+_missed_by_workers = []
 
 
 def pytest_addoption(parser):
@@ -40,14 +41,24 @@ def note_launches(request, monkeypatch):
         monkeypatch.setattr(launching, "_start", noting)
 
 
+def _missed_here():
+    from tests.device_kernels.cases import all_cases, launches_of
+
+    kernels = {launch.kernel for case in all_cases().values() for launch in launches_of(case, "npu")}
+    return {f"{kernel.fn.__module__}.{kernel.fn.__name__}" for kernel in kernels - _reached}
+
+
+def pytest_testnodedown(node):
+    if "missed" in getattr(node, "workeroutput", {}):
+        _missed_by_workers.append(set(node.workeroutput["missed"]))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session):
-    result = yield
-    # Workers and ranks keep what they launch to themselves, so only this selection, in one process, can be counted.
-    if session.config.option.kernel_contracts:
-        from tests.device_kernels.cases import all_cases, launches_of
-
-        kernels = {launch.kernel for case in all_cases().values() for launch in launches_of(case, "npu")}
-        if missed := sorted(f"{kernel.fn.__module__}.{kernel.fn.__name__}" for kernel in kernels - _reached):
-            pytest.exit(f"no contract launched {', '.join(missed)}", returncode=1)
+    result, config = (yield), session.config
+    # Ranks keep what they launch to themselves, so only this selection can be counted.
+    if config.option.kernel_contracts and hasattr(config, "workeroutput"):
+        config.workeroutput["missed"] = sorted(_missed_here())
+    elif config.option.kernel_contracts and (missed := set.intersection(*_missed_by_workers or [_missed_here()])):
+        pytest.exit(f"no contract launched {', '.join(sorted(missed))}", returncode=1)
     return result
