@@ -6,6 +6,7 @@ Megatron keeps its own logic and collectives, and still reads the norm once, sin
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -39,9 +40,15 @@ def stepping(optimizers: Sequence[Clipped]) -> Iterator[None]:
 
 def is_stock(optimizer: object) -> bool:
     """Whether the script has put no code of its own between clipping and the update."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
-    is_replaced = not vars(optimizer).keys().isdisjoint(("step_with_ready_grads", "clip_grad_norm"))
-    return packages <= {"mindspeed_npu", "megatron", "abc", "builtins"} and not is_replaced
+    replaced = [vars(optimizer).get(name) for name in ("step_with_ready_grads", "clip_grad_norm")]
+    return all(map(_is_known, (*type(optimizer).__mro__, *filter(None, replaced))))
+
+
+def _is_known(code: object) -> bool:
+    """Split parameter sync, which is ours, wraps a method in a partial."""
+    if isinstance(code, partial):
+        return all(map(_is_known, (code.func, *filter(callable, code.args))))
+    return str(getattr(code, "__module__", "")).partition(".")[0] in ("mindspeed_npu", "megatron", "abc", "builtins")
 
 
 def _is_fallback(function: Function) -> bool:
