@@ -154,3 +154,17 @@ def test_only_the_warning_about_the_host_generator_is_silenced_and_only_meanwhil
         logger.warning("another")
     logger.warning("CPU RNG state changed later")
     assert caplog.messages == ["another", "CPU RNG state changed later"]
+
+
+def compile_a_factory(subject):
+    enable(subject)
+
+    def shifted(x):
+        return torch.ones_like(x) + torch.arange(2)
+
+    return torch.jit.script(shifted)(torch.zeros(2)).tolist()
+
+
+@pytest.mark.ranks(1)
+def test_torchscript_still_compiles_the_factories(ranks):
+    assert ranks.run(compile_a_factory) == [[1, 2]]

@@ -57,6 +57,19 @@ def translating_keyword(function: Function, device: str) -> Function:
     return call
 
 
+@contextmanager
+def scriptable_factories() -> Iterator[None]:
+    """TorchScript knows an operator by the identity of its function."""
+    table = torch.jit._builtins._get_builtin_table()
+    ours = {id(getattr(torch, name)): f"aten::{name}" for name in FACTORIES}
+    table.update(ours)
+    try:
+        yield
+    finally:
+        for key in ours:
+            del table[key]
+
+
 def translating_arguments(function: Function, device: str) -> Function:
     def call(*args: object, **kwargs: object) -> object:
         if "device" in kwargs:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch.jit._builtins import _get_builtin_table
 from torch.utils._device import _device_constructors
 
 from mindspeed_npu.megatron.features import hooks
@@ -162,6 +163,8 @@ def _for_npu() -> list[Patch]:
 def _without_cuda(device: str) -> list[Patch]:
     # `with torch.device(...)` remembers the factories when first used, and has to remember the real ones.
     _device_constructors()
+    # So does TorchScript.
+    _get_builtin_table()
     cuda = stand_in.cuda_namespace(device)
     return [
         assign(
@@ -181,6 +184,11 @@ def _without_cuda(device: str) -> list[Patch]:
             " ".join(stand_in.FACTORIES),
             partial(stand_in.translating_keyword, device=device),
             "Megatron and its scripts write device='cuda'",
+        ),
+        Patch(
+            "TorchScript's table of operators",
+            "it could not compile a call of those factories, and torch.distributed.optim would not import",
+            stand_in.scriptable_factories,
         ),
         wrap("torch:Tensor", "to", partial(stand_in.translating_arguments, device=device), "and .to('cuda')"),
         assign("torch:Tensor", {"cuda": stand_in.moving_to(device)}, "and .cuda(), on tensors and on modules"),
