@@ -9,6 +9,7 @@ from torch.nn import Module, Parameter
 
 import mindspeed_npu
 from mindspeed_npu.backends import Kernel
+from mindspeed_npu.backends.codec import portable
 
 HIDDEN, INNER, COUNTS = 48, 40, (30, 0, 1, 17, 16)
 # The gate's run on the emulator takes only the tests that are marked for it.
@@ -102,7 +103,24 @@ def _wrong_dense(method, damage):
 
 
 def _wrong_moment(result, weight, low, carries, grad, exp_avg, exp_avg_sq, step):
-    exp_avg_sq[-1:] *= 1.0001
+    # An NPU updates small tensors joined, and the last element would be that of only one of them.
+    exp_avg_sq[-1 if exp_avg_sq.is_cpu else 0 :] *= 1.0001
+
+
+@contextmanager
+def _wrong_decoder():
+    """Of the stored format on the CPU, and of tiles elsewhere."""
+    unpack = portable.unpack
+
+    def wrong_unpack(tiles, out):
+        unpack(tiles, out)
+        flip_last_bit(out)
+
+    with (
+        planted("codec.decode", lambda _, out, *rest: flip_last_bit(out)),
+        mock.patch.object(portable, "unpack", wrong_unpack),
+    ):
+        yield
 
 
 def _wrong_master(result, weight, low, *_):
@@ -166,11 +184,11 @@ FAULTS = {
         *("merge_master", "master", "no module"),
     ),
     "decoder loses a bit": (
-        lambda: planted("codec.decode", lambda _, out, *rest: flip_last_bit(out)),
+        _wrong_decoder,
         *("compress", "the restored values", ""),
     ),
     "saved activation loses a bit": (
-        lambda: planted("codec.decode", lambda _, out, *rest: flip_last_bit(out)),
+        _wrong_decoder,
         *("compress_activations", "the restored values", "Net"),
     ),
 }
