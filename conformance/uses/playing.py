@@ -156,7 +156,7 @@ class _Player:
         way = flights[0].record.step.way
         kind = way.backward if len(flights) == 1 else "backward"
         # There, even a bare autograd function that saves a leaf under saved-tensor hooks loses the leaf's hooks.
-        if kind == "tensor hooks" and way.inside and torch.__version__ < "2.8":
+        if kind == "tensor hooks" and way.inside not in (None, "compression") and torch.__version__ < "2.8":
             kind = "backward"
         # A reentrant checkpoint does not work with autograd.grad.
         accumulates = kind in ("backward", "twice", "tensor hooks") or way.inside == "reentrant"

@@ -54,7 +54,16 @@ class Kept:
         if self._attributes is not None:
             unpacked.__dict__ = self._attributes
             self._attributes, self.tensor, self.is_original = None, unpacked, True
+        if self.is_original and unpacked is not self.tensor:
+            _forget_accumulator(unpacked)
         return self.tensor if self.is_original else unpacked
+
+
+def _forget_accumulator(unpacked: Tensor) -> None:
+    """Torch 2.7 unpacks a leaf as a second leaf on the same accumulator, whose end clears the first's hooks."""
+    if unpacked.is_leaf and unpacked.requires_grad and type(unpacked) is Tensor and unpacked.layout == torch.strided:
+        # Only a change of type or device parts a leaf from its accumulator.
+        unpacked.data = unpacked.new_empty(0, dtype=torch.half if unpacked.dtype == torch.float else torch.float)
 
 
 def is_weight(tensor: Tensor) -> bool:

@@ -166,6 +166,19 @@ def test_backward_cannot_tell(subject, scene):
         assert_identical("the gradients", grads, expected)
 
 
+@contract(*ACTIVATIONS, ours=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_saved_weight_keeps_its_hooks(subject, dtype):
+    """Latent attention scales a norm's gradient in one."""
+    weight = torch.nn.Parameter(subject.place(torch.ones(3, dtype=dtype)))
+    weight.register_hook(lambda grad: grad / 4)
+    for _ in range(2):
+        with subject.impl.compress_activations():
+            output = Scripted.apply(weight, lambda x, y: (x,), lambda ctx, grad: grad * ctx.saved_tensors[0])
+        output.sum().backward()
+    assert_identical("the gradient", weight.grad, torch.full((3,), 0.5, dtype=dtype))
+
+
 def on_a_changed_view(x):
     view = (base := x * 2)[1:]
     base.add_(1)
