@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
 
 import mindspeed_ref
 from conformance import emulator
@@ -79,7 +80,11 @@ def test_no_view_keeps_the_whole_projection_and_a_rotation_keeps_only_its_angles
 @pytest.mark.parametrize(("kind", "reruns"), [("causal", 0), ("latent", 0), ("packed-window", 1)])
 def test_one_call_of_torchs_fused_kernel_serves_all_documents_and_heads(subject, kind, reruns):
     case = KINDS[kind]
-    fused = [torch.nn.attention.SDPBackend.FLASH_ATTENTION, torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION]
+    q, k = (subject.place(case.inputs()[name]).permute(1, 2, 0, 3) for name in ("query", "key"))
+    # A kernel without grouped heads, as torch 2.7's on the CPU, gets repeated keys. Those are made again, not kept.
+    if case.heads_per_group > 1 and torch._fused_sdp_choice(q, k, k, enable_gqa=True) == SDPBackend.MATH.value:
+        reruns = 1
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     spy = mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention)
     with spy as attend, torch.nn.attention.sdpa_kernel(fused):
         case.run(subject)

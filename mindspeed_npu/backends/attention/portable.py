@@ -70,7 +70,13 @@ def _widened(x: Tensor, width: int) -> Tensor:
 def _has_fused_kernel(query: Tensor, key: Tensor, value: Tensor, **terms: Any) -> bool:
     if query.device.type not in ("cpu", "cuda"):
         return False
-    return bool(torch._fused_sdp_choice(query, key, value, **terms) != SDPBackend.MATH.value)
+    # Where the caller has ruled out the plain kernel, torch would raise instead of answering no.
+    allows_plain = torch._C._get_math_sdp_enabled()
+    torch.backends.cuda.enable_math_sdp(True)
+    try:
+        return bool(torch._fused_sdp_choice(query, key, value, **terms) != SDPBackend.MATH.value)
+    finally:
+        torch.backends.cuda.enable_math_sdp(allows_plain)
 
 
 def rotate(x: Tensor, angles: Tensor, interleaved: bool, scale: float) -> Tensor:
