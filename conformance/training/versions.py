@@ -33,6 +33,7 @@ HAS_GLOBAL_AUX_LOSS = not is_0_12()
 # Megatron's balance losses count the experts that were chosen, and later those that would be without bias and groups.
 COUNTS_REAL_CHOICES = is_0_12()
 HAS_PADDING_MASKS = not is_0_12()
+RELOADS_FROM_STATE_DICT = not is_0_12()
 HAS_GROUPED_MLP = hasattr(experts, "GroupedMLP")
 # 0.19 reads without a collective, so only the ranks that meet a damaged file raise.
 SHARES_READ_ERRORS = "no_dist=True" not in inspect.getsource(TorchDistLoadShardedStrategy)

@@ -47,16 +47,20 @@ def mesh_of(subject, layout):
 
 class Sharded:
     def __init__(self, subject, layout, seed, compress_state):
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
         from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
         self.model, mesh = model_of(subject, seed), mesh_of(subject, layout)
+        # FSDP2 averages fp16 by a sum and a division. Otherwise it asks for a mean, and torch 2.7's Gloo gives the sum.
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float16)
         for layer in self.model:
             if layout == "2-D":
                 # As tensor parallelism leaves it.
                 placement = Shard(1) if layer.weight.dim() > 1 else Replicate()
-                layer.weight = torch.nn.Parameter(distribute_tensor(layer.weight.detach(), mesh["inner"], [placement]))
-            fully_shard(layer, mesh=mesh["outer"] if layout == "2-D" else mesh)
+                # Each rank cuts its own shard. An uneven one that torch 2.7 scatters has gaps, which FSDP2 refuses.
+                weight = distribute_tensor(layer.weight.detach(), mesh["inner"], [placement], src_data_rank=None)
+                layer.weight = torch.nn.Parameter(weight)
+            fully_shard(layer, mesh=mesh["outer"] if layout == "2-D" else mesh, mp_policy=policy)
         self.layout, self.mesh = layout, mesh
         self.optimizer = subject.impl.MasterAdamW(self.model.parameters(), **SETTINGS, compress_state=compress_state)
 
@@ -71,8 +75,10 @@ class Sharded:
     def backward(self, step):
         from torch.distributed.tensor import DTensor, Partial
 
+        # Torch 2.7's backward pass of HSDP needs events, which the CPU lacks.
+        lacks_backward = self.layout == "HSDP" and self.mesh.device_type == "cpu" and torch.__version__ < "2.8"
         for layer in self.model:
-            if self.layout != "2-D":
+            if self.layout != "2-D" and not lacks_backward:
                 layer(step).backward()
                 continue
             # Sequence parallelism hands a norm's gradient over as partial sums.

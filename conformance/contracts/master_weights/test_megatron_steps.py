@@ -14,7 +14,7 @@ from conformance.contract import contract
 from conformance.contracts.master_weights.bench import COMPRESS, REUSE, SWAP, Bench, Param, Setup, assert_same_state
 from conformance.contracts.master_weights.judge import Judge
 from conformance.strategies import seeds, sizes
-from conformance.training import Job, Layout, Model, Run, compare_with_stock
+from conformance.training import Job, Layout, Model, Run, compare_with_stock, versions
 from mindspeed_npu.backends import kernel_usage
 from mindspeed_npu.backends import masters as kernels
 
@@ -151,6 +151,7 @@ def reload_finer_weights(subject, setup):
 
 @contract("master-weights", ranks=2)
 def test_masters_can_be_reloaded_from_fp32_weights(ranks):
+    versions.require(versions.RELOADS_FROM_STATE_DICT, "reload of masters from a state dict")
     ranks.run(reload_finer_weights, Setup(((Param(500), Param(333)),), REUSE))
 
 
