@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 
 import mindspeed_npu
 from mindspeed_npu.backends import Kernel
-from mindspeed_npu.backends.codec import portable
+from mindspeed_npu.backends.codec.tiled import Tiled
 
 HIDDEN, INNER, COUNTS = 48, 40, (30, 0, 1, 17, 16)
 # The gate's run on the emulator takes only the tests that are marked for it.
@@ -110,16 +110,13 @@ def _wrong_moment(result, weight, low, carries, grad, exp_avg, exp_avg_sq, step)
 @contextmanager
 def _wrong_decoder():
     """Of the stored format on the CPU, and of tiles elsewhere."""
-    unpack = portable.unpack
+    decode = Tiled.decode
 
-    def wrong_unpack(tiles, out):
-        unpack(tiles, out)
+    def wrong(tiled, out):
+        decode(tiled, out)
         flip_last_bit(out)
 
-    with (
-        planted("codec.decode", lambda _, out, *rest: flip_last_bit(out)),
-        mock.patch.object(portable, "unpack", wrong_unpack),
-    ):
+    with planted("codec.decode", lambda _, out, *rest: flip_last_bit(out)), mock.patch.object(Tiled, "decode", wrong):
         yield
 
 

@@ -18,6 +18,7 @@ from conformance.run.subject import Subject
 from mindspeed_npu.observers import Call
 
 _WINDOW = 4096
+_CODED_ALONE, _MOST_COPIES = 32768, 128
 # Only later does it turn out whether a saved tensor is compressed, so a few in a row are sampled.
 _SAVES_IN_A_ROW = 4
 
@@ -111,13 +112,16 @@ def replay_compress(subject: Subject, case: Case, given: dict[str, Tensor], verd
 
 class _Save(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
-        ctx.save_for_backward(tensor)
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
         return anchor.clone()
 
 
 def replay_activations(subject: Subject, case: Case, given: dict[str, Tensor], verdict: Verdict) -> None:
     anchor = torch.zeros(1, device=subject.device, requires_grad=True)
+    # A small tensor may be coded only in the company of others, as it had in the live run.
+    copies = range(min(max(_CODED_ALONE // given["values"].numel(), 1), _MOST_COPIES))
     with subject.impl.compress_activations():
-        output = _Save.apply(anchor, subject.place(given["values"]))  # type: ignore[no-untyped-call]
-    verdict.identical("the restored values", output.grad_fn.saved_tensors[0], given["values"])
+        output = _Save.apply(anchor, *[subject.place(given["values"]) for _ in copies])  # type: ignore[no-untyped-call]
+    restored = torch.stack([saved.cpu() for saved in output.grad_fn.saved_tensors])
+    verdict.identical("the restored values", restored, given["values"].expand_as(restored))
