@@ -38,18 +38,19 @@ def freeing_storages(bench):
 
 
 def moving_parameters(bench):
-    """Under the distributed optimizer they would leave their buffer, in stock too."""
+    """In stock too, they would lose their gradient hooks on another device, and leave a distributed buffer."""
     params = [] if bench.setup.distributed else bench.params
     for param in params:
-        param.data = param.data.to("cpu", copy=True)
+        param.data = param.data.clone()
     yield
     for param in params:
-        param.data = param.data.to(bench.device)
+        param.data = param.data.clone()
 
 
 def move_state(bench, move, is_moved):
     for main in mains(bench):
-        main.data = move(main.data)
+        if not any(main is param for param in bench.params):
+            main.data = move(main.data)
     for state in (state for member in bench.members for state in member.optimizer.state.values()):
         state.update({name: move(value) for name, value in state.items() if is_moved(name, value)})
 

@@ -52,7 +52,9 @@ def _move(optimizer: Optimizer, device: torch.device | int) -> None:
             _move(member, device)
     elif not optimizer.is_stub_optimizer:
         for main in optimizer.get_parameters():
-            main.data = main.data.to(device)
+            # An fp32 weight is its own master. On another device it would lose the hook that fills its main_grad.
+            if not isinstance(main, torch.nn.Parameter):
+                main.data = main.data.to(device)
         for state in optimizer.optimizer.state.values():
             # Adam reads the step count on the host.
             for name in state.keys() - {"step"}:
