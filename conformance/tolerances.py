@@ -104,7 +104,7 @@ OPTIMIZER_STATE_SHARE = 0.86
 # A swapped step holds three pieces of masters and moments, which make its share of the state. Adam's temporaries and a
 # merged master come to less than one more piece.
 SWAP_PEAK_IN_SHARES = 4 / 3
-# One update takes about 30 launches, and a codec's round trip 65. Many small tensors share them.
+# One update takes about 30 launches, and a codec's round trip 45. Many small tensors share them.
 LAUNCHES_PER_SMALL_TENSOR = 1
 # The target for a whole step with all features, of stock Megatron's launches.
 STEP_LAUNCH_SHARE = 0.5

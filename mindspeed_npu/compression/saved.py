@@ -198,14 +198,14 @@ class SavedStorage:
 
     def _decode(self, compressed: Compressed | Member, beside: bool) -> None:
         """An accelerator always decodes `beside`: the compressed buffers then never leave the side stream."""
+        if isinstance(compressed, Member):
+            self._decoded, self._wait_for_decoding = compressed.take()
+            return
         with torch.inference_mode(False):
             values = torch.empty(self.nbytes // self.coded_as.itemsize, dtype=self.coded_as, device=self.device)
 
         def decode() -> None:
-            if isinstance(compressed, Member):
-                compressed.bundle.read_into(compressed.start, values)
-            else:
-                decompress_into(compressed, values)
+            decompress_into(compressed, values)
 
         if beside:
             self._wait_for_decoding = side_work.start(decode, values, [side_work.current_stream(self.device)])
@@ -233,8 +233,9 @@ def encode_together(storages: Sequence[SavedStorage]) -> None:
     def encode() -> None:
         bundle, starts = Bundle(flats, storages[0].table), accumulate(map(len, flats), initial=0)
         total = sum(storage.nbytes for storage in storages)
-        for storage, start in zip(storages, starts, strict=False):
-            storage.replace_by(Member(bundle, start), storage.views(), bundle.compressed, storage.nbytes / total)
+        for storage, start, flat in zip(storages, starts, flats, strict=False):
+            member = Member(bundle, start, len(flat))
+            storage.replace_by(member, storage.views(), bundle.compressed, storage.nbytes / total)
 
     streams = {stream for storage in storages for stream in storage.streams}
     side_work.start(encode, flats[0], {*streams, side_work.current_stream(storages[0].device)}, *flats[1:])

@@ -94,7 +94,7 @@ FAULTS = (
     fault(
         "far-exponents-are-trimmed-away",
         "the pool of rare exponents is cut one byte short, and a spare one",
-        {"backends/codec/portable.py": {"far[: far_count + 1].clone()": "torch.cat([far[: far_count - 1], far[-2:]])"}},
+        {"backends/codec/portable.py": {"far[: far_count + 1]": "torch.cat([far[: far_count - 1], far[-2:]])"}},
         "test_codec.py::test_every_bit_returns",
     ),
     fault(
@@ -106,7 +106,7 @@ FAULTS = (
     fault(
         "zeros-have-no-code",
         "every zero after a ReLU takes the longest form",
-        {"backends/codec/portable.py": {"nonzero >= DENSE": "nonzero >= 0"}},
+        {"backends/codec/lookups.py": {"nonzero >= DENSE": "nonzero >= 0"}},
         "test_tiles.py::test_common_data_shrinks",
     ),
     fault(
@@ -138,7 +138,7 @@ FAULTS = (
     fault(
         "bundled-tensors-all-read-the-first",
         "a storage that shares a call of the codec is read from the start of that call",
-        {"compression/bundles.py": {"decoded[start : start + len(out)]": "decoded[: len(out)]"}},
+        {"compression/bundles.py": {"decoded[member.start : member.start + member.count]": "decoded[: member.count]"}},
         "test_tiles.py::test_a_blocks_activations_share_their_launches",
         emulated=True,
     ),

@@ -1,28 +1,27 @@
 """tiles.py in few torch operators. None waits for the device, and none is among those that CANN leaves to its AI CPU.
 
-So bits are worked on as int32, moved by products and quotients, and classified by tables.
+So bits are moved by products, and all else is looked up in tables.
 """
 
-from functools import cache
+from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from mindspeed_npu.backends.codec import lookups
 from mindspeed_npu.backends.codec.payloads import OpaquePayload, Segments
 from mindspeed_npu.backends.codec.tables import SymbolTable
-from mindspeed_npu.backends.codec.tiled import Tiled, constant
-from mindspeed_npu.backends.codec.tiles import BELOW, DENSE, ESCAPE, FAR, FIRST, TILE, Draft, Tiles, mantissa_bits
+from mindspeed_npu.backends.codec.tiled import Tiled, constant, lookup
+from mindspeed_npu.backends.codec.tiles import TILE, Draft, Tiles
 
 # Values in one chain of operators. Each has about 26 bytes of scratch memory meanwhile.
 PART = 1 << 25
-# Distances from the base that no code or nibble names, and so can stand for the other cases.
-_IS_ESCAPE, _IS_FIRST, _IS_FAR = 100, 101, 102
-_NAMED = [*range(256 - BELOW, 256), 0, *range(3, FAR - BELOW + 2)]
 
 
 def encode(values: Tensor, table: SymbolTable) -> Segments | OpaquePayload:
     """Codes flat, contiguous bf16, fp16 or fp32 values, at least one. The result shares no memory with them."""
-    return Tiled(values, pack, unpack, PART)
+    return Tiled(values, pack, partial(unpack, is_gapless=True), PART)
 
 
 def decode(out: Tensor, payload: Segments | OpaquePayload) -> None:
@@ -36,67 +35,75 @@ def decode(out: Tensor, payload: Segments | OpaquePayload) -> None:
 
 def pack(values: Tensor) -> Draft:
     *lower, upper = values.view(torch.int16).view(len(values), -1).unbind(1)
-    unit, bits = 1 << mantissa_bits(values.dtype), _padded(upper, torch.int32)
-    # The remainder brings the sign down to just above the mantissa.
-    rest = (bits & unit - 0x8001).remainder_(0x8000 + unit)
-    extra = _padded(lower[0], torch.int16) if lower else None
+    device, index = values.device, upper.new_empty(len(upper) + -len(upper) % TILE, dtype=torch.int32)
+    torch.add(upper, constant((lookups.BIAS,), torch.int32, device), out=index[: len(upper)])
+    if len(index) > len(upper):
+        index[len(upper) :].fill_(lookups.BIAS)
+    fields = lookup(lookups.fields, device, _upper_dtype(values.dtype))
+    raw, extra = fields[2].index_select(0, index), _padded(lower[0]) if lower else None
     if values.dtype == torch.float16:
-        extra, rest = rest.floor_divide(256).to(torch.uint8), rest & 255
-    raw, largest = rest.to(torch.uint8), rest.amax(0, keepdim=True)
-    del rest
-    exponents = bits.bitwise_and_(0x7FFF).floor_divide_(unit).view(-1, TILE)
-    nonzero = (exponents != 0).sum(1, keepdim=True, dtype=torch.int32)
-    base, first = anchors = nonzero.new_empty(2, *nonzero.shape)
-    torch.floor_divide(exponents.sum(1, keepdim=True, dtype=torch.int32), nonzero + 1, out=base)
-    torch.mul(base, nonzero >= DENSE, out=first)
-    cases = (exponents - base).bitwise_and_(255).masked_fill_(exponents == first, 256)
-    classes = constant(_classes(), torch.uint8, values.device).view(4, -1)
-    codes, nibbles, escapes, are_far = classes.index_select(1, cases.view(-1))
-    far = exponents.view(-1).to(torch.uint8)
-    del bits, exponents, cases
+        extra = fields[3].index_select(0, index)
+    exponents = fields[:2].index_select(1, index).view(2, -1, TILE)
+    total, nonzero = exponents.sum(2, dtype=torch.int32)
+    divisors, offsets = lookup(lookups.densities, device).index_select(1, nonzero)
+    kinds = total.floor_divide(divisors).add_(offsets)
+    anchors = lookup(lookups.anchors, device).index_select(1, kinds)
+    torch.add(exponents[0], kinds.unsqueeze(1), alpha=256, out=index.view(-1, TILE))
+    codes, are_far, nibbles, escapes, far = classes = lookup(lookups.classes, device).index_select(1, index)
+    del index, exponents
 
-    # The last nibble shares its byte with whatever follows it, which must not carry.
-    nibbles, nibble_ends = _compact(nibbles, escapes, codes.new_zeros(len(codes) + 3, dtype=torch.int8))
-    far, far_ends = _compact(far, are_far, codes.new_empty(len(codes) + 2))
-    nibbles, zero = _join(nibbles, 16), constant((0,), torch.int32, values.device)
-    is_used = extra.view(torch.int32).any().int().view(1) if lower and extra is not None else zero
+    codes, zero = _join(_join(codes, 4), 16), constant((0,), torch.int32, device)
+    far, far_ends = _compact(far, are_far, far.new_empty(len(far) + 2))
+    # The last nibble shares its byte with what follows it, which must not carry. The two spent planes hold 0 to 3.
+    nibbles, nibble_ends = _compact(nibbles, escapes, classes.view(-1)[: len(nibbles) + 3])
+    nibbles = _join(nibbles, 16)
+    largest = raw.amax(0, keepdim=True)
+    is_used = extra.view(torch.int32).any().view(1) if lower and extra is not None else zero
     index = torch.cat([zero, nibble_ends[:-1], zero, far_ends[:-1], nibble_ends[-1:], far_ends[-1:], largest, is_used])
-    anchors, starts, figures = anchors.view(2, -1).to(torch.uint8), index[:-4].view(2, -1), index[-4:]
+    starts, figures = index[:-4].view(2, -1), index[-4:]
 
     def trim(nibble_count: int, far_count: int) -> tuple[Tensor, Tensor, Tensor]:
-        return starts, nibbles[: nibble_count // 2 + 1].clone(), far[: far_count + 1].clone()
+        used = [nibbles[: nibble_count // 2 + 1], far[: far_count + 1]]
+        torch._foreach_copy_(kept := [torch.empty_like(pool) for pool in used], used)
+        return starts, kept[0], kept[1]
 
-    return Draft(Tiles(raw, extra, _join(_join(codes, 4), 16), anchors, starts, nibbles, far), figures, trim)
+    return Draft(Tiles(raw, extra, codes, anchors, starts, nibbles, far), figures, trim)
 
 
-def unpack(tiles: Tiles, out: Tensor) -> None:
-    of_codes, of_nibbles = (constant(table, torch.uint8, out.device).view(256, -1) for table in _distances())
-    distances = of_codes.index_select(0, tiles.codes.int()).view(-1, TILE)
-    named, far = distances.new_empty(2 * len(tiles.nibbles) + 2), tiles.starts.new_empty(len(tiles.far) + 1)
-    torch.index_select(of_nibbles, 0, tiles.nibbles.int(), out=named[2:].view(-1, 2))
-    far[1:].copy_(tiles.far)
-    distances = _expand(named[1:], tiles.starts[0], distances == _IS_ESCAPE, distances)
-    base, first = tiles.anchors.int().unsqueeze(2)
-    exponents = torch.where(distances == _IS_FIRST, first, (distances + base).bitwise_and_(255))
-    exponents = _expand(far, tiles.starts[1], distances == _IS_FAR, exponents).view(-1)
+def unpack(tiles: Tiles, out: Tensor, is_gapless: bool = False) -> None:
+    """`is_gapless` says that in both pools each tile starts where the last one ended, as `pack` leaves them."""
+    device, starts = out.device, (None, None) if is_gapless else tiles.starts
+    planes = [tiles.codes, tiles.anchors.view(-1), tiles.nibbles, tiles.far]
+    ends = list(accumulate(map(len, planes)))
+    widened = torch.cat(planes).int()
+    # Both pools take a byte of what lies before them, since places count from 1.
+    nibbles, far = widened[ends[1] - 1 : ends[2]], widened[ends[2] - 1 :]
+    base, first = widened[ends[0] : ends[1]].view(2, -1, 1)
+    symbols, escapes = lookup(lookups.code_symbols, device).index_select(1, widened[: ends[0]]).view(2, -1, TILE)
+    named = lookup(lookups.nibble_symbols, device).index_select(0, nibbles).view(-1)[1:]
+    index = torch.add(base.sub(first, alpha=2), _expand(named, starts[0], escapes, symbols), alpha=lookups.KINDS)
+    exponents, are_far = lookup(lookups.exponents, device).index_select(1, index.view(-1)).view(2, -1, TILE)
+    del symbols, escapes, named, index
 
-    unit, (*lower, upper) = 1 << mantissa_bits(out.dtype), out.view(torch.int16).view(len(out), -1).unbind(1)
+    index = _expand(far, starts[1], are_far, exponents).view(-1)
     if out.dtype == torch.float16:
         assert tiles.extra is not None
-        rest = tiles.raw.int().add_(tiles.extra.int(), alpha=256)
-        rest.sub_(rest & unit, alpha=2)
-    else:
-        rest = tiles.raw.view(torch.int8).int()
-    upper.copy_(rest.bitwise_and_(unit - 0x8001).add_(exponents, alpha=unit)[: len(out)])
-    if lower:
-        zero = constant((0,), torch.int16, out.device)
-        lower[0].copy_(zero if tiles.extra is None else tiles.extra[: len(out)])
+        torch.add(tiles.extra, index, alpha=8, out=index)
+    torch.add(tiles.raw, index, alpha=256, out=index)
+    values = lookup(lookups.values, device, out.dtype)
+    torch.index_select(values, 0, index[: len(out)], out=out.view(values.dtype))
+    if out.dtype == torch.float32 and tiles.extra is not None:
+        out.view(torch.int16)[::2].copy_(tiles.extra[: len(out)])
 
 
-def _padded(halves: Tensor, dtype: torch.dtype) -> Tensor:
-    padded = halves.new_empty(len(halves) + -len(halves) % TILE, dtype=dtype)
+def _upper_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == torch.float32 else dtype
+
+
+def _padded(halves: Tensor) -> Tensor:
+    padded = halves.new_empty(len(halves) + -len(halves) % TILE)
     if len(padded) > len(halves):
-        padded.view(torch.int32)[len(halves) * dtype.itemsize // 4 :].zero_()
+        padded.view(torch.int32)[len(halves) // 2 :].zero_()
     padded[: len(halves)].copy_(halves)
     return padded
 
@@ -105,32 +112,17 @@ def _compact(symbols: Tensor, chosen: Tensor, room: Tensor) -> tuple[Tensor, Ten
     """The chosen symbols, and how many there are up to the end of each tile. The others land on a first place."""
     counts = chosen.cumsum(0, dtype=torch.int32)
     places = torch.mul(counts, chosen, out=torch.empty_like(counts, dtype=torch.int64))
-    return room.view(torch.uint8).scatter_(0, places, symbols)[1:], counts[TILE - 1 :: TILE]
+    return room.scatter_(0, places, symbols)[1:], counts[TILE - 1 :: TILE]
 
 
-def _expand(pool: Tensor, starts: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
+def _expand(pool: Tensor, starts: Tensor | None, chosen: Tensor, others: Tensor) -> Tensor:
     """`pool` begins at its place 1."""
-    places = chosen.cumsum(1, dtype=torch.int32).add_(starts.unsqueeze(1))
-    return torch.where(chosen, pool.index_select(0, places.view(-1)).view_as(others), others)
+    if starts is None:
+        places = chosen.view(-1).cumsum(0, dtype=torch.int32)
+    else:
+        places = chosen.cumsum(1, dtype=torch.int32).add_(starts.unsqueeze(1)).view(-1)
+    return torch.where(chosen.view(torch.bool), pool.index_select(0, places).view_as(others), others)
 
 
 def _join(digits: Tensor, radix: int) -> Tensor:
     return torch.add(digits[::2], digits[1::2], alpha=radix)
-
-
-@cache
-def _classes() -> tuple[int, ...]:
-    """For each distance from the base, then for `first`: code, nibble, and whether that and a far byte are kept."""
-    codes = [distance - 1 if distance in (1, 2) else ESCAPE for distance in range(256)] + [FIRST]
-    nibbles = [_NAMED.index(distance) if distance in _NAMED else FAR for distance in range(257)]
-    escapes = [code == ESCAPE for code in codes]
-    are_far = [escape and nibble == FAR for escape, nibble in zip(escapes, nibbles, strict=True)]
-    return *codes, *nibbles, *escapes, *are_far
-
-
-@cache
-def _distances() -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """For each byte of codes, and of nibbles, the distances that it names."""
-    of_codes = tuple((1, 2, _IS_ESCAPE, _IS_FIRST)[byte >> shift & 3] for byte in range(256) for shift in (0, 2, 4, 6))
-    of_nibbles = tuple((*_NAMED, _IS_FAR)[byte >> shift & 15] for byte in range(256) for shift in (0, 4))
-    return of_codes, of_nibbles

@@ -7,7 +7,7 @@ behind it. Whichever call of the codec finds that they have arrived gives the un
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -34,15 +34,23 @@ def _current_stream(device: torch.device) -> Any:
     return None if device.type == "cpu" else torch.get_device_module(device).current_stream(device)
 
 
+def lookup(build: Callable[..., Tensor], device: torch.device, *arguments: Hashable) -> Tensor:
+    """What `build` makes on the host. Sent once for each stream, so that nothing need wait for the copy."""
+    return _sent(build, arguments, device, _current_stream(device))
+
+
 def constant(numbers: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Sent once for each stream, so that nothing need wait for the copy."""
-    return _sent(numbers, dtype, device, _current_stream(device))
+    return lookup(_on_host, device, numbers, dtype)
+
+
+def _on_host(numbers: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.tensor(numbers, dtype=dtype, device="cpu")
 
 
 @cache
-def _sent(numbers: tuple[int, ...], dtype: torch.dtype, device: torch.device, stream: Any) -> Tensor:
+def _sent(build: Callable[..., Tensor], arguments: tuple[Hashable, ...], device: torch.device, stream: Any) -> Tensor:
     with torch.inference_mode(False):
-        on_host = torch.tensor(numbers, dtype=dtype, device="cpu")
+        on_host = build(*arguments)
         return on_host if stream is None else on_host.pin_memory().to(device, non_blocking=True)
 
 

@@ -1,7 +1,7 @@
 """Lets one launch work on many flat tensors, by laying them end to end."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 
 import torch
@@ -30,9 +30,21 @@ def joined(tensors: Sequence[Tensor], *, unit: int = CARRIES_PER_WORD, changed: 
 @contextmanager
 def joined_masters(masters: Sequence[Sequence[Tensor]]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """The weight, low halves and carries of one split master that holds all of these."""
-    weights, lows, words = zip(*masters, strict=True)
-    with joined(weights) as weight, joined(lows) as low, joined(words, unit=1) as carries:
+    kinds, units = list(zip(*masters, strict=True)), (CARRIES_PER_WORD, CARRIES_PER_WORD, 1)
+    with ExitStack() as stack:
+        weight, low, carries = wholes = [
+            stack.enter_context(joined(kind, unit=unit, changed=False)) for kind, unit in zip(kinds, units, strict=True)
+        ]
         yield weight, low, carries
+    # All have 16 bits, so one launch copies back those that were copied.
+    targets: list[Tensor] = []
+    sources: list[Tensor] = []
+    for whole, kind, unit in zip(wholes, kinds, units, strict=True):
+        if whole.data_ptr() != kind[0].data_ptr():
+            targets += [tensor.view(torch.int16) for tensor in kind]
+            sources += parted(whole.view(torch.int16), kind, unit)
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def parted(whole: Tensor, tensors: Sequence[Tensor], unit: int = CARRIES_PER_WORD) -> list[Tensor]:
