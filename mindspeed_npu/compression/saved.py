@@ -70,6 +70,7 @@ class SavedStorage:
 
     def __init__(self, tensor: Tensor, site: CallSite) -> None:
         self.dtype, self.device, self.table = tensor.dtype, tensor.device, site.table
+        self.is_cast = type((tensor if tensor._base is None else tensor._base).grad_fn).__name__ == "ToCopyBackward0"
         self._original: torch.UntypedStorage | None = tensor.untyped_storage()
         self.address, self.nbytes = self._original._cdata, self._original.nbytes()
         self._views: weakref.WeakSet[SavedView] = weakref.WeakSet()

@@ -28,7 +28,7 @@ _RECENT = 16
 # Backward has this many storages decoded ahead, if it finds them within so many reads.
 _PREFETCHED, _LOOKAHEAD = 2, 8
 # Where a call is a chain of launches, fewer bytes than both this and this share of their region wait for the next one.
-_WORTH_A_CHAIN, _SHARE_WORTH_A_CHAIN = 1 << 23, 1 / 8
+_WORTH_A_CHAIN, _SHARE_WORTH_A_CHAIN = 1 << 23, 1 / 32
 
 
 class Store:
@@ -188,8 +188,8 @@ class Store:
 
 
 def _company(storage: SavedStorage) -> object:
-    """fp32 that was cast up from bf16 keeps its zeros beside any that was not, so only like sizes go together."""
-    return storage.device, storage.dtype, storage.nbytes if storage.dtype == torch.float32 else None
+    """fp32 that was cast up from bf16 keeps its zeros beside any that was not, so only its like go with it."""
+    return storage.device, storage.dtype, storage.dtype == torch.float32 and storage.is_cast
 
 
 def _bundles(storages: list[SavedStorage], can_wait: bool) -> list[list[SavedStorage]]:

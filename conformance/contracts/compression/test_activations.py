@@ -125,6 +125,11 @@ def test_several_forward_passes_can_await_their_backward(subject, order):
 
 def live_bytes(network, device, context, after=lambda loss: loss):
     """What a forward pass leaves alive once `after` has had its loss, and the context's own account of it."""
+    if device.type != "cpu":
+        # The codec keeps its look-up tables from its first call.
+        with context():
+            loss = network.loss(network.input(device), network.weights(device))
+        loss.backward()
     x, weights = network.input(device), network.weights(device)
     with device_growth(device) as growth:
         with context() as stats:

@@ -130,6 +130,8 @@ def forward_once(subject, run, torch_checkpoint=None):
 def test_live_memory_shrinks_as_reported(subject, ranks, recompute):
     run = wide_run(recompute, dropout=0.0, layers=4)
     ((stock, _, _),) = ranks.run(forward_once, without_compression(run))
+    if subject.device.type != "cpu":
+        ranks.run(forward_once, run)  # The codec keeps its look-up tables from its first call.
     ((ours, freed, _),) = ranks.run(forward_once, run)
     # Under recompute, what lies outside the layers is a large part of the little that is left.
     share = tolerances.ACTIVATION_SHARE if recompute == "none" else None
@@ -160,3 +162,9 @@ def compressed_layer_numbers(subject, run):
 def test_layers_are_chosen_by_their_global_numbers(ranks):
     run = Run(Layout(pp=2), Model(layers=6), {"compress_activation": "2-4,6"})
     assert list(ranks.run(compressed_layer_numbers, run)) == [[2, 3], [4, 6]]
+
+
+@contract("compression", ranks=1, depth="default", chip="950")
+def test_live_memory_shrinks_as_much_without_the_vendors_codec(subject, ranks):
+    """There tensors share calls, and fp32 that was cast up must not lose its gain to its company."""
+    test_live_memory_shrinks_as_reported(subject, ranks, "none")

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import strategies as st
-from megatron.core.optimizer import ChainedOptimizer
+from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig
 
 from conformance import tolerances
 from conformance.compare import assert_identical, assert_saving
@@ -200,7 +200,7 @@ class ShardOptimizer:
     """As much of an optimizer over FSDP shards as a chain uses. FSDP itself needs CUDA."""
 
     def __init__(self, chunks, *originals_are_dense):
-        self.config, self.model_chunks = SimpleNamespace(overlap_param_gather_with_optimizer_step=False), chunks
+        self.config, self.model_chunks = OptimizerConfig(), chunks
         # A shard's own mark is a decoy.
         self.shards = [
             SimpleNamespace(allreduce=not dense, orig_param=SimpleNamespace(allreduce=dense))
