@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import machine, page, results, table
 from benchmarks.results import BenchmarkError, RowResult
 from benchmarks.rows import ROWS
-from conformance.emulator import EmulatorError
+from conformance.emulator import CHIPS, EmulatorError
 from conformance.run.devices import Device, DeviceError, find_device
 from conformance.run.settings import positive_integer
 from conformance.system.foreground import run_to_end
@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         f"{extras})",
     )
     add("--device", choices=("cpu", "npu", "cuda"), default="cpu", help="npu is emulated where CANN is absent")
+    add("--chip", choices=CHIPS, help="the chip to emulate (default: a2)")
     add("--threads", type=positive_integer, default=1, metavar="N", help="threads and cores of each side (default: 1)")
     add("--rounds", type=positive_integer, metavar="N", help="turns of each contender (default: by row)")
     add("--size", choices=("full", "tiny"), default="full", help="tiny only shows that the rows run")
@@ -66,7 +67,7 @@ def _run(options: argparse.Namespace) -> int:
         page.update(options.page, earlier)
         return 0
 
-    device = find_device(options.device)
+    device = find_device(options.device, options.chip)
     rows = _chosen_rows(options, device)
     options.out.mkdir(parents=True, exist_ok=True)
     status = 0
@@ -117,7 +118,7 @@ def _measure(rows: list[str], options: argparse.Namespace, device: Device) -> tu
 def _command(options: argparse.Namespace) -> str:
     """What repeats this run, without the paths of this machine."""
     words = ["python", "-m", "benchmarks", *(["--only", *options.only] if options.only else [])]
-    for name in ("device", "threads", "rounds", "size"):
+    for name in ("device", "chip", "threads", "rounds", "size"):
         if (value := getattr(options, name)) != _parser().get_default(name):
             words += [f"--{name}", str(value)]
     return shlex.join(words)
