@@ -36,7 +36,7 @@ def decode(out: Tensor, payload: Segments | OpaquePayload) -> None:
 def pack(values: Tensor) -> Draft:
     *lower, upper = values.view(torch.int16).view(len(values), -1).unbind(1)
     device, index = values.device, upper.new_empty(len(upper) + -len(upper) % TILE, dtype=torch.int32)
-    torch.add(upper, constant((lookups.BIAS,), torch.int32, device), out=index[: len(upper)])
+    torch.add(constant((lookups.BIAS,), torch.int32, device), upper, out=index[: len(upper)])
     if len(index) > len(upper):
         index[len(upper) :].fill_(lookups.BIAS)
     fields = lookup(lookups.fields, device, _upper_dtype(values.dtype))

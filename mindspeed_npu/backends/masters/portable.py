@@ -66,7 +66,7 @@ def split(master: Tensor, weight: Tensor, low: Tensor, carries: Tensor) -> None:
     """Fills `weight`, `low` and `carries`, none of which may overlap `master`."""
     low_half, high_half = _halves(master)
     carry = _carry(master).int()
-    weight.view(torch.int16).copy_(high_half + carry)
+    weight.view(torch.int16).copy_(carry + high_half)
     low.copy_(low_half)
     if gap := -len(carry) % CARRIES_PER_WORD:
         carry = torch.nn.functional.pad(carry, (0, gap))
