@@ -78,7 +78,9 @@ def _backward(
     grad_rows, weight_sums = rows.new_empty(count, width), rstd.new_empty(parts, width)
     bias_sums = torch.empty_like(weight_sums) if has_bias else None
     arguments = (*inputs, grad_rows, weight_sums, bias_sums, count, width, parts, offset)
-    constants = {**tile.constants, "STAGES": tuned(rows.device, **_STAGES)}
+    # Further stages keep their rows in shared memory, of which some cards have only 99 KB.
+    is_wide = tile.columns * (rows.itemsize + grad.itemsize) > 2**15
+    constants = {**tile.constants, "STAGES": 1 if is_wide else tuned(rows.device, **_STAGES)}
     launch(triton_kernels.backward, parts * strips, *arguments, matmul=False, **constants)
     return grad_rows, weight_sums.sum(0), None if bias_sums is None else bias_sums.sum(0)
 
