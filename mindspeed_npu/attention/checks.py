@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from mindspeed_npu.arguments import check_axes, describe
+
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -12,7 +14,7 @@ def check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
     _check_floats("query", query, "S", "B", "N", "D")
     _, samples, heads, width = query.shape
     if not (heads and width):
-        raise ValueError(f"query must have heads and features; got {_describe(query)}")
+        raise ValueError(f"query must have heads and features; got {describe(query)}")
     _check_floats("key", key, "K", "B", "G", "D")
     keys, groups = len(key), key.shape[2]
     _check_like("key", key, query, keys, samples, groups, width)
@@ -40,17 +42,17 @@ def check_sight(
     if queries > keys and (causal or window or not keys):
         raise ValueError(f"key has length {keys}, which leaves some of the {queries} queries no place")
     if documents is not None:
-        _check_axes("documents", documents, "B", "S")
+        check_axes("documents", documents, "B", "S")
         if documents.shape != (samples, queries) or not holds_integers(documents) or not documents.is_cpu:
-            raise ValueError(f"documents must be {[samples, queries]} integers on the host; got {_describe(documents)}")
+            raise ValueError(f"documents must be {[samples, queries]} integers on the host; got {describe(documents)}")
         if queries != keys:
             raise ValueError(f"documents needs as many keys as queries; got {keys} and {queries}")
     if mask is not None:
-        _check_axes("mask", mask, "B or 1", "N or 1", "S", "K")
+        check_axes("mask", mask, "B or 1", "N or 1", "S", "K")
         fits = mask.shape[0] in (1, samples) and mask.shape[1] in (1, heads) and mask.shape[2:] == (queries, keys)
         if not fits or mask.dtype != torch.bool or mask.device != query.device:
             wanted = f"[{samples} or 1, {heads} or 1, {queries}, {keys}] torch.bool on {query.device}"
-            raise ValueError(f"mask must be {wanted}; got {_describe(mask)}")
+            raise ValueError(f"mask must be {wanted}; got {describe(mask)}")
 
 
 def check_terms(scale: float | None, dropout: float) -> None:
@@ -63,12 +65,12 @@ def check_terms(scale: float | None, dropout: float) -> None:
 
 def check_rotation(x: Tensor, angles: Tensor, scale: float) -> None:
     _check_floats("x", x, "S", "B", "N", "D")
-    _check_axes("angles", angles, "S", "B or 1", "1", "P")
+    check_axes("angles", angles, "S", "B or 1", "1", "P")
     length, samples, _, width = x.shape
     fits = angles.shape[:3] in ((length, samples, 1), (length, 1, 1)) and 2 * angles.shape[3] <= width
     if not fits or angles.dtype not in (torch.float32, torch.float64) or angles.device != x.device:
         wanted = f"[{length}, {samples} or 1, 1, at most {width // 2}] fp32 or fp64 on {x.device}"
-        raise ValueError(f"angles must be {wanted}; got {_describe(angles)}")
+        raise ValueError(f"angles must be {wanted}; got {describe(angles)}")
     if angles.requires_grad:
         raise ValueError("angles requires a gradient, and would get none")
     _check_number("scale", scale)
@@ -93,21 +95,10 @@ def _check_number(name: str, number: object) -> None:
 
 def _check_like(name: str, tensor: Tensor, query: Tensor, *shape: int) -> None:
     if (tensor.shape, tensor.dtype, tensor.device) != (shape, query.dtype, query.device):
-        raise ValueError(f"{name} must be {list(shape)} {query.dtype} on {query.device}; got {_describe(tensor)}")
+        raise ValueError(f"{name} must be {list(shape)} {query.dtype} on {query.device}; got {describe(tensor)}")
 
 
 def _check_floats(name: str, tensor: Tensor, *axes: str) -> None:
-    _check_axes(name, tensor, *axes)
+    check_axes(name, tensor, *axes)
     if tensor.dtype not in _FLOATS:
         raise ValueError(f"{name} must be bf16, fp16, fp32 or fp64; got {tensor.dtype}")
-
-
-def _check_axes(name: str, value: object, *axes: str) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
-    if value.ndim != len(axes):
-        raise ValueError(f"{name} must be [{', '.join(axes)}]; got {list(value.shape)}")
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{list(tensor.shape)} {tensor.dtype} on {tensor.device}"
