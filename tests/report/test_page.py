@@ -2,10 +2,12 @@
 
 import json
 import math
+from dataclasses import asdict
 from html.parser import HTMLParser
 
 import pytest
 
+from conformance.against.finding import Finding
 from conformance.faults import report as faults_report
 from conformance.faults.catalog import FAULTS
 from conformance.faults.scoring import MISSED, NOT_RUN, Outcome, Terms
@@ -54,6 +56,16 @@ class Page(HTMLParser):
 
 def contract(name, features, verdict="conforms", ranks=1, message=None, replay=None, **evidence):
     return ContractResult(name, features, [], ranks, verdict, 0.1, Evidence(cases=3, **evidence), message, replay)
+
+
+def test_a_finding_reads_the_same_in_the_terminal_and_on_the_page(tmp_path):
+    finding = Finding("a bias is lost", "norm-linear", "--add-qkv-bias", "1.0", MARKUP, "layer(x)", place="rank 1")
+    document = as_document(Report(Settings(), [contract("a", ["experts"])], 1.0))
+    page = Page({**document, "findings": [asdict(finding)]}, tmp_path)
+    parts = ("a bias is lost", "--add-qkv-bias", "rank 1", "1.0", MARKUP, "none known", "layer(x)")
+    page.has_in_order(*parts)
+    assert page.is_inert()
+    assert all(part in finding.describe() for part in parts)
 
 
 def test_the_gates_page(tmp_path):
