@@ -7,10 +7,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import mindspeed_npu
 from conformance.live import counts
@@ -19,14 +18,14 @@ from conformance.live.inspector import Inspector
 from conformance.live.operators import codec, experts, masters, norm_linear
 from conformance.live.operators.replicas import Replicas
 from conformance.live.schedule import Schedule
-from mindspeed_npu.autograd.eager import eager
+from conformance.steps import Listener, Steps, Update, skipping
 from mindspeed_npu.observers import Call
 
 # These run only in a model's forward pass, so after an optimizer they begin the next step.
 _OF_THE_MODEL = ("grouped_mlp", "norm_linear", "norm", "save_activation")
 
 
-class Watch:
+class Watch(Listener):
     """A running watch, and afterwards its results. All of them are this rank's; `print` shows them as a table."""
 
     _running: ClassVar["Watch | None"] = None
@@ -40,8 +39,8 @@ class Watch:
             raise TypeError(f"record must be True or False, not {record!r}")
         if Watch._running is not None:
             Watch._running.stop()
-        self._schedule, self._archive = Schedule(every), Archive(Path(folder).absolute(), keep)
-        inspector = self._inspector = Inspector(self._schedule, self._archive, record)
+        self._steps, self._archive = Steps(self), Archive(Path(folder).absolute(), keep)
+        inspector = self._inspector = Inspector(Schedule(every, self._steps), self._archive, record)
         self._replicas = Replicas(inspector)
         self._samplers: dict[str, Callable[[Call], object]] = {
             **codec.RoundTrips(inspector).samplers(),
@@ -53,15 +52,14 @@ class Watch:
         }
         self._hooks = ExitStack()
         self._hooks.enter_context(mindspeed_npu.observe(self._on_call))
-        self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
-        self._hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+        self._hooks.enter_context(self._steps)
         self._hooks.callback(atexit.unregister, atexit.register(self.stop))
         Watch._running = self
 
     @property
     def steps(self) -> int:
         """The steps that have ended since watching began."""
-        return self._schedule.finished_steps
+        return self._steps.finished
 
     @property
     def counts(self) -> dict[str, counts.Count]:
@@ -108,7 +106,7 @@ class Watch:
         if sampler := self._samplers.get(call.operator):
             with self._inspector.lock:
                 if call.operator in _OF_THE_MODEL:
-                    self._schedule.model_runs()
+                    self._steps.model_runs()
                 try:
                     sampler(call)
                 except Exception:  # noqa: BLE001 - a failed check must not end an expensive run
@@ -116,22 +114,19 @@ class Watch:
                     self._inspector.warn_once(call.operator, message, traceback=True)
 
     def _on_megatron_step(self, call: Call) -> None:
-        self._before_optimizer(call.arguments["optimizer"])
-        call.after(self._after_optimizer)
+        """Megatron may have been imported after the watch began."""
+        self._steps.enter(call.arguments["optimizer"], skipping.has_loss_scaler(call.arguments["optimizer"]))
+        call.after(self._steps.leave)
 
-    @eager
-    def _before_optimizer(self, optimizer: object, *_: Any) -> None:
+    def before_update(self, update: Update) -> None:
         with self._inspector.lock:
-            if self._schedule.optimizer_begins(optimizer):
-                self._inspector.find_rank()
-                if isinstance(optimizer, torch.optim.Optimizer):
-                    self._replicas.on_torch_step()
+            self._inspector.find_rank()
+            if update.is_first and isinstance(update.optimizer, torch.optim.Optimizer):
+                self._replicas.on_torch_step()
 
-    @eager
-    def _after_optimizer(self, *_: Any) -> None:
+    def after_update(self, update: Update) -> None:
         with self._inspector.lock:
-            if self._schedule.optimizer_ends():
-                self._replicas.compare()
+            self._replicas.compare()
 
 
 def _require_count(name: str, value: object, least: int) -> None:
