@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from conformance.locate import Difference
 from conformance.report.files import versions
 from conformance.report.model import CONFORMS, FAILS, NOT_RUN
 from conformance.run.devices import Device
@@ -31,23 +32,6 @@ class Shrunk:
     what: str
     full: str
     small: str
-
-
-@dataclass(frozen=True)
-class Difference:
-    """Where a job first parts from stock. A crash or a hang has only some of these."""
-
-    message: str
-    step: int | None = None
-    rank: int | None = None
-    module: str | None = None
-    tensor: str | None = None
-
-    @property
-    def place(self) -> str:
-        return ", ".join(
-            f"{name} {value}" for name, value in asdict(self).items() if name != "message" and value is not None
-        )
 
 
 @dataclass

@@ -15,8 +15,9 @@ from conformance.job.errors import JobError
 from conformance.job.features import SAVERS, estimate
 from conformance.job.layouts import name_of
 from conformance.job.plan import Plan
-from conformance.job.report import Difference, JobReport, LayoutResult, Saving
+from conformance.job.report import JobReport, LayoutResult, Saving
 from conformance.job.spec import Spec
+from conformance.locate import Difference
 from conformance.ranks import RankFailure, RankPool, Ranks
 from conformance.report.model import CONFORMS, FAILS
 from conformance.run import evidence

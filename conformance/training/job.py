@@ -1,7 +1,6 @@
 """One rank's part of a GPT, with its data-parallel wrapper and optimizer, built as a plain Megatron script would."""
 
 import logging
-import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -266,13 +265,6 @@ class Job:
         return get_megatron_optimizer(
             versions.optimizer_config(**{**keywords, **self.run.optimizer_config}), self.chunks
         )
-
-
-def global_name(model: GPT, local_name: str) -> str:
-    """Counts layers over the whole model from 0, as a checkpoint does, and not within a pipeline stage."""
-    return re.sub(
-        r"(?<=^decoder\.layers\.)\d+", lambda n: str(model.decoder.layers[int(n[0])].layer_number - 1), local_name
-    )
 
 
 def _drop_graphs(models: Sequence[TorchModule]) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from conformance.compare import Mismatch, allowed_training_error, assert_identical
-from conformance.job.ranks.locate import inaccurate
+from conformance.job.ranks.suspects import inaccurate
 from conformance.run import evidence
 from conformance.training import Job, Layout, Model, Run
 from conformance.training.comparison import Comparison

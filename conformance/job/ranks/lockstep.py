@@ -4,6 +4,7 @@ import math
 import re
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,21 @@ from torch import Tensor
 
 from conformance.compare import Mismatch
 from conformance.job.errors import JobError
-from conformance.job.ranks import checkpoints, locate
-from conformance.job.ranks.locate import Suspect
+from conformance.job.ranks import checkpoints, suspects
 from conformance.job.ranks.runs import run_of
-from conformance.job.ranks.traces import Trace
-from conformance.job.report import Difference
+from conformance.job.ranks.suspects import Trace
 from conformance.job.spec import Spec
+from conformance.locate import Difference, Order, Phase, Suspect
 from conformance.run.subject import Subject
 from conformance.training import Job, Run
 from conformance.training.comparison import Comparison, on_every_rank, without_features
 from conformance.training.formulas import fp8, rotary, router
-from conformance.training.groups import host_group
+from conformance.training.groups import from_every_rank, host_group
 from conformance.training.routing import Routing
 
 STEPS, RESUME_AFTER = 4, 2
 # The tokens are random, so only batches that come again can make the loss fall.
 _BATCHES = 2
-_BEFORE_FORWARD, _AFTER_BACKWARD = 0, 3
 _LABELS = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "momentum_buffer": "momentum"}
 
 
@@ -85,6 +84,10 @@ def _with_other_weights(subject: Subject, run: Run) -> Job:
     return job
 
 
+def _of_all_ranks(own: list[Suspect]) -> list[Suspect]:
+    return list(chain.from_iterable(from_every_rank([suspect for suspect in own if suspect.distance > 1])))
+
+
 class _Lockstep(Comparison):
     def __init__(self, candidate: Job, baseline: Job, subject: Subject) -> None:
         super().__init__(candidate, baseline, subject)
@@ -107,13 +110,13 @@ class _Lockstep(Comparison):
         if self._run.options.get("variable_seq_lengths"):
             for job in jobs:
                 job.run = replace(job.run, model=replace(job.run.model, sequence=self._run.model.sequence >> batch))
-        self._traces = [Trace() for _ in jobs]
+        self._traces = [Trace(job) for job in jobs]
         self._masters_before, self._phase = self._masters, "gradients"
         self._batch, self._routing = batch, Routing()
         with ExitStack() as stack:
             stack.enter_context(self._routing.following(self.candidate))
-            for job, trace in zip(jobs, self._traces, strict=True):
-                stack.enter_context(trace.following(job))
+            for trace in self._traces:
+                stack.enter_context(trace.following())
             self.step(batch)
         self._note_losses()
 
@@ -141,27 +144,29 @@ class _Lockstep(Comparison):
         self._checked_weights("after resuming: weights")
 
     def locate(self, step: int, mismatch: Mismatch) -> Difference:
-        suspects = {"gradients": self._in_gradients, "update": self._in_update, "checkpoint": self._in_checkpoint}
-        first = locate.first_of_all_ranks(suspects.get(self._phase, self._in_weights)())
+        search = {"gradients": self._in_gradients, "update": self._in_update, "checkpoint": self._in_checkpoint}
+        found = _of_all_ranks(search.get(self._phase, self._in_weights)())
+        order = Order(chain.from_iterable(from_every_rank(self._traces[0].sequences)))
         if self._phase in ("gradients", "matmuls", "update"):
             self._note_losses()
         message = re.sub(r"^step \d+: ", "", str(mismatch))
-        return Difference(message, step, *(first[1:] if first else ()))
+        first = order.first(found)
+        return order.difference(first, message, step) if first else Difference(message, step)
 
     def _in_weights(self) -> list[Suspect]:
         job, weights = self.candidate, self._masters.to(self.candidate.run.model.dtype).float()
-        return list(locate.in_parameters(job, "", _BEFORE_FORWARD, job.weight_parts(), [weights], locate.unequal))
+        return list(suspects.in_parameters(job, "", Phase.WEIGHTS, job.weight_parts(), [weights], suspects.unequal))
 
     def _in_gradients(self) -> list[Suspect]:
-        if locate.first_of_all_ranks(weights := self._in_weights()):
+        if _of_all_ranks(weights := self._in_weights()):
             return weights
         self._complete_traces()
         job, others = self.candidate, [self.baseline, *([self._oracle] if self._oracle else [])]
-        distance = locate.inaccurate(job.run.model.dtype) if self._oracle else locate.unequal
+        distance = suspects.inaccurate(job.run.model.dtype) if self._oracle else suspects.unequal
         wholes = [other.gradients() for other in others]
         return [
-            *locate.in_traces(self._traces[0], self._traces[1:], distance),
-            *locate.in_parameters(job, "gradient of ", _AFTER_BACKWARD, job.gradient_parts(), wholes, distance),
+            *suspects.in_traces(self._traces[0], self._traces[1:], distance),
+            *suspects.in_parameters(job, "gradient of ", Phase.GRADIENTS, job.gradient_parts(), wholes, distance),
         ]
 
     def _complete_traces(self) -> None:
@@ -171,27 +176,29 @@ class _Lockstep(Comparison):
             if job and not trace.tensors:
                 job.finish_gather()
                 job.parameter_map.fill(job.weight_parts(), weights)
-                with trace.following(job), Routing(self._routing).following(job):
+                with trace.following(), Routing(self._routing).following(job):
                     job.forward_backward(self._batch)
 
     def _in_update(self) -> list[Suspect]:
         if self._same_updates:
             return self._in_states({name: self.baseline.optimizer_state(name) for name in self._state_names()})
         job, wholes = self.candidate, [self.baseline.optimizer_state(), self._masters_before]
-        distance = locate.misupdated((wholes[0] - wholes[1]).abs().max().item())
-        return list(
-            locate.in_parameters(job, "master of ", _AFTER_BACKWARD, job.state_parts("param"), wholes, distance)
-        )
+        distance = suspects.misupdated((wholes[0] - wholes[1]).abs().max().item())
+        return list(suspects.in_parameters(job, "master of ", Phase.UPDATE, job.state_parts("param"), wholes, distance))
 
     def _in_checkpoint(self) -> list[Suspect]:
-        return [*self._in_states(self._saved), *self._in_weights()]
+        weights = self._in_weights()
+        return weights if _of_all_ranks(weights) else self._in_states(self._saved)
 
     def _in_states(self, expected: dict[str, Tensor]) -> list[Suspect]:
-        job, suspects = self.candidate, list[Suspect]()
-        for stage, (name, whole) in enumerate(expected.items(), _AFTER_BACKWARD):
-            what = f"{_LABELS[name]} of "
-            suspects += locate.in_parameters(job, what, stage, job.state_parts(name), [whole], locate.unequal)
-        return suspects
+        """Those of the first state that differs on any rank."""
+        job = self.candidate
+        for name, whole in expected.items():
+            what, parts = f"{_LABELS[name]} of ", job.state_parts(name)
+            found = list(suspects.in_parameters(job, what, Phase.UPDATE, parts, [whole], suspects.unequal))
+            if _of_all_ranks(found):
+                return found
+        return []
 
     def _state_names(self) -> tuple[str, ...]:
         """Moments first, since masters are made from them."""

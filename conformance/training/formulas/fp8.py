@@ -11,12 +11,13 @@ from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 import mindspeed_ref.fp8 as reference
+from conformance import locate
 from conformance.run.subject import Subject
 from conformance.training.comparison import without_features
 from conformance.training.description import Run
 from conformance.training.formulas.fp8_matmuls import Recording, record, twin
 from conformance.training.groups import from_every_rank
-from conformance.training.job import Job, global_name
+from conformance.training.job import Job
 from mindspeed_npu.fp8.factories import Fp8Factory, Fp8GroupedFactory
 from mindspeed_npu.megatron.patching import instead
 from mindspeed_npu.megatron.protocols import Function
@@ -68,7 +69,7 @@ class Matmuls:
 
 
 def _modules(job: Job) -> Iterator[tuple[str, torch.nn.Module]]:
-    return ((global_name(model, name), module) for model in job.models for name, module in model.named_modules())
+    return ((named.name, named.module) for named in locate.modules(job.models))
 
 
 def _rounded_forward(forward: Function, recipe: reference.Recipe, *args: object) -> Any:

@@ -1,0 +1,183 @@
+"""Shows a listener what enters and leaves each module, forward and backward."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
+
+from conformance.locate import contents, graph
+from conformance.locate.calls import Call, Calls
+from conformance.locate.names import Model, Named, is_a, modules
+from conformance.locate.order import Ran
+from conformance.locate.points import ALL, INPUT, INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Phase, Point
+
+
+class Tap(NamedTuple):
+    point: Point
+    owner: Named
+    # From 0 in each step.
+    microbatch: int
+    # Whether the model was called without gradients.
+    evaluating: bool
+
+
+class _Frame(NamedTuple):
+    owner: Named
+    call: Call | None
+    began: int
+    inputs: dict[graph.Edge, graph.Receiver]
+
+
+class Taps:
+    """The listener gets the live tensor, outside autograd and autocast, and must not change it.
+
+    If it returns a tensor for an output or a gradient, the model goes on with those values.
+    An input's gradient is the module's own share of it. Recomputation is not a call. A compiled module is seen from
+    outside only, since a break in its graph would change its results. `on_call` runs as each microbatch begins.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        listener: Callable[[Tap, Tensor], Tensor | None],
+        kinds: Collection[str] = ALL,
+        only: Callable[[Named], bool] = lambda named: True,
+        on_call: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._listener, self._kinds, self._on_call = listener, kinds, on_call
+        self._calls, self._frames = Calls(), list[_Frame]()
+        self._ran: defaultdict[tuple[int, Phase], _Sequence] = defaultdict(_Sequence)
+        self._handles: list[RemovableHandle] = []
+        hooked: set[int] = set()
+        for named in modules(model):
+            module = named.module if named.compiled_in is None else named.compiled_in
+            if id(module) not in hooked and (not named.name or only(named)):
+                self._attach(named, module, only(named))
+            hooked.add(id(module))
+
+    def __enter__(self) -> "Taps":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def next_step(self) -> None:
+        self._calls.next_step()
+
+    def sequences(self) -> list[Ran]:
+        """The points that have been tapped on this rank, for `Order`."""
+        return [(stage, sequence.points()) for (stage, _), sequence in self._ran.items()]
+
+    def _attach(self, named: Named, module: Module, wanted: bool) -> None:
+        kinds = set(self._kinds if wanted else ())
+        # What a model or block returns in an earlier pipeline stage is not its output.
+        if vars(named.module).get("post_process") is False:
+            kinds -= {OUTPUT, OUTPUT_GRADIENT}
+        leave = module.register_forward_hook(_Hook(module, partial(self._leave, named, kinds)), always_call=True)
+        enter = partial(self._enter, named, kinds, contents.argument_names(named.module), leave.id)
+        self._handles += [leave, module.register_forward_pre_hook(_Hook(module, enter), prepend=True, with_kwargs=True)]
+
+    def _enter(
+        self,
+        owner: Named,
+        kinds: set[str],
+        names: list[str],
+        leave: int,
+        module: Module,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> None:
+        # What the module's other hooks do is the module's doing, also if they were added later.
+        module._forward_hooks.move_to_end(leave)  # type: ignore[attr-defined]
+        is_rerun = graph.in_backward()
+        if not owner.name and not is_rerun:
+            # An interrupt runs no hooks.
+            self._frames.clear()
+        if is_outermost := not self._frames and not is_rerun:
+            self._on_call()
+            self._calls.begin_microbatch(id(module))
+        call = self._calls.repeated(id(module)) if is_rerun else self._calls.new(id(module))
+        inputs: dict[graph.Edge, graph.Receiver] = {}
+        if call and (INPUT in kinds or INPUT_GRADIENT in kinds):
+            phase = Phase.DATA if is_outermost and not owner.name else Phase.FORWARD
+            for suffix, tensor in contents.arguments(names, args, kwargs):
+                if INPUT in kinds and not is_rerun:
+                    self._emit(owner, call, phase, INPUT + suffix, tensor)
+                if INPUT_GRADIENT in kinds and tensor.requires_grad and torch.is_grad_enabled():
+                    receive = partial(self._emit, owner, call, Phase.BACKWARD, INPUT_GRADIENT + suffix)
+                    inputs.setdefault(graph.edge(tensor), receive)
+        self._frames.append(_Frame(owner, call, graph.clock(), inputs))
+
+    def _leave(self, owner: Named, kinds: set[str], module: Module, args: object, result: object) -> object:
+        if not self._frames or self._frames[-1].owner is not owner:
+            return None
+        _, call, began, inputs = self._frames.pop()
+        if call is None:
+            return None
+        outputs, replaced = list(contents.tensors(result)), dict[int, Tensor]()
+        for suffix, tensor in outputs:
+            is_seen = OUTPUT in kinds and not graph.in_backward()
+            if is_seen and (values := self._emit(owner, call, Phase.FORWARD, OUTPUT + suffix, tensor)) is not None:
+                replaced[id(tensor)] = graph.Replaced.apply(tensor, values)  # type: ignore[no-untyped-call]
+            if OUTPUT_GRADIENT in kinds and tensor.grad_fn is not None and torch.is_grad_enabled():
+                graph.on_gradient(tensor, partial(self._emit, owner, call, Phase.BACKWARD, OUTPUT_GRADIENT + suffix))
+        if inputs:
+            graph.on_shares((tensor for _, tensor in outputs), began, inputs)
+        return tree_map_only(Tensor, lambda each: replaced.get(id(each), each), result) if replaced else None
+
+    def _emit(self, owner: Named, call: Call, phase: Phase, name: str, tensor: Tensor) -> Tensor | None:
+        if not self._handles:
+            return None
+        point = Point(phase, owner.name, name, call.number)
+        self._ran[owner.stage, phase].add(point)
+        # Selective checkpointing replays operators by count, so it must not see the listener's.
+        is_counted = is_a(_get_current_dispatch_mode(), "_CachingTorchDispatchMode")
+        with torch.no_grad(), torch._C._DisableAutocast(), _pop_mode_temporarily() if is_counted else nullcontext():
+            return self._listener(Tap(point, owner, call.microbatch, call.evaluating), tensor)
+
+
+class _Hook:
+    """Does nothing in a copy of its module, or in compiled code."""
+
+    def __init__(self, module: Module | None = None, run: Callable[..., object] | None = None) -> None:
+        self._module, self._run = id(module), run
+
+    def __call__(self, module: Module, *args: object) -> Any:
+        if torch.compiler.is_compiling() or self._run is None or id(module) != self._module:
+            return None
+        return self._run(module, *args)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Hook, ()
+
+
+class _Sequence:
+    """A point that first runs late, such as an expert's that had no tokens, goes after the one that ran before it."""
+
+    def __init__(self) -> None:
+        self._next: dict[Point | None, Point | None] = {None: None}
+        self._last: Point | None = None
+
+    def add(self, point: Point) -> None:
+        if point not in self._next:
+            self._next[point], self._next[self._last] = self._next[self._last], point
+        self._last = point
+
+    def points(self) -> list[Point]:
+        found, point = [], self._next[None]
+        while point is not None:
+            found.append(point)
+            point = self._next[point]
+        return found
