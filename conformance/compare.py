@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 
 import numpy
@@ -14,6 +15,7 @@ from conformance import tolerances
 from conformance.bounds import Bounded
 from conformance.run import evidence
 from conformance.run.subject import Subject
+from conformance.run.unsupported import ARGUMENT_CHECKS, note_unsupported
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -126,8 +128,13 @@ def assert_share(what: str, error: float, bound: float, *, rule: str = "other") 
 
 def assert_same_error(subject: Subject, argument: str, call: Callable[[ModuleType], object]) -> None:
     """`call(package)` is refused by both sides, with the same type of error, and both name `argument`."""
-    expected, actual = _refusal(call, mindspeed_ref), _refusal(call, subject.impl)
-    for package, error in ((mindspeed_ref, expected), (subject.impl, actual)):
+    if not subject.is_ours and ARGUMENT_CHECKS in getattr(subject.impl, "UNSUPPORTED", ()):
+        note_unsupported(ARGUMENT_CHECKS)
+        return
+    # The rest of that list is about good arguments.
+    impl = import_module(subject.settings.impl)
+    expected, actual = _refusal(call, mindspeed_ref), _refusal(call, impl)
+    for package, error in ((mindspeed_ref, expected), (impl, actual)):
         if error is None:
             raise Mismatch(f"{package.__name__} accepted a bad {argument}")
         if not re.search(rf"(?<!\w){re.escape(argument)}(?!\w)", str(error)):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from random import Random
 from typing import Any, Generic, TypeVar
+from unittest import SkipTest
 
 import hypothesis
 from hypothesis import HealthCheck, Phase
@@ -14,8 +15,10 @@ from hypothesis.errors import UnsatisfiedAssumption
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 from hypothesis.strategies import SearchStrategy
 
+from conformance.compare import Mismatch
 from conformance.run import evidence, watchdog
 from conformance.run.subject import Subject
+from conformance.run.unsupported import CaseLeftOut
 
 Case = TypeVar("Case")
 
@@ -37,16 +40,13 @@ def search(
         trial.run(case)
 
     # A listed case cannot shrink. So its failure is held back, in case a drawn one fails too.
-    listed = () if subject.settings.replay_token else always
-    try:
-        for case in listed:
-            attempt(case)
-    except Exception:
-        if not trial.has_failed:
-            raise
-    with _keeping_replay_token():
-        _seeded(subject, _settings(subject, examples)(hypothesis.given(case=cases)(attempt)))()
-    trial.raise_first_failure()
+    for case in () if subject.settings.replay_token else always:
+        if trial.failure_of(case):
+            break
+    for _ in trial.passes():
+        with _keeping_replay_token():
+            _seeded(subject, _settings(subject, examples)(hypothesis.given(case=cases)(attempt)))()
+        trial.raise_first_failure()
 
 
 def search_machine(subject: Subject, make: Callable[[], RuleBasedStateMachine], *, examples: int, steps: int) -> None:
@@ -73,58 +73,85 @@ def search_evenly(
 
     `draw` is also given the case's number. A failure's replay is the whole search, since it may need earlier cases.
     """
-    trial, random = _Trial(check), Random(subject.seed)
-
-    def failure_of(case: Case) -> Exception | None:
-        try:
-            trial.run(case)
-        except Exception as failure:  # noqa: BLE001 - raised below, unless a simpler case fails
-            return failure
-        return None
-
-    for number in range(_settings(subject, examples).max_examples):
-        if failure := failure_of(case := draw(random, number)):
-            while found := next(((each, error) for each in simpler(case) if (error := failure_of(each))), None):
-                case, failure = found
-            raise failure
+    trial = _Trial(check)
+    for _ in trial.passes():
+        random = Random(subject.seed)
+        for number in range(_settings(subject, examples).max_examples):
+            if trial.failure_of(case := draw(random, number)):
+                while (smaller := next(filter(trial.failure_of, simpler(case)), None)) is not None:
+                    case = smaller
+                trial.run(case)
 
 
 class _Trial(Generic[Case]):
-    """Remembers failures, so that one that is slow (a hang) or does not recur (a race) is still reported as found."""
+    """Remembers failures, so that one that is slow (a hang) or does not recur (a race) is still reported as found.
+
+    A wrong value comes before a crash. Otherwise every search would shrink to the empty input that crashes.
+    """
 
     def __init__(self, check: Callable[[Case], object]) -> None:
         self._check = check
         self._failures: dict[str, Exception] = {}
+        self._passed: set[str] = set()
+        self._crashes_count = False
         self._stop_shrinking_at = math.inf
+        self._slowest_failure = 0.0
 
-    @property
-    def has_failed(self) -> bool:
-        return bool(self._failures)
+    def passes(self) -> Iterator[None]:
+        """The caller searches once for a wrong value. If it has met only crashes, it searches again to shrink one."""
+        yield
+        if self._failures:
+            self._crashes_count = True
+            self._stop_shrinking_at = time.monotonic() + SHRINK_SECONDS - self._slowest_failure
+            yield
+
+    def failure_of(self, case: Case) -> Exception | None:
+        description = repr(case)
+        is_known = description in self._failures or (self._crashes_count and description in self._passed)
+        if not is_known and time.monotonic() <= self._stop_shrinking_at:
+            self._try(case, description)
+        failure = self._failures.get(description)
+        return failure if failure and self._counts(failure) else None
 
     def run(self, case: Case) -> None:
-        description = repr(case)
-        if description not in self._failures:
-            started = time.monotonic()
-            if started > self._stop_shrinking_at:
-                return
-            watchdog.begin_case(description)
-            try:
-                self._check(case)
-            except UnsatisfiedAssumption:
-                raise
-            except Exception as failure:  # noqa: BLE001 - raised below, now and whenever this case comes again
-                self._failures[description] = failure
-                self._stop_shrinking_at = min(self._stop_shrinking_at, started + SHRINK_SECONDS)
-            evidence.current().cases += 1
-        if description in self._failures:
+        if failure := self.failure_of(case):
             # Hypothesis tries the smallest failing case last.
-            evidence.current().smallest_case = description
-            raise self._failures[description]
+            evidence.current().smallest_case = repr(case)
+            raise failure
 
     def raise_first_failure(self) -> None:
         for description, failure in self._failures.items():
-            evidence.current().smallest_case = description
-            raise failure
+            if self._counts(failure):
+                evidence.current().smallest_case = description
+                raise failure
+
+    def _counts(self, failure: Exception) -> bool:
+        return self._crashes_count or _is_wrong_value(failure)
+
+    def _try(self, case: Case, description: str) -> None:
+        started = time.monotonic()
+        watchdog.begin_case(description)
+        try:
+            self._check(case)
+        except CaseLeftOut:
+            return
+        except (UnsatisfiedAssumption, SkipTest):
+            raise
+        except Exception as failure:  # noqa: BLE001 - raised by `run`, whenever this case comes
+            if not self._failures or (self._counts(failure) and not any(map(self._counts, self._failures.values()))):
+                self._stop_shrinking_at = started + SHRINK_SECONDS
+            self._failures[description] = failure
+            self._slowest_failure = max(self._slowest_failure, time.monotonic() - started)
+        else:
+            self._passed.add(description)
+        evidence.current().cases += 1
+
+
+def _is_wrong_value(failure: Exception) -> bool:
+    """A mismatch that has a cause only retells it. A rank's failure arrives as the text of its traceback."""
+    if isinstance(failure, Mismatch):
+        return failure.__cause__ is None or isinstance(failure.__cause__, Mismatch)
+    return f"\n{Mismatch.__module__}.Mismatch: " in str(failure) and "was the direct cause" not in str(failure)
 
 
 def _settings(subject: Subject, examples: int) -> hypothesis.settings:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
-from unittest import SkipTest
 
 from conformance.ranks.hosts import Hosts
 from conformance.ranks.process import Rank
@@ -66,7 +65,7 @@ class RankPool:
             self._kill_ranks()
             raise
         if reason := next(filter(None, (reply.not_run for reply in replies.values())), None):
-            raise SkipTest(reason)
+            raise reason
         return [replies[index].result for index in range(size)]
 
     def close(self) -> None:

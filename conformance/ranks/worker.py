@@ -55,7 +55,7 @@ class Reply:
     result: Any = None
     failure: str | None = None
     # Why the task cannot run here, if it raised SkipTest.
-    not_run: str | None = None
+    not_run: SkipTest | None = None
     gathered: evidence.Evidence = field(default_factory=evidence.Evidence)
 
 
@@ -91,7 +91,7 @@ def _perform(rank: int, card: int, message: bytes) -> bytes:
             result = task.function(task.subject, *task.arguments)
         return pickle.dumps(Reply(result, gathered=evidence.take()))
     except SkipTest as reason:
-        return pickle.dumps(Reply(not_run=str(reason), gathered=evidence.take()))
+        return pickle.dumps(Reply(not_run=reason, gathered=evidence.take()))
     except BaseException:  # noqa: BLE001 - the driver raises it; pytest.fail and sys.exit are no Exceptions
         return pickle.dumps(Reply(failure=f"raised:\n{traceback.format_exc()}", gathered=evidence.take()))
     finally:

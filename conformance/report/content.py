@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from conformance.report.chart import Chart, chart_of
-from conformance.report.model import CONFORMS, FAILS, combined_verdict
+from conformance.report.model import CONFORMS, FAILS, UNSUPPORTED, combined_verdict
 
 Document = Mapping[str, Any]
 
@@ -64,7 +64,12 @@ def of_gate(document: Document) -> Content:
     contracts, features = document["contracts"], document["features"]
     sizes = sorted({contract["ranks"] for contract in contracts})
     judged = [contract for contract in contracts if contract["verdict"] in (CONFORMS, FAILS)]
-    unjudged = [(c["message"] or "no result", c["name"]) for c in contracts if c["verdict"] not in (CONFORMS, FAILS)]
+    unjudged = [
+        (c["message"] or "no result", c["name"])
+        for c in contracts
+        if c["verdict"] not in (CONFORMS, FAILS, UNSUPPORTED)
+    ]
+    unsupported = _by_reason([(reason, c["name"]) for c in contracts for reason in c.get("unsupported", ())])
     # What passed of these features says nothing about them.
     without_verdict = {f["name"]: f["verdict"] for f in features if f["verdict"] not in (CONFORMS, FAILS)}
 
@@ -74,6 +79,7 @@ def of_gate(document: Document) -> Content:
 
     limits = [f"The run did not reach its end: {document['incomplete']}."] if document["incomplete"] else []
     limits += [f"{len(unjudged):,} of {len(contracts):,} contracts were not judged."] if unjudged else []
+    limits += [f"Unsupported, and not judged: {'; '.join(sorted(unsupported))}."] if unsupported else []
     # A contract on several features would lend the rounding of one to those that only move data.
     groups = {f["name"]: [c for c in judged if c["features"] == [f["name"]]] for f in features}
     groups["features together"] = [contract for contract in judged if len(contract["features"]) > 1]
@@ -95,7 +101,10 @@ def of_gate(document: Document) -> Content:
             for c in judged
             if c["verdict"] == FAILS
         ],
-        left_out={"Contracts that were not judged": _by_reason(unjudged)},
+        left_out={
+            "Contracts with unsupported cases": unsupported,
+            "Contracts that were not judged": _by_reason(unjudged),
+        },
         notes=[f"{what}: {n:,}" for what, n in sum((Counter(c["counts"]) for c in contracts), Counter[str]()).items()],
     )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from conformance.report.model import CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
+from conformance.report.model import CONFORMS, FAILS, NOT_RUN, UNSUPPORTED, ContractResult, FeatureResult, Report
 from conformance.report.terminal import conclusion, describe_saving
 
 FORMAT_VERSION = 1
@@ -91,7 +91,8 @@ def _suite(report: Report, feature: FeatureResult) -> ElementTree.Element:
         "worst_share_of_bound": feature.worst_share_of_bound,
     }
     properties = ElementTree.SubElement(suite, "properties")
-    for name, value in (*facts.items(), *(("saving", describe_saving(saving)) for saving in feature.savings)):
+    savings = [("saving", describe_saving(saving)) for saving in feature.savings]
+    for name, value in (*facts.items(), *savings, *((UNSUPPORTED, reason) for reason in feature.unsupported)):
         if value is not None:
             ElementTree.SubElement(properties, "property", name=name, value=str(value))
     for contract in contracts:

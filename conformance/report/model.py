@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from conformance.run.evidence import Evidence, Saving
 from conformance.run.settings import Settings
 
-CONFORMS, FAILS, ABSENT, NOT_RUN = "conforms", "fails", "absent", "not run"
+CONFORMS, FAILS, ABSENT, NOT_RUN, UNSUPPORTED = "conforms", "fails", "absent", "not run", "unsupported"
 
 
 @dataclass
@@ -31,13 +31,15 @@ class FeatureResult:
     verdict: str
     contracts_run: int
     contracts_not_run: int
-    # The public names that the verdict does not speak for, because the module lacks them or their counterparts.
+    # The public names that the verdict does not speak for, because the module lacks them or their counterparts, or
+    # supports no call of them.
     names_not_judged: list[str]
     cases: int
     worst_share_of_bound: float | None
     # For each quantity, the least that any contract saved.
     savings: list[Saving]
     counts: dict[str, int]
+    unsupported: dict[str, int]
 
     @classmethod
     def of(cls, name: str, contracts: list[ContractResult]) -> FeatureResult:
@@ -49,16 +51,25 @@ class FeatureResult:
         least_saved = {saving.what: saving for saving in by_share}
         run = [contract for contract in contracts if contract.verdict in (CONFORMS, FAILS)]
         lacking = [contract for contract in contracts if contract.verdict == ABSENT]
+        # Refusing bad arguments and passing empty ones on says nothing of an operator that was never seen to compute.
+        unseen = set(total.calls) - {
+            each for contract in run for each, calls in contract.evidence.calls.items() if calls
+        }
+        telling = [
+            replace(c, verdict=UNSUPPORTED) if c.verdict == CONFORMS and unseen.intersection(c.names) else c
+            for c in contracts
+        ]
         return cls(
             name=name,
-            verdict=_feature_verdict(name, contracts),
+            verdict=_feature_verdict(name, telling),
             contracts_run=len(run),
             contracts_not_run=len(contracts) - len(run),
-            names_not_judged=sorted(_names(lacking) - _names(run)),
+            names_not_judged=sorted((_names(lacking) - _names(run)) | unseen),
             cases=total.cases,
             worst_share_of_bound=total.worst_share_of_bound,
             savings=[least_saved[what] for what in sorted(least_saved)],
             counts=total.counts,
+            unsupported=total.unsupported,
         )
 
 
@@ -95,7 +106,9 @@ def _feature_verdict(name: str, contracts: list[ContractResult]) -> str:
 
 
 def combined_verdict(verdicts: list[str]) -> str:
-    return next((verdict for verdict in (FAILS, CONFORMS, NOT_RUN, ABSENT) if verdict in verdicts), NOT_RUN)
+    return next(
+        (verdict for verdict in (FAILS, CONFORMS, NOT_RUN, UNSUPPORTED, ABSENT) if verdict in verdicts), NOT_RUN
+    )
 
 
 def _names(contracts: list[ContractResult]) -> set[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from conformance.report import files, page, terminal
-from conformance.report.model import ABSENT, CONFORMS, FAILS, NOT_RUN, ContractResult, Report
+from conformance.report.model import ABSENT, CONFORMS, FAILS, NOT_RUN, UNSUPPORTED, ContractResult, Report
 from conformance.run.evidence import Evidence
 from conformance.run.settings import Settings
 from conformance.run.watchdog import Notes
@@ -53,7 +53,9 @@ class Recorder:
         elif report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
             result.message = reason.removeprefix("Skipped: ")
-            result.verdict = ABSENT if result.message.startswith(ABSENT) else NOT_RUN
+            result.verdict = next((each for each in (ABSENT, UNSUPPORTED) if result.message.startswith(each)), NOT_RUN)
+        elif report.when == "call" and gathered.unsupported and not any(gathered.calls.values()):
+            result.verdict, result.message = UNSUPPORTED, f"{UNSUPPORTED}: {', '.join(sorted(gathered.unsupported))}"
         elif report.when == "call":
             result.verdict = CONFORMS
         if report.when == "call":

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import zip_longest
 
-from conformance.report.model import CONFORMS, FAILS, NOT_RUN, ContractResult, FeatureResult, Report
+from conformance.report.model import CONFORMS, FAILS, NOT_RUN, UNSUPPORTED, ContractResult, FeatureResult, Report
 from conformance.run.evidence import Saving
 from conformance.run.settings import FEATURES, Settings
 
@@ -59,14 +59,21 @@ def _remarks(report: Report) -> str:
     left_out = Counter(
         (contract.verdict, contract.message or "no result")
         for contract in report.contracts
-        if contract.verdict not in (CONFORMS, FAILS)
+        if contract.verdict not in (CONFORMS, FAILS, UNSUPPORTED)
     )
     counts = sum((Counter(contract.evidence.counts) for contract in report.contracts), Counter[str]())
     lines = [
         f"{NOT_RUN}: {message} ({_contracts(count)})" if verdict == NOT_RUN else f"{message} ({_contracts(count)})"
         for (verdict, message), count in left_out.items()
     ]
+    for reason, times in _unsupported(report).items():
+        among = sum(reason in contract.evidence.unsupported for contract in report.contracts)
+        lines.append(f"{UNSUPPORTED}: {reason} ({times} call{'s' * (times != 1)} in {_contracts(among)})")
     return "\n".join([*lines, *(f"{what}: {times}" for what, times in counts.items())])
+
+
+def _unsupported(report: Report) -> Counter[str]:
+    return sum((Counter(contract.evidence.unsupported) for contract in report.contracts), Counter[str]())
 
 
 def conclusion(report: Report) -> str:
@@ -79,6 +86,8 @@ def conclusion(report: Report) -> str:
         verdict += f" Judged: only {', '.join(feature.name for feature in judged)}."
     if unjudged := sorted({name for feature in judged for name in feature.names_not_judged}):
         verdict += f" Not judged: {', '.join(unjudged)}."
+    if reasons := _unsupported(report):
+        verdict += f" Unsupported: {'; '.join(sorted(reasons))}."
     left_out = sum(contract.verdict == NOT_RUN for contract in report.contracts)
     return f"{verdict} Not run: {_contracts(left_out)}." if left_out else verdict
 

@@ -30,6 +30,10 @@ class Evidence:
     savings: list[Saving] = field(default_factory=list)
     # Events that are legal but worth knowing, such as routing flips.
     counts: dict[str, int] = field(default_factory=dict)
+    # How often each reason in the module's UNSUPPORTED applied.
+    unsupported: dict[str, int] = field(default_factory=dict)
+    # Of a module with that list: by each operator that was asked for, the calls on data that it answered.
+    calls: dict[str, int] = field(default_factory=dict)
     # The loss at each step, by who trained: "stock", and any other name. None where it is not finite.
     losses: dict[str, list[float | None]] = field(default_factory=dict)
     smallest_case: str | None = None
@@ -52,8 +56,12 @@ class Evidence:
             self.note_closeness(rule, share)
         self.savings += [saving for saving in other.savings if saving not in self.savings]
         self.losses = other.losses or self.losses
-        for what, times in other.counts.items():
-            self.count(what, times)
+        for own, added in (
+            (self.counts, other.counts),
+            (self.unsupported, other.unsupported),
+            (self.calls, other.calls),
+        ):
+            own.update({what: own.get(what, 0) + times for what, times in added.items()})
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Evidence:

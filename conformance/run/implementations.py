@@ -13,7 +13,9 @@ _MARK = "absent names: "
 _PROBE = f"""
 import importlib, json, sys
 module = importlib.import_module(sys.argv[1])
+from conformance.run.unsupported import rules_of
 from mindspeed_ref import __all__ as names
+rules_of(module)
 print("\\n{_MARK}" + json.dumps([name for name in names if not hasattr(module, name)]))
 """
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from conformance.run.settings import OURS, Settings
+from conformance.run.unsupported import guarded
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Subject:
 
     @property
     def impl(self) -> ModuleType:
-        return import_module(self.settings.impl)
+        module = import_module(self.settings.impl)
+        return module if self.is_ours else guarded(module)
 
     @property
     def is_ours(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from unittest import SkipTest
 
 import torch
 from torch import Tensor
@@ -121,6 +122,8 @@ def during(what: str) -> Iterator[None]:
     """Says in any failure which part of the session it belongs to."""
     try:
         yield
+    except SkipTest:
+        raise
     except Exception as failure:
         if isinstance(failure, Mismatch):
             failure.args = (f"{what}: {failure}",)
