@@ -45,6 +45,10 @@ def gradient(loss, inputs):
     return torch.autograd.grad(loss, inputs, create_graph=True)
 
 
+def first_derivative(operator, inputs):
+    return torch.autograd.grad(operator(*inputs).square().sum(), inputs)
+
+
 def penalty(operator, inputs):
     """The gradient that reaches the operator is a constant."""
     loss = operator(*inputs).sum()
@@ -96,11 +100,14 @@ def assert_close(name, actual, expected):
 def check(subject, make, shapes, **options):
     indices = range(len(shapes))
     for trained in sorted({*combinations(indices, 1), *combinations(indices, 2), tuple(indices)}):
-        for use in USES:
+        for use in (first_derivative, *USES):
             expected = run(use, make(mindspeed_ref, **options), shapes, trained, "cpu")
             try:
                 actual = run(use, make(subject.impl, **options), shapes, trained, subject.device)
-            except Exception:  # noqa: BLE001 - a kernel may refuse in any way
+            except Exception:
+                # A kernel may refuse in any way, but one that cannot run at all has refused nothing.
+                if use is first_derivative:
+                    raise
                 continue
             assert_close(f"{use.__name__} of inputs {trained}", actual, expected)
 
