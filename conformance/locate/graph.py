@@ -42,7 +42,7 @@ def on_gradient(tensor: Tensor, receive: Receiver) -> None:
         hooks[key] = hooks.pop(key)
 
 
-def on_shares(outputs: Iterable[Tensor], since: int, inputs: Mapping[Edge, Receiver]) -> None:
+def on_shares(outputs: Iterable[Tensor], since: int, inputs: Mapping[Edge, Receiver], summed: bool = True) -> None:
     """Gives each input the part of its gradient that comes from the nodes made `since`, not from its other uses."""
     shares = {edge: _Share(receive) for edge, receive in inputs.items()}
     pending: list[Any] = [output.grad_fn for output in outputs]
@@ -54,6 +54,7 @@ def on_shares(outputs: Iterable[Tensor], since: int, inputs: Mapping[Edge, Recei
         seen.add(node)
         for index, following in enumerate(node.next_functions):
             if share := shares.get(following):
+                share = share if summed else _Share(share.receive)
                 share.expected += 1
                 node.register_hook(partial(share.add, index))
             else:

@@ -41,7 +41,8 @@ class Taps:
 
     If it returns a tensor for an output or a gradient, the model goes on with those values.
     An input's gradient is the module's own share of it. Recomputation is not a call. A compiled module is seen from
-    outside only, since a break in its graph would change its results. `on_call` runs as each microbatch begins.
+    outside only, since a break in its graph would change its results. `on_call` runs as each microbatch begins,
+    and `on_return` as its forward pass ends or raises. Unless `summed`, a share comes in parts, one for each use.
     """
 
     def __init__(
@@ -51,8 +52,11 @@ class Taps:
         kinds: Collection[str] = ALL,
         only: Callable[[Named], bool] = lambda named: True,
         on_call: Callable[[], None] = lambda: None,
+        on_return: Callable[[], None] = lambda: None,
+        summed: bool = True,
     ) -> None:
         self._listener, self._kinds, self._on_call = listener, kinds, on_call
+        self._on_return, self._summed = on_return, summed
         self._calls, self._frames = Calls(), list[_Frame]()
         self._ran: defaultdict[tuple[int, Phase], _Sequence] = defaultdict(_Sequence)
         self._handles: list[RemovableHandle] = []
@@ -134,7 +138,9 @@ class Taps:
             if OUTPUT_GRADIENT in kinds and tensor.grad_fn is not None and torch.is_grad_enabled():
                 graph.on_gradient(tensor, partial(self._emit, owner, call, Phase.BACKWARD, OUTPUT_GRADIENT + suffix))
         if inputs:
-            graph.on_shares((tensor for _, tensor in outputs), began, inputs)
+            graph.on_shares((tensor for _, tensor in outputs), began, inputs, self._summed)
+        if not self._frames and not graph.in_backward():
+            self._on_return()
         return tree_map_only(Tensor, lambda each: replaced.get(id(each), each), result) if replaced else None
 
     def _emit(self, owner: Named, call: Call, phase: Phase, name: str, tensor: Tensor) -> Tensor | None:
