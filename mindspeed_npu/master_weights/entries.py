@@ -7,6 +7,9 @@ Wrappers and trainers write to `optimizer.state` directly. An entry may thus be 
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -27,6 +30,7 @@ from mindspeed_npu.master_weights.split import merge_master, residual_size, spli
 Entry = dict[str, Any]
 ALL_MOMENTS = (*MOMENTS, "max_exp_avg_sq")
 OWN_KEYS = ("step", "master", *ALL_MOMENTS)
+_to_host = ContextVar("to_host", default=False)
 
 
 def master_dtype(param: Tensor) -> torch.dtype:
@@ -55,11 +59,24 @@ def master_of(param: Tensor, entry: Entry) -> Tensor:
     return weight.to(master_dtype(weight), copy=True)
 
 
+@contextmanager
+def copying_to_host() -> Iterator[None]:
+    """State dicts that are taken inside go to the host, a parameter at a time."""
+    token = _to_host.set(True)
+    try:
+        yield
+    finally:
+        _to_host.reset(token)
+
+
 def plain(param: Tensor, entry: Entry, amsgrad: bool) -> Entry:
     """A copy of `entry` in ordinary tensors that are laid out as `param`."""
     shards = {"master": master_of(param, entry)}
     shards |= {name: moment_shard(param, entry.get(name), copied=True) for name in moment_names(entry, amsgrad)}
-    tensors = {name: spread_like(param, shard) for name, shard in shards.items()}
+    # `data` counts writes from zero, by which `saved` tells what a loader has filled.
+    tensors = {name: spread_like(param, shard.data) for name, shard in shards.items()}
+    if _to_host.get():
+        tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
     return {"step": step_count(entry.get("step", 0)), **tensors, **copy.deepcopy(others(entry))}
 
 

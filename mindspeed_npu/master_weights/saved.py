@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mindspeed_npu.master_weights import checks
 from mindspeed_npu.master_weights.entries import OWN_KEYS, Entry, moment_names, others, require_fit
-from mindspeed_npu.master_weights.shards import shard_of
+from mindspeed_npu.master_weights.moments import MOMENTS
+from mindspeed_npu.master_weights.shards import shard_for, shard_of
 
 VERSION = 1
 # A "master" beside AdamW's moments is stale: AdamW carried it along, or it is left in the target of a partial load.
@@ -55,7 +56,7 @@ def read(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> Saved:
         raise ValueError("state_dict has a master for only some of its parameters")
     is_blank = all(entry["step"] == 1 and _has_learned_nothing(entry, param) for param, entry in stepped.items())
     for param, entry in entries.items():
-        if is_blank or param not in stepped:
+        if is_blank or param not in stepped or _is_left_over(entry, param):
             entry.pop("master", None)
         if entry.get("step") == 0 and _has_learned_nothing(entry, param):
             entries[param] = others(entry)
@@ -79,6 +80,19 @@ def _checked(entry: Entry, param: Tensor, index: object) -> Entry:
     if not (isinstance(step, Real) and 0 <= float(step) < math.inf):
         raise ValueError(f"state_dict has no step count for parameter {index}")
     return {**entry, "step": step}
+
+
+def _is_left_over(entry: Entry, param: Tensor) -> bool:
+    """Whether a partial load has filled the moments in place and passed over a master that would change the weight.
+
+    The groups of another library's Adam need not have our marks, but torch counts the writes to each tensor.
+    """
+    if "master" not in entry:
+        return False
+    shards = [shard_of(entry[name]) for name in ("master", *MOMENTS)]
+    if any(shard.is_inference() for shard in shards) or any(shards[0]._version >= m._version for m in shards[1:]):
+        return False
+    return not torch.equal(shard_for(param, entry["master"]).to(param.device, param.dtype), shard_of(param))
 
 
 def _has_learned_nothing(entry: Entry, param: Tensor) -> bool:

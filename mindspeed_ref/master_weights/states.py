@@ -59,11 +59,26 @@ def loaded(saved: dict[Any, Any]) -> dict[Any, Any]:
         moments = {name: state[name] for name in _MOMENTS if name in state}
         if state["step"] or _has_moved(param, moments):
             own = completed(param, {"step": state["step"], **moments}) | own
-        if trained and state["step"] and "master" in state:
+        if trained and state["step"] and "master" in state and not _was_passed_over(param, state):
             own["master"] = like(param, state["master"])
         if own:
             states[param] = own
     return states
+
+
+def _was_passed_over(param: Tensor, state: dict[str, Any]) -> bool:
+    """A partial load writes to the moments of its target, and leaves there the master of the weights before it."""
+
+    def local(tensor: Tensor) -> Tensor:
+        return getattr(tensor, "to_local", tensor.detach)()
+
+    master, first, second = (local(state[name]) for name in STATE_TENSORS[:3])
+    if (
+        any(map(Tensor.is_inference, (master, first, second)))
+        or min(first._version, second._version) <= master._version
+    ):
+        return False
+    return not torch.equal(local(like(param, state["master"]).to(param.dtype)), local(param))
 
 
 def _has_moved(param: Tensor, state: dict[str, Any]) -> bool:

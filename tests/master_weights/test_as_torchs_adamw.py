@@ -162,8 +162,10 @@ def test_masters_that_went_through_adamw_are_stale(make, dtypes):
     assert_same(masters(model, optimizer), [weight.float() for weight in weights])
 
 
-@pytest.mark.parametrize(("form", "older_torch"), [("whole", False), ("by name", True), ("flat", True)])
-def test_adamws_distributed_checkpoint_leaves_the_loaded_weights(make, tmp_path, form, older_torch):
+@pytest.mark.parametrize("form", ["whole", "by name", "flat"])
+# The groups of this torch's AdamW, of an older one's, and of another library's.
+@pytest.mark.parametrize("absent", [(), ("decoupled_weight_decay",), ("decoupled_weight_decay", "differentiable")])
+def test_adamws_distributed_checkpoint_leaves_the_loaded_weights(make, tmp_path, form, absent):
     options = dsd.StateDictOptions(flatten_optimizer_state_dict=form == "flat")
 
     def parts(model, optimizer):
@@ -172,8 +174,8 @@ def test_adamws_distributed_checkpoint_leaves_the_loaded_weights(make, tmp_path,
 
     source, model, twin = model_of(), model_of(seed=7), model_of()
     train(source, stock := AdamW(source.parameters(), lr=0.1), 0, 1)
-    if older_torch:
-        del stock.param_groups[0]["decoupled_weight_decay"]
+    for name in absent:
+        del stock.param_groups[0][name]
     dcp.save(parts(source, stock), checkpoint_id=tmp_path)
     train(model, optimizer := make(model.parameters()), 9)
     planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
@@ -183,6 +185,16 @@ def test_adamws_distributed_checkpoint_leaves_the_loaded_weights(make, tmp_path,
     twin.load_state_dict(source.state_dict())
     (direct := make(twin.parameters())).load_state_dict(stock.state_dict())
     assert_same(train(model, optimizer, 2), train(twin, direct, 2))
+
+
+def test_moments_that_were_edited_in_place_keep_their_masters(make):
+    optimizer = make((model := model_of()).parameters())
+    train(model, optimizer, 0, 1)
+    before, saved = masters(model, optimizer), optimizer.state_dict()
+    for entry in saved["state"].values():
+        torch._foreach_mul_([entry["exp_avg"], entry["exp_avg_sq"]], 0.5)
+    optimizer.load_state_dict(saved)
+    assert_same(masters(model, optimizer), before)
 
 
 def test_a_lazy_module_may_stay_unused(make):

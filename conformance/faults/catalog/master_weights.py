@@ -108,7 +108,7 @@ FAULTS = (
     fault(
         "unstepped-state-undoes-training",
         "resetting the optimizer puts the initial weights back",
-        {"master_weights/saved.py": {"if is_blank or param not in stepped:": "if False:", "== 0 and": "== -1 and"}},
+        {"master_weights/saved.py": {"is_blank or param not in stepped": "False", "== 0 and": "== -1 and"}},
         _TOUR,
     ),
     fault(
