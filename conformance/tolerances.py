@@ -108,6 +108,8 @@ SWAP_PEAK_IN_SHARES = 4 / 3
 LAUNCHES_PER_SMALL_TENSOR = 1
 # The target for a whole step with all features, of stock Megatron's launches.
 STEP_LAUNCH_SHARE = 0.5
+# For each row, transformers' eager experts keep 2 H + 4 F values or more, and ours H / K + 3 F: half at H = 2 F, K = 2.
+TRANSFORMERS_EXPERTS_SHARE = 0.5
 # Stock Megatron gathers every bucket once for each of two chained optimizers.
 SPLIT_SYNC_SHARE = 0.5
 # Allocators round each tensor up to 512 bytes, and a compressed size follows its data.

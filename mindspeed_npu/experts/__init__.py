@@ -67,7 +67,8 @@ def moe_block(
     slots = check_block(tokens, w1, w2, routing, probs, top_k, activation)
     rows, row_probs, permutation = permute(tokens, probs, Routing(routing, len(w1), slots))
     matmuls = PlainMatmuls(permutation.counts)
-    fc1, fc2 = Projection(w1, matmuls, origin=Origin(tokens, permutation)), Projection(w2, matmuls)
+    fc1 = Projection(w1, matmuls.suited_to(w1), origin=Origin(tokens, permutation))
+    fc2 = Projection(w2, matmuls.suited_to(w2))
     outputs = observed_run_mlp(rows, row_probs, fc1, fc2, activation, recompute, permutation.counts)
     del rows
     return unpermute(outputs, permutation)

@@ -3,6 +3,7 @@
 Shapes: M rows, K input features, N output features, E experts.
 """
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,9 +24,16 @@ class PlainMatmuls:
     """
 
     quantized = False
+    _transposes_wgrad = False
 
     def __init__(self, tokens_per_expert: Tensor) -> None:
         self._groups = kernels.Groups(tokens_per_expert)
+
+    def suited_to(self, weight: Tensor) -> "PlainMatmuls":
+        """The same, with gradients laid out as `weight` is. Autograd would otherwise copy that of a transposed one."""
+        suited = copy.copy(self)
+        suited._transposes_wgrad = weight.mT.is_contiguous() and not weight.is_contiguous()
+        return suited
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         if not (x.numel() and weight.numel()):
@@ -40,6 +48,8 @@ class PlainMatmuls:
     def wgrad(self, x: Tensor, grad: Tensor) -> Tensor:
         if not (x.numel() and grad.numel()):
             return x.new_zeros(self._groups.experts, x.shape[1], grad.shape[1])
+        if self._transposes_wgrad:
+            return kernels.wgrad(grad.contiguous(), x.contiguous(), self._groups).mT
         return kernels.wgrad(x.contiguous(), grad.contiguous(), self._groups)
 
     def accumulate_wgrad(self, x: Tensor, grad: Tensor, main_grad: Tensor) -> None:
@@ -113,6 +123,9 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.save_for_backward(kept if keeps_input else None, weight if needs_dgrad else None)
         # Only autograd may hold the tokens, or its hooks and checkpoints could not free them.
         ctx.projection = projection if projection.origin is None else replace(projection, origin=None)
+        # The same goes for a weight that was made for this call, as by autocast or LoRA. Its shape is enough.
+        if not (isinstance(weight, torch.nn.Parameter) or projection.into_main_grad):
+            ctx.projection = replace(ctx.projection, weight=torch.empty(weight.shape, device="meta"))
         return projection.matmuls.forward(x, projection.stacked(weight))
 
     @staticmethod

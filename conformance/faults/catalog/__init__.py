@@ -12,6 +12,7 @@ from conformance.faults.catalog import (
     param_sync,
     pipeline,
     router,
+    transformers,
     uses,
 )
 
@@ -27,6 +28,7 @@ _MODULES = (
     models,
     router,
     pipeline,
+    transformers,
     uses,
 )
 FAULTS = tuple(fault for module in _MODULES for fault in module.FAULTS)

@@ -1,0 +1,1 @@
+"""`mindspeed_npu.transformers` against transformers' own code."""

@@ -1,0 +1,134 @@
+"""`Trainer` after `enable()`: our optimizer in Trainer's groups, compression that changes no bit, and exact resume."""
+
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import mindspeed_npu
+from conformance import tolerances
+from conformance.compare import assert_identical, assert_saving, assert_share
+from conformance.contract import contract
+from conformance.contracts.transformers.models import enabled, model_of, needing, with_lora
+from conformance.contracts.transformers.training import SAVED_AT, results_of, trainer_of
+from mindspeed_npu.master_weights.moments import CompressedMoment
+from mindspeed_npu.transformers import activation_stats
+
+FEATURES = ("master-weights", "compression")
+
+
+@contextmanager
+def a_fresh_accelerate():
+    """It keeps its choices in the process and in the environment."""
+    state = needing("accelerate").state
+    try:
+        with mock.patch.dict(os.environ):
+            yield
+    finally:
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
+def trains_as_by_hand_and_resumes(subject, folder, family, lora=False, **options):
+    def trained(name, resume=None, by_hand=None):
+        model = model_of(family, "mindspeed", subject.seed, num_hidden_layers=1).bfloat16()
+        # PEFT keeps its factors in fp32.
+        model = with_lora(model, "experts", subject.seed) if lora else model
+        with a_fresh_accelerate():
+            trainer = trainer_of(subject, model, folder / name, by_hand, **options)
+            trainer.train(resume)
+            return trainer, results_of(trainer)
+
+    with enabled(optimizer=False, compress_activation=False):
+        by_hand = {"optimizer_cls_and_kwargs": (mindspeed_npu.MasterAdamW, {"lr": 0.01})}
+        _, expected = trained("by hand", by_hand=by_hand)
+    with enabled():
+        trainer, whole = trained("whole")
+        _, resumed = trained("resumed", str(folder / "whole" / f"checkpoint-{SAVED_AT}"))
+    assert whole.keys() == resumed.keys() == expected.keys()
+    for name, values in expected.items():
+        assert_identical(name, whole[name], values)
+        assert_identical(f"{name}, resumed", resumed[name], values)
+    assert any(isinstance(entry["exp_avg"], CompressedMoment) for entry in trainer.optimizer.state.values())
+    return trainer
+
+
+@contract(FEATURES)
+def test_one_line_equals_the_optimizer_by_hand_and_saves_bytes(subject, tmp_path):
+    stats = activation_stats(trains_as_by_hand_and_resumes(subject, tmp_path, "qwen3_moe"))
+    assert_saving(
+        subject, "compression", "Trainer's activations", baseline=stats.raw_bytes, measured=stats.stored_bytes
+    )
+
+
+@contract(FEATURES, depth="default")
+def test_so_it_does_with_lora_autocast_and_checkpointing(subject, tmp_path):
+    trains_as_by_hand_and_resumes(subject, tmp_path, "gpt_oss", lora=True, bf16=True, gradient_checkpointing=True)
+
+
+@contract(FEATURES, depth="default")
+def test_in_fp32_it_trains_as_stock_does(subject, tmp_path):
+    """torch's AdamW gets the gradients of each of our steps, so that rounding cannot grow."""
+    transformers, model = needing("transformers"), model_of("mixtral", "eager", subject.seed, num_hidden_layers=1)
+    settings = {"adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "save_strategy": "no"}
+    twin = model_of("mixtral", "eager", subject.seed, num_hidden_layers=1)
+
+    class Follow(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            for param, own in zip(model.parameters(), twin.parameters(), strict=True):
+                own.grad = param.grad.clone()
+            stock.optimizer.step()
+            stock.lr_scheduler.step()
+
+    with a_fresh_accelerate():
+        stock = trainer_of(subject, twin, tmp_path, **settings)
+        stock.create_optimizer_and_scheduler(stock.args.max_steps)
+        with enabled():
+            (ours := trainer_of(subject, model, tmp_path, {"callbacks": [Follow()]}, **settings)).train()
+    assert (type(stock.optimizer), type(ours.optimizer.optimizer)) == (torch.optim.AdamW, mindspeed_npu.MasterAdamW)
+    roundings = stock.args.max_steps * tolerances.TRAINING_UPDATE_ROUNDINGS
+    for (name, param), own in zip(model.named_parameters(), twin.parameters(), strict=True):
+        bound = roundings * tolerances.WORKING_ROUNDOFF * own.abs().max().item()
+        assert_share(f"{name}: the largest error", (param - own).abs().max().item(), bound, rule="update")
+
+
+@contract(FEATURES, depth="default", devices=["npu", "cuda"])
+def test_the_card_never_holds_a_plain_copy_of_the_state(subject, tmp_path):
+    def note(_, saved):
+        devices.update(value.device.type for entry in saved["state"].values() for value in entry.values())
+
+    devices, model = set(), model_of("mixtral", "eager", subject.seed, num_hidden_layers=1).bfloat16()
+    with a_fresh_accelerate(), enabled():
+        trainer = trainer_of(subject, model, tmp_path, max_steps=1)
+        trainer.create_optimizer().register_state_dict_post_hook(note)
+        trainer.train()
+    assert devices == {"cpu"}
+
+
+def on_ranks(subject, folder, options):
+    with mock.patch.dict(os.environ):
+        rank, size = str(dist.get_rank()), str(dist.get_world_size())
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+        trainer = trains_as_by_hand_and_resumes(subject, folder, "gpt_oss", **options)
+    assert activation_stats(trainer).stored_bytes < activation_stats(trainer).raw_bytes
+    if options:
+        assert all(hasattr(param, "placements") for param in trainer.optimizer.state)
+    else:
+        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+
+
+@contract(FEATURES, ranks=2, depth="default")
+def test_ddp(ranks, tmp_path):
+    needing("transformers"), needing("accelerate")
+    ranks.run(on_ranks, tmp_path, {})
+
+
+# accelerate shards only on a card.
+@contract(FEATURES, ranks=2, depth="default", devices=["npu", "cuda"])
+@pytest.mark.parametrize("files", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_fsdp2(ranks, tmp_path, files):
+    needing("transformers"), needing("accelerate")
+    ranks.run(on_ranks, tmp_path, {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": files}})
