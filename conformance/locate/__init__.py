@@ -11,11 +11,15 @@ from conformance.locate.order import Order, Suspect
 from conformance.locate.points import ALL, INPUT, INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Phase, Point
 
 if TYPE_CHECKING:
+    from conformance.locate.layouts.layout import Layout
+    from conformance.locate.layouts.placement import Piece, Placement
     from conformance.locate.names import Model, Named, NamedParameter, modules, parameters
     from conformance.locate.stock import StockNames
     from conformance.locate.taps import Tap, Taps
 
 _ON_FIRST_USE = {
+    "layouts.layout": ("Layout",),
+    "layouts.placement": ("Piece", "Placement"),
     "names": ("Model", "Named", "NamedParameter", "modules", "parameters"),
     "stock": ("StockNames",),
     "taps": ("Tap", "Taps"),
@@ -28,11 +32,14 @@ __all__ = [
     "OUTPUT",
     "OUTPUT_GRADIENT",
     "Difference",
+    "Layout",
     "Model",
     "Named",
     "NamedParameter",
     "Order",
     "Phase",
+    "Piece",
+    "Placement",
     "Point",
     "StockNames",
     "Suspect",

@@ -40,4 +40,5 @@ def arguments(names: Sequence[str], args: Sequence[object], kwargs: Mapping[str,
         found += tensors(value, "" if not index else f" {names[index] if index < len(names) else index}")
     for name, value in kwargs.items():
         found += tensors(value, "" if names and name == names[0] else f" {name}")
-    return found
+    # Structures come first, since they may say how the other tensors are laid out.
+    return sorted(found, key=lambda each: "." not in each[0])
