@@ -54,3 +54,26 @@ def test_what_the_vendor_excludes_is_refused():
     for cause, call in calls.items():
         with pytest.raises(RefusedError, match=cause):
             call()
+
+
+def test_the_dropout_mask_can_be_drawn_apart_and_given():
+    import torch_npu
+
+    zeros, values = torch.zeros(1, 2, 8, 8).to("npu"), torch.eye(8).expand(1, 2, 8, 8).contiguous().to("npu")
+    drawn, *_, seed, offset, count = torch_npu.npu_fusion_attention(zeros, zeros, values, 2, "BNSD", keep_prob=0.5)
+    mask = torch_npu._npu_dropout_gen_mask(zeros + 1, [count], p=0.5, seed=seed, offset=offset)
+    options = {"keep_prob": 0.5, "dropout_mask": mask, "seed": seed, "offset": offset}
+    assert 32 < drawn.count_nonzero() < 96
+    assert torch.equal(torch_npu.npu_fusion_attention(zeros, zeros, values, 2, "BNSD", **options)[0], drawn)
+
+
+def test_the_masked_softmax_and_its_gradient():
+    import torch_npu
+
+    x, dy = torch.randn(2, 1, 32, 32).to("npu").requires_grad_(), torch.randn(2, 1, 32, 32).to("npu")
+    mask = compressed()[None, None, :32, :32].contiguous()
+    y, expected = (
+        torch_npu.npu_scaled_masked_softmax(x, mask, 0.5, True),
+        (x / 2).masked_fill(mask, -torch.inf).softmax(-1),
+    )
+    torch.testing.assert_close((y, *torch.autograd.grad(y, x, dy)), (expected, *torch.autograd.grad(expected, x, dy)))

@@ -130,12 +130,22 @@ def break_the_limits(subject):
         (lambda: dist.recv(mine()), "any source"),
         (lambda: dist.all_gather_into_tensor(mine(), mine()), "pieces"),
         (lambda: dist.all_reduce(mine()) if dist.get_rank() else dist.all_gather([mine(), mine()], mine()), "another"),
+        (lambda: dist.broadcast(torch.ones(2 + dist.get_rank(), device="npu"), 0), "another size"),
+        (lambda: dist.broadcast(torch.ones(64 if dist.get_rank() else 5000, device="npu"), 0), "another size"),
+        (lambda: dist.all_reduce(torch.ones(5000 + dist.get_rank(), device="npu")), "another size"),
     ]:
         with pytest.raises(RefusedError, match=reason):
             call()
     with pytest.raises(RuntimeError, match="cpu"):
         dist.all_reduce(torch.ones(1), group=dist.new_group(backend="hccl"))
     dist.broadcast(doubles, 0)
+    dist.all_reduce(many := torch.ones(5000, device="npu"))  # Nothing that was refused is left to match it.
+    assert many.eq(2).all()
+    if dist.get_rank():
+        with pytest.raises(RefusedError, match="another size"):
+            dist.recv(mine()[:2], 0)
+    else:
+        dist.send(mine(), 1)
 
 
 def test_hccls_limits_are_refused(on_chip):

@@ -33,6 +33,9 @@ def known_codes(subject):
     y, scale = npu.npu_dynamic_mx_quant(blocks, dst_type=E4M3)
     assert codes(scale) == [[[0, 127 + 1 - 8], [255, 0]]]
     assert y.cpu().float()[0, :64:32].tolist() == [0, 384]
+    rows, by_row = x[:, 1:3].expand(2, 2).contiguous(), torch.tensor([[1], [2]]).bfloat16().to("npu")
+    codes_by_row = npu.npu_quantize(rows, by_row, None, torch.qint8, -2, False)
+    assert npu.npu_format_cast(codes_by_row, 29).tolist() == [[1, -17], [2, -34]]
     with pytest.raises(RefusedError, match="round_mode"):
         npu.npu_dynamic_block_quant(x, dst_type=HIFLOAT8)
     with pytest.raises(RefusedError, match="a2 and a3"):

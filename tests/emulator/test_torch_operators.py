@@ -16,6 +16,9 @@ CALLS = [
     lambda x, i: x[:, x[0] > 0],
     lambda x, i: x[i],
     lambda x, i: x.clone().index_put_((x > 0,), x.new_zeros(())),
+    lambda x, i: x.clone().index_put_((x > 0,), x[x > 0] * 2),
+    lambda x, i: x.index_put((x[:, 0] > 0,), x[0] * 2),
+    lambda x, i: i.short().index_put_((i > 0,), i.new_ones((), dtype=torch.int16)),
     lambda x, i: x.clone().index_put_((i,), x[:5], accumulate=True),
     lambda x, i: x.detach().clone().masked_fill_(x > 0, 2),
     lambda x, i: x.masked_select(x > 0),
@@ -160,6 +163,7 @@ CALLS = [
     lambda x, i: (torch._foreach_norm([x.detach(), x.detach() * 2]), torch._foreach_mul([x.detach()], 2.0)),
     lambda x, i: torch.linalg.vector_norm(x, dim=1),
     lambda x, i: x.detach().frexp(),
+    lambda x, i: functional.layer_norm(x.detach()[:0, None], (8,)),
     lambda x, i: torch.searchsorted(i.sort()[0], i),
     lambda x, i: (x.t().contiguous(), x.t().to(torch.bfloat16), x.t().reshape(-1), x.expand(2, 6, 8).clone()),
     lambda x, i: x.detach().view(torch.int16)[:, 1::2].clone(),
@@ -191,6 +195,44 @@ def results(call, device):
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: f"line{call.__code__.co_firstlineno}")
 def test_values_and_gradients_are_the_cpus(call):
     torch.testing.assert_close(results(call, "npu"), results(call, "cpu"))
+
+
+def observed_range(x, i):
+    x, on = x.detach(), i.new_ones(1)
+    least, most, scale, zero = x.new_full([1], torch.inf), x.new_full([1], -torch.inf), x.new_ones(1), on.int()
+    return torch.fused_moving_avg_obs_fake_quant(x, on, on, least, most, scale, zero, 0.5, 0, 255, 0), least, most
+
+
+# Their wrappers in torch_npu read what an earlier kernel of the same call computed.
+READ_INNER_RESULTS = {
+    "bincount": lambda x, i: (i.bincount(), i.bincount(x.detach()[0, :5], 9)),
+    "equal": lambda x, i: (torch.equal(i, i + 0), torch.equal(i, i + 1)),
+    "histc": lambda x, i: torch.histc(x.detach(), 4),
+    "one_hot": lambda x, i: functional.one_hot(i.flip(0)[::2]),
+    "repeat_interleave": lambda x, i: x[:3].t().repeat_interleave(i[::2], 1),
+    "searchsorted": lambda x, i: torch.searchsorted(i, i, sorter=i.argsort(stable=True)),
+    "fake_quant": observed_range,
+}
+
+
+@pytest.mark.parametrize("name", READ_INNER_RESULTS)
+def test_results_do_not_depend_on_what_freed_memory_held(name):
+    call = READ_INNER_RESULTS[name]
+    for stale in (0, -5, 2**58):
+
+        def after_freeing(x, i, stale=stale):
+            torch._foreach_add([i.new_full((64,), stale) for _ in range(16)], 0)
+            return call(x, i)
+
+        torch.testing.assert_close(results(after_freeing, "npu"), results(call, "cpu"))
+
+
+def test_dropout_in_place_draws_the_same_mask():
+    def dropped(inplace):
+        torch.manual_seed(2)
+        return functional.dropout(torch.ones(64, device="npu"), 0.5, inplace=inplace)
+
+    assert torch.equal(dropped(True), dropped(False))
 
 
 def doubled():

@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum { OK = 0, INVALID = 100000, NO_SUCH_DEVICE = 107001, NO_CONTEXT = 107002, OUT_OF_MEMORY = 207001, NO_MODEL = 561000 };
-enum { DEVICE_TO_HOST = 2, MAX_STREAMS = 1024, POISON = 0xFF };
+enum { DEVICE_TO_HOST = 2, MAX_STREAMS = 1024, MAX_AXES = 64, POISON = 0xFF };
 enum { CUBE_CORES = 0, VECTOR_CORES = 1, JIT_COMPILE = 2, TOTAL_MEMORY = 301, ON_HOST = 0, UNREGISTERED = 2 };
 #define DEVICE_BYTES (64ull << 30)
 
@@ -20,8 +20,9 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 uint64_t emulator_launches, emulator_host_syncs;
 
-/* The operator that this thread is inside. `unmodelled` counts its kernels whose values nobody has computed yet. */
-static __thread struct { int open, unmodelled, stream, polling, waited; } call;
+/* The operator that this thread is inside. `unmodelled` counts its kernels whose values nobody has computed yet,
+ * and `blind` says that the host has read from the device since. */
+static __thread struct { int open, unmodelled, blind, stream, polling, waited; } call;
 static __thread char message[256];
 const char *aclGetRecentErrMsg(void) { return message; }
 
@@ -218,12 +219,15 @@ int aclrtPointerGetAttributes(const char *pointer, struct { unsigned id, kind, p
     return OK;
 }
 
-/* After a kernel without values a copy would spread garbage, perhaps over an input that the model has yet to read. */
+/* After a kernel without values a copy would spread garbage, perhaps over an input that the model has yet to read.
+ * Every read by the host ends here too, as of the largest element in bincount's wrapper. It gets zeros, so that nothing
+ * depends on stale memory, and the model then decides the results' sizes as well as their values. */
 int aclrtMemcpy(void *target, size_t capacity, const void *source, size_t size, int kind) {
     if (size > capacity) return INVALID;
     if (call.unmodelled && kind != DEVICE_TO_HOST) return OK;
     LOCKED({ finish_transfers(NULL, 0, source, size); finish_transfers(NULL, 0, target, size); });
-    memmove(target, source, size);
+    call.blind = call.unmodelled > 0;
+    call.blind ? memset(target, 0, size) : memmove(target, source, size);
     return OK;
 }
 int aclrtMemcpyAsync(void *target, size_t capacity, const void *source, size_t size, int kind, Stream stream) {
@@ -256,9 +260,10 @@ int aclrtMemsetAsync(void *target, size_t capacity, int value, size_t size, Stre
 
 /* Kernels */
 
-void emulator_open(void) { call.open = 1; call.unmodelled = call.stream = 0; }
+void emulator_open(void) { call.open = 1; call.unmodelled = call.blind = call.stream = 0; }
 int emulator_unmodelled(void) { return call.unmodelled; }
-void emulator_modelled(void) { call.unmodelled = 0; }
+int emulator_blind(void) { return call.blind; }
+void emulator_modelled(void) { call.unmodelled = call.blind = 0; }
 /* Twice the stream that the operator used, plus one if it still needs values. */
 int emulator_close(void) {
     int outcome = 2 * call.stream + (call.unmodelled > 0);
@@ -285,8 +290,27 @@ int aclopCompileAndExecute(const char *name, int inputs, void *input_description
 }
 int aclopCompileAndExecuteV2() __attribute__((alias("aclopCompileAndExecute")));
 
+/* Private formats are laid out like any other tensor, in a storage of as many elements. */
+static __thread struct { int64_t sizes[MAX_AXES]; uint64_t axes; } described;
+void *aclCreateTensor(const int64_t *sizes, uint64_t axes) {
+    described.axes = axes < MAX_AXES ? axes : MAX_AXES;
+    memcpy(described.sizes, sizes, described.axes * sizeof *sizes);
+    return &described;
+}
+int aclnnNpuFormatCastCalculateSizeAndFormat(void *tensor, int format, int dtype, int64_t **sizes, uint64_t *axes, int *actual) {
+    *sizes = memcpy(malloc(sizeof described.sizes), described.sizes, sizeof described.sizes);
+    *axes = described.axes;
+    *actual = format;
+    return OK;
+}
+
 /* An output whose shape depends on the data starts out empty, and is resized when its values are known. */
-int aclGetViewShape(void *tensor, int64_t **sizes, uint64_t *count) { *sizes = calloc(1, sizeof **sizes); *count = 1; return OK; }
+int aclGetViewShape(void *tensor, int64_t **sizes, uint64_t *count) {
+    call.blind = call.unmodelled > 0;
+    *sizes = calloc(1, sizeof **sizes);
+    *count = 1;
+    return OK;
+}
 
 static int nothing(void) { return OK; }
 static void *descriptor(void) { return &lock; }
@@ -296,7 +320,7 @@ static void *descriptor(void) { return &lock; }
 #define KERNEL(name) NOTHING(name##GetWorkspaceSize) \
     int name(void *workspace, uint64_t size, void *executor, Stream stream) { return launch(#name, stream); }
 
-DESCRIPTOR(aclCreateTensor) DESCRIPTOR(aclCreateTensorList) DESCRIPTOR(aclCreateScalar) DESCRIPTOR(aclCreateScalarList)
+DESCRIPTOR(aclCreateTensorList) DESCRIPTOR(aclCreateScalar) DESCRIPTOR(aclCreateScalarList)
 DESCRIPTOR(aclCreateIntArray) DESCRIPTOR(aclCreateBoolArray) DESCRIPTOR(aclCreateFloatArray)
 DESCRIPTOR(aclCreateTensorDesc) DESCRIPTOR(aclCreateDataBuffer) DESCRIPTOR(aclopCreateAttr)
 NOTHING(HcclSetConfig)

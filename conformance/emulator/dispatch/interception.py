@@ -20,7 +20,9 @@ from conformance.emulator.chips import active_chip
 from conformance.emulator.device import counters, memory, races
 from conformance.emulator.device.history import call_site, describe
 from conformance.emulator.dispatch import ai_cpu
+from conformance.emulator.dispatch.masks import without_masks
 from conformance.emulator.dispatch.operators import Operator, host_only
+from conformance.emulator.errors import MissingModelError
 
 # These neither touch values nor allocate.
 _UNWRAPPED = {
@@ -104,7 +106,7 @@ def _wrap(name: str, key: str, *, falls_back: bool = False, real_key: str | None
     else:
         kernel = _computing(Operator(name, short, real), falls_back)
     if short in ("index", "index_put", "index_put_", "_index_put_impl_"):
-        kernel = _without_masks(kernel, always=short == "index")
+        kernel = without_masks(kernel)
     if ai_cpu.is_listed(short) and not falls_back:
         kernel = _noting_ai_cpu(kernel, short)
     override(name, kernel, key)
@@ -129,27 +131,6 @@ def _noting_ai_cpu(listed: Kernel, name: str) -> Kernel:
 
 def note_wait(name: str) -> None:
     counters.waits[describe(call_site(name))] += 1
-
-
-def _without_masks(index: Kernel, *, always: bool) -> Kernel:
-    """Turns masks into positions where the real kernel would: its own search bypasses the models."""
-
-    def kernel(keys: Any, tensor: Tensor, indices: list[Tensor | None], /, *args: Any, **kwargs: Any) -> Any:
-        accumulates = len(args) > 1 and args[1]
-        if not (always or accumulates):
-            return index(keys, tensor, indices, *args, **kwargs)
-        positions: list[Tensor | None] = []
-        for each in indices:
-            if each is None or each.dtype not in (torch.bool, torch.uint8):
-                positions.append(each)
-                continue
-            if each.shape != tensor.shape[len(positions) :][: each.dim()]:
-                raise IndexError(f"A mask of shape {list(each.shape)} does not match a tensor of {list(tensor.shape)}.")
-            with host_only():
-                positions += each.nonzero().unbind(1)
-        return index(keys, tensor, positions, *args, **kwargs)
-
-    return kernel
 
 
 def _factory(real: Kernel, *, swapped: bool) -> Kernel:
@@ -215,6 +196,13 @@ def _computing(operator: Operator, falls_back: bool) -> Kernel:
         library.emulator_open()
         try:
             result = operator.call_real(keys, args, kwargs)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if library.emulator_blind():
+                raise MissingModelError(
+                    f"The NPU emulator cannot run {operator.qualified_name}: torch_npu checks an inner result of it, "
+                    "which has no values here."
+                ) from error
+            raise
         finally:
             _thread.outermost = None
             stream, unmodelled = divmod(library.emulator_close(), 2)

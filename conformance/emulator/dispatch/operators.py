@@ -32,7 +32,7 @@ _NUMBERS = (int, float, bool, complex)
 
 _MAY_TOUCH_SWAPPED = ("fill_", "zero_", "mul_", "npu_apply_adam_w", "npu_hans_encode", "npu_hans_decode")
 # Vendor operators carry no tags, and their schemas do not always say what they change.
-_RANDOM = ("_npu_dropout", "npu_fusion_attention", "npu_fusion_attention_v3")
+_RANDOM = ("_npu_dropout", "npu_fusion_attention", "npu_fusion_attention_v2", "npu_fusion_attention_v3")
 _UNDECLARED_WRITES = {"npu_grouped_matmul_add": 0}
 
 _torch_python = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_python.so"))
@@ -144,6 +144,8 @@ class Operator:
             host_kwargs = {name: self._on_host(value, name in written, accesses) for name, value in kwargs.items()}
             if self.name == "npu_hans_encode" and not (len(args) > 1 and args[1]):
                 accesses[1] = (*accesses[1][:2], False)  # Without `statistic` the table is only read.
+            elif self.name == "_npu_dropout_gen_mask":
+                accesses.clear()  # It runs on a second stream, and takes only the dtype of its tensor.
             if stream:
                 site = call_site(self.name)
                 races.check(accesses, stream, site)
@@ -222,7 +224,7 @@ class Operator:
                 values(target)
             elif values.shape == target.shape:
                 target.copy_(values)
-            elif values.shape.numel() == target.shape.numel() and values.squeeze().shape == target.squeeze().shape:
+            elif values.numel() == target.numel() == 0 or values.squeeze().shape == target.squeeze().shape:
                 target.copy_(values.reshape(target.shape))
             else:
                 raise MissingModelError(

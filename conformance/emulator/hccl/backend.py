@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -40,6 +40,7 @@ class Backend(dist.ProcessGroupGloo):
         super().__init__(group.store, group.group_rank, group.group_size, options)
         self.routes = Routes(group.group_rank, group.group_size)
         self.comm_streams: defaultdict[tuple[str, int] | None, CommStream] = defaultdict(CommStream)
+        self.started: Counter[tuple[int, ...]] = Counter()  # Collectives, and messages from one rank to another.
         self.coalesced: list[Collective] | None = None
         self.comm_name = f"group_name_{group.group_id}"
         self.is_connected = False

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from conformance.emulator.dispatch.operators import host_seed
 from conformance.emulator.dispatch.registry import models
+from conformance.emulator.models.attention_scores import biased, check_mask, hidden_keys
+from conformance.emulator.models.dropout import bits_of
 from conformance.emulator.models.limits import FLOATS, Limits
 
 _limits = Limits("npu_fusion_attention")
-_UNLIMITED = 2**31 - 1
-_COMPRESSED = (2048, 2048)
 # The order of batch, heads, sequence and head width in each layout, once H is split into heads and width, and TND has
 # a batch axis in front.
 _AXES = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3), "TND": (0, 2, 1, 3)}
@@ -23,7 +23,9 @@ _FORWARD_ARGUMENTS = (
     *("prefix", "actual_seq_qlen", "actual_seq_kvlen", "sparse_mode", "gen_mask_parallel", "sync", "softmax_layout"),
     *("sink", "dropout_mask", "seed", "offset"),
 )
-_UNMODELLED = ("pse", "padding_mask", "prefix", "sink", "dropout_mask")
+_UNMODELLED = ("padding_mask", "prefix", "sink", "query_rope", "key_rope")
+# The second version spells these right.
+_RENAMED = {"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"}
 
 
 @dataclass
@@ -34,6 +36,7 @@ class _Call:
     k: Tensor
     v: Tensor
     key_heads: int
+    dtype: torch.dtype
     layout: str
     # The queries and the keys of each sequence. Only TND has several.
     spans: list[tuple[slice, slice]]
@@ -41,8 +44,8 @@ class _Call:
 
     def scores(self, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
         for rows, columns in self.spans:
-            scores = self.q[:, :, rows] @ self.k[:, :, columns].mT * scale
-            hidden = _hidden(scores.shape, self.options)
+            scores = biased(self.q[:, :, rows] @ self.k[:, :, columns].mT, scale, self.dtype, self.options)
+            hidden = hidden_keys(scores.shape, self.options)
             _limits.require(self.layout != "TND" or not hidden.all(-1).any(), "in TND every query must see a key")
             yield rows, columns, scores.masked_fill(hidden, torch.finfo(torch.float32).min)
 
@@ -77,37 +80,8 @@ def _in_layout(x: Tensor, layout: str) -> Tensor:
     return x.flatten(-2) if layout.endswith("H") else x[0] if layout == "TND" else x
 
 
-def _check_mask(q: Tensor, k: Tensor, layout: str, options: dict[str, Any]) -> None:
-    mask, mode = options.get("atten_mask"), options.get("sparse_mode", 0)
-    if mask is None:
-        return
-    _limits.dtype("atten_mask", mask, (torch.bool, torch.uint8))
-    _limits.unmodelled(**{f"sparse_mode {mode}": mode > 4, "TND and a whole mask": layout == "TND" and mode < 2})
-    if mode >= 2:
-        _limits.shape(f"atten_mask in sparse_mode {mode}", mask, _COMPRESSED)
-        future = torch.ones(_COMPRESSED, dtype=torch.bool).triu_(1)
-        _limits.require(torch.equal(mask.bool(), future), "the compressed mask must be true above the diagonal only")
-    else:
-        fits = mask.shape[:-2] in ((), (1, 1), (len(q), 1), q.shape[:2]) and mask.shape[-2:] == (q.shape[2], k.shape[2])
-        _limits.require(fits, f"atten_mask must be SS, 11SS, B1SS or BNSS, not {tuple(mask.shape)}")
-
-
-def _hidden(shape: torch.Size, options: dict[str, Any]) -> Tensor:
-    """True where a query may not see a key. Without a mask, the mode counts for nothing."""
-    mask, mode, (queries, keys) = options.get("atten_mask"), options.get("sparse_mode", 0), shape[-2:]
-    if mask is None:
-        return torch.zeros(1, keys, dtype=torch.bool)
-    if mode == 1:
-        return torch.as_tensor(mask != 0)
-    # Modes 3 and 4 align the last query with the last key, and the others the first with the first.
-    ahead = torch.arange(keys) - torch.arange(queries).unsqueeze(1) - (keys - queries if mode >= 3 else 0)
-    if mode in (2, 3):
-        return ahead > 0
-    outside = (ahead > options.get("next_tockens", _UNLIMITED)) | (-ahead > options.get("pre_tockens", _UNLIMITED))
-    return outside if mode == 4 else torch.as_tensor(outside | (mask != 0))
-
-
-def _runs(name: str, ends: Sequence[int] | None, tokens: int) -> list[slice]:
+def _runs(name: str, ends: Tensor | Sequence[int] | None, tokens: int) -> list[slice]:
+    ends = ends.tolist() if isinstance(ends, Tensor) else ends
     runs = [slice(*pair) for pair in pairwise([0, *(ends or ())])]
     _limits.require(1 <= len(runs) <= 1024, f"{name} must hold 1 to 1024 lengths")
     rises = all(run.start <= run.stop for run in runs) and runs[-1].stop == tokens
@@ -116,6 +90,7 @@ def _runs(name: str, ends: Sequence[int] | None, tokens: int) -> list[slice]:
 
 
 def _read(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, options: dict[str, Any]) -> _Call:
+    options = {_RENAMED.get(name, name): option for name, option in options.items()}
     _limits.unmodelled(**{name: options.get(name) for name in _UNMODELLED}, input_layout=layout not in _AXES)
     _limits.dtype("query", query, FLOATS)
     _limits.dtype("key", key, (query.dtype,))
@@ -125,9 +100,10 @@ def _read(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, op
     v = _by_head(value, layout, value.shape[-1] // k.shape[1])
     _limits.require(q.shape[1] == heads and heads % k.shape[1] == 0, "head_num must be a multiple of the key's heads")
     _limits.require(v.shape[3] <= k.shape[3] == q.shape[3] <= 768, "head widths must be Dv <= Dk = Dq <= 768")
-    _check_mask(q, k, layout, options)
+    check_mask(q, k, layout, options)
     spans = [(slice(None), slice(None))]
     if layout == "TND":
+        _limits.unmodelled(**{"pse in TND": options.get("pse")})
         rows = _runs("actual_seq_qlen", options.get("actual_seq_qlen"), len(query))
         columns = _runs("actual_seq_kvlen", options.get("actual_seq_kvlen"), len(key))
         _limits.require(len(rows) == len(columns), "queries and keys must have as many sequences")
@@ -135,7 +111,7 @@ def _read(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, op
     else:
         _limits.unmodelled(**{f"{name} outside TND": options.get(name) for name in _FORWARD_ARGUMENTS[9:11]})
     repeated_k, repeated_v = (each.repeat_interleave(heads // each.shape[1], 1) for each in (k, v))
-    return _Call(q, repeated_k, repeated_v, k.shape[1], layout, spans, options)
+    return _Call(q, repeated_k, repeated_v, k.shape[1], query.dtype, layout, spans, options)
 
 
 def _dropout(shape: torch.Size, keep_prob: float, generator: torch.Generator | None) -> Tensor | float:
@@ -144,15 +120,25 @@ def _dropout(shape: torch.Size, keep_prob: float, generator: torch.Generator | N
     return (torch.rand(shape, dtype=torch.float32, generator=generator) < keep_prob) / keep_prob
 
 
-def _forward(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, *rest: Any) -> tuple[Any, ...]:
-    options, layout = dict(zip(_FORWARD_ARGUMENTS, rest, strict=False)), layout.upper()
-    _limits.unmodelled(seed=options.get("seed"), offset=options.get("offset"))
-    call, parts = _read(query, key, value, heads, layout, options), []
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str, *rest: Any, **named: Any
+) -> tuple[Any, ...]:
+    options, layout = dict(zip(_FORWARD_ARGUMENTS, rest, strict=False), **named), layout.upper()
+    keep_prob, given = options.get("keep_prob", 1.0), options.get("dropout_mask")
+    if given is None:
+        _limits.unmodelled(seed=options.get("seed"), offset=options.get("offset"))
+    call, parts, drawn = _read(query, key, value, heads, layout, options), [], 0
     for _, columns, scores in call.scores(options.get("scale", 1.0)):
+        if given is None or keep_prob == 1:
+            dropout = _dropout(scores.shape, keep_prob, None)
+        else:
+            start, drawn = drawn, drawn + scores.numel()
+            _limits.require(given.numel() * 8 >= drawn, "dropout_mask must hold a bit for each score")
+            dropout = bits_of(given, drawn)[start:].view(scores.shape) / keep_prob
         largest = scores.amax(-1, keepdim=True)
         exponentials = (scores - largest).exp()
         total = exponentials.sum(-1, keepdim=True)
-        weights = exponentials / total * _dropout(scores.shape, options.get("keep_prob", 1.0), None)
+        weights = exponentials / total * dropout
         parts.append((weights @ call.v[:, :, columns], largest, total))
     output, largest, total = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))
     largest, total = call.stored(largest), call.stored(total)
@@ -164,9 +150,9 @@ def _keep(target: Tensor) -> None:
     """For a result that torch_npu has already written."""
 
 
-@models("npu_fusion_attention")
-def fusion_attention(*args: Any) -> tuple[Any, ...]:
-    return *_forward(*args), None, None, None
+@models("npu_fusion_attention", "npu_fusion_attention_v2")
+def fusion_attention(*args: Any, **options: Any) -> tuple[Any, ...]:
+    return *_forward(*args, **options), None, None, None
 
 
 @models("npu_fusion_attention_v3")
@@ -197,3 +183,8 @@ def fusion_attention_grad(
         dv[:, :, columns] = (weights * dropout).mT @ grad[:, :, rows]
     dk, dv = (each.unflatten(1, (call.key_heads, -1)).sum(2) for each in (dk, dv))
     return *(_in_layout(each, layout) for each in (dq, dk, dv)), None, None
+
+
+@models("npu_fusion_attention_grad_v2")
+def fusion_attention_grad_v2(*args: Any, **options: Any) -> tuple[Tensor | None, ...]:
+    return *fusion_attention_grad(*args, **options), None, None

@@ -19,8 +19,11 @@ _CUTS_ROWS, _CUTS_CONTRACTION, _CUTS_NOTHING = 0, 2, -1
 _limits = Limits("npu_grouped_matmul")
 
 
-def group_slices(limits: Limits, group_list: Tensor | Sequence[int] | None, kind: int, total: int) -> list[slice]:
-    """The groups of an axis of length `total`, from running totals (kind 0) or counts (kind 1)."""
+def group_slices(
+    limits: Limits, group_list: Tensor | Sequence[int] | None, kind: int | None, total: int
+) -> list[slice]:
+    """The groups of an axis of length `total`, from running totals (kind 0 or None) or counts (kind 1)."""
+    kind = kind or 0
     limits.require(group_list is not None, "group_list is needed")
     limits.require(kind in (0, 1), "group_list_type must be 0 or 1")
     if isinstance(group_list, Tensor):
@@ -56,7 +59,7 @@ def grouped_matmul(
     group_list: Tensor | Sequence[int] | None = None,
     split_item: int = 0,
     group_type: int | None = None,
-    group_list_type: int = 0,
+    group_list_type: int | None = 0,
     output_dtype: Any = None,
     tuning_config: Any = None,
     **others: Any,
@@ -96,7 +99,7 @@ def grouped_matmul(
 
 
 def _weight_gradients(
-    x: Sequence[Tensor], dy: Sequence[Tensor], group_list: Tensor | Sequence[int] | None, kind: int
+    x: Sequence[Tensor], dy: Sequence[Tensor], group_list: Tensor | Sequence[int] | None, kind: int | None
 ) -> Tensor | None:
     _limits.unmodelled(**{"group_type 2 on lists": len(x) > 1 or len(dy) > 1})
     _limits.axes("x", x[0], 2, 2)

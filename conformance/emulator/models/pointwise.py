@@ -1,4 +1,4 @@
-"""RMS norm, SwiGLU and rotary embedding."""
+"""RMS norm, SwiGLU, rotary embedding and the masked softmax."""
 
 import torch
 from torch import Tensor
@@ -86,3 +86,23 @@ def rotary_mul_backward(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode:
     grad = grad.float()
     dx = grad * cos - _quarter_turn(grad * sin, mode)
     return dx, (grad * x).sum_to_size(cos.shape), (grad * _quarter_turn(x, mode)).sum_to_size(sin.shape)
+
+
+@models("npu_scaled_masked_softmax")
+def scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float = 1, fixed_triu_mask: bool = False) -> Tensor:
+    """A hidden score becomes -10000, so a row that is all hidden is uniform."""
+    limits = Limits("npu_scaled_masked_softmax")
+    limits.dtype("x", x, FLOATS)
+    limits.dtype("mask", mask, (torch.bool,))
+    limits.axes("x", x, 4, 4)
+    limits.require(all(n in range(32, 4097, 32) for n in x.shape[2:]), "H and W must be multiples of 32, up to 4096")
+    # The documents call the flag unfinished. MindSpeed sets it beside a causal mask, where it cannot matter.
+    future = torch.ones(x.shape[2:], dtype=torch.bool).triu_(1)
+    limits.unmodelled(**{"fixed_triu_mask and another mask": fixed_triu_mask and bool((mask != future).any())})
+    return (x.float() * scale).masked_fill_(mask, -10000).softmax(-1)
+
+
+@models("npu_scaled_masked_softmax_backward")
+def scaled_masked_softmax_backward(grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu: bool) -> Tensor:
+    grad, y = grad.float(), y.float()
+    return (y * (grad - (grad * y).sum(-1, keepdim=True)) * scale).masked_fill_(mask, 0)

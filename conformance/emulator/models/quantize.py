@@ -39,8 +39,9 @@ def quantize(
     limits.dtype("scales", scales, FLOATS)
     shape = [1] * x.dim()
     if scales.numel() > 1:
-        limits.shape("scales", scales, (x.shape[axis],))
-        shape[axis] = -1
+        axis = axis if div_mode or axis == -2 else -1
+        shape[axis] = x.shape[axis]
+        limits.shape("scales", scales, (x.shape[axis],) if div_mode or scales.dim() == 1 else tuple(shape))
     scaled = (torch.div if div_mode else torch.mul)(x.float(), scales.float().reshape(shape))
     return _as_bytes(form.encode(scaled if zero_points is None else scaled + zero_points.reshape(shape)))
 
