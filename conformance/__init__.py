@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from conformance.live.watcher import Watch
+    from conformance.locate import Model
+    from conformance.recording.recorder import Recorder
 
-__all__ = ["watch"]
+__all__ = ["record", "watch"]
 
 
 def watch(
@@ -27,3 +29,15 @@ def watch(
     from conformance.live.watcher import Watch
 
     return Watch(every, folder, record, keep)
+
+
+def record(model: Model, folder: str | PathLike[str]) -> Recorder:
+    """Keeps a fingerprint of each module's inputs, outputs and gradients, and of each weight, at every step.
+
+    `mindspeed-verify compare` takes two such folders. Every rank calls this, with the same folder; one that holds a
+    recording raises FileExistsError. `model` is any module, or a list of Megatron's chunks. Recording changes no
+    result, and ends with the result's `stop()` or `with` block, or with the process. See docs/verifying/compare.md.
+    """
+    from conformance.recording.recorder import Recorder
+
+    return Recorder(model, folder)

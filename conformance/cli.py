@@ -21,6 +21,7 @@ _FAILING = 11
 # Imported only when asked for, since they load torch.
 _SUBCOMMANDS = {
     "job": "conformance.job.command",
+    "compare": "conformance.recording.command",
     "replay": "conformance.live.command",
     "faults": "conformance.faults.command",
 }

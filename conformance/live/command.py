@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from unittest import mock
 
 from conformance.emulator import CHIPS, EmulatorError
+from conformance.report.terminal import printable
 from conformance.run.devices import Device, DeviceError, environment_for, find_device
 from conformance.run.implementations import absent_names
 from conformance.run.settings import OURS, Settings, positive_integer
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
         lacking = absent_names(options.impl, environment_for(device), options.timeout)
         if absent := [name for name in lacking if name in needs]:
             raise ImportError(f"--impl {options.impl} lacks {', '.join(absent)}, which this case needs")
-        origin = {name: _printable(case.origin.get(name, "?")) for name in ("rank", "step", "module", "device")}
+        origin = {name: printable(case.origin.get(name, "?")) for name in ("rank", "step", "module", "device")}
         print(case.operator, "from rank {rank}, step {step}, {module}".format(**origin))
         print(_describe(f"as recorded on {origin['device']}", [recorded]), flush=True)
         if not needs:
@@ -99,7 +100,3 @@ def _describe(who: str, verdicts: Sequence[Verdict]) -> str:
         return "\n  ".join([f"{who}: MISMATCH", *mismatches])
     shares = [verdict.worst_share_of_bound for verdict in verdicts if verdict.worst_share_of_bound is not None]
     return f"{who}: conforms ({f'worst error / bound {max(shares):.3g}' if shares else 'identical bits'})"
-
-
-def _printable(value: object) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))

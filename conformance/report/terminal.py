@@ -104,3 +104,8 @@ def _why_no_verdict(report: Report) -> str:
 
 def _contracts(count: int) -> str:
     return f"{count} contract{'s' * (count != 1)}"
+
+
+def printable(value: object) -> str:
+    """Text from a file, which must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))

@@ -1,0 +1,51 @@
+"""How far the weights of two runs lie apart, as a source of the differences in their modules' results."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from statistics import median
+
+from conformance.recording import allowances as rules
+from conformance.recording.allowances import Sources, largest
+from conformance.recording.readings import Reading
+from conformance.recording.structure import lineage
+
+
+class Drift:
+    def __init__(self, weights: Iterable[Reading] = (), ran: Collection[str] = ()) -> None:
+        """The weights of a module that never `ran` count for the nearest around it that did."""
+        self._own: defaultdict[str, list[Sources]] = defaultdict(list)
+        self._bias: defaultdict[str, float] = defaultdict(float)
+        self._matrices: dict[str, Reading] = {}
+        for reading in weights:
+            point, source = reading.pair.point, rules.as_source(reading)
+            user = next((name for name in lineage(point.module) if name in ran), "")
+            if point.tensor.endswith("bias"):
+                self._bias[user] = max(self._bias[user], source.error * reading.rms)
+            else:
+                self._own[user].append(source)
+                if reading.pair.columns > 1:
+                    self._matrices[point.module] = reading
+        # For weights that are tied, or used from outside their module.
+        self._usual = median([each.error for each in self._matrices.values()] or [0.0])
+
+    def of(self, module: str) -> Sources:
+        own = largest([*self._own.get(module, ()), Sources(self._usual, 0, self._usual)])
+        # Drift beyond the usual comes from a few tokens, as after a routing flip, and lies along those.
+        scale = max(own.scale, rules.WEIGHT_SCALE_GAIN * own.error) + rules.WEIGHT_GAIN * (own.error - self._usual)
+        return Sources(rules.WEIGHT_GAIN * own.error, scale, rules.WEIGHT_GAIN * own.error)
+
+    def of_bias(self, module: str, output_rms: float) -> Sources:
+        """A bias starts at 0, so its own size says nothing."""
+        share = self._bias.get(module, 0) / output_rms if output_rms else 0.0
+        return Sources(share, share, share)
+
+    def cancellation(self, module: str, operands: list[Reading], result: Reading) -> float:
+        """How much smaller a product is than one with an operand of random direction, as its errors are."""
+        if module not in self._matrices or not operands or not result.rms:
+            return 1.0
+        weight, operand = self._matrices[module], operands[0]
+        if "float" not in operand.pair.dtypes[0]:
+            return 1.0
+        depth = min(operand.pair.columns, weight.pair.elements / result.pair.columns)
+        return max(1.0, operand.rms * weight.rms * math.sqrt(depth) / result.rms)

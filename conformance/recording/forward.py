@@ -1,0 +1,140 @@
+"""Judges the data of one step, and each tensor of its forward pass against what its maker had to work with."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from conformance.locate import INPUT, OUTPUT, Phase, Point
+from conformance.recording import allowances as rules
+from conformance.recording import findings
+from conformance.recording.allowances import Allowance, Sources, largest
+from conformance.recording.findings import Finding, judged
+from conformance.recording.pairing import is_float
+from conformance.recording.readings import Reading
+from conformance.recording.step import Step
+from conformance.recording.structure import lineage, parent
+from conformance.recording.trail import Trail
+
+
+def data(step: Step) -> Iterator[Finding]:
+    for point in step.points(Phase.DATA):
+        if point.tensor == INPUT and point in step.pairing.unlike and step.is_placed(point):
+            yield Finding(point, 0, math.inf, findings.DATA, "Its shape differs.")
+        yield from (judged(each, _exactly(each), findings.DATA) for each in step.readings(point))
+
+
+class Forward:
+    def __init__(self, step: Step) -> None:
+        self._step, self._structure = step, step.structure
+        self._points = step.points(Phase.DATA, Phase.FORWARD)
+        self._trail = Trail(self._points)
+        # Differences that may be conventions, such as another order of experts or a mask's other form.
+        self._doubts: list[tuple[Finding, Reading]] = []
+
+    def findings(self) -> Iterator[Finding]:
+        step = self._step
+        for point in self._points:
+            if step.is_left_out(point.module):
+                continue
+            if point.kind == INPUT:
+                self._trail.enter(point)
+            maker, readings = step.order.culprit(point), step.readings(point)
+            if not readings:
+                self._not_comparable(point, maker)
+                continue
+            if point.phase == Phase.FORWARD:
+                if (finding := self._judge(point, maker, readings)) is None:
+                    step.doubted.add(point)
+                    continue
+                yield finding
+            if is_float(readings[0].pair.dtypes[0]):
+                self._trail.add(readings)
+            if point.kind == OUTPUT:
+                step.forward[point.module] = largest([step.forward.get(point.module, Sources()), self._sources(maker)])
+                self._doubts = [each for each in self._doubts if not _lies_in(each[0].point.module, point.module)]
+        yield from (finding for finding, _ in self._doubts)
+
+    def _not_comparable(self, point: Point, maker: str) -> None:
+        step = self._step
+        is_routed = point.phase == Phase.FORWARD and point.tensor == INPUT and point in step.pairing.unlike
+        if is_routed and (step.pairing.by_rank or maker in self._structure.routing):
+            step.left_out.add(point.module)
+            step.routing.add(maker)
+
+    def _judge(self, point: Point, maker: str, readings: list[Reading]) -> Finding | None:
+        """None for a difference that counts only if it reaches the output of the module around it."""
+        step = self._step
+        if not is_float(readings[0].pair.dtypes[0]):
+            step.choices[parent(point.module)].append(any(each.error > rules.EXACT for each in readings))
+        finding, reading = step.worst(readings, partial(self._allowance, point, maker, readings[0]))
+        if finding.share <= 1:
+            return finding
+        if step.drew_differently(point, maker) and reading.error > rules.LEAST_DROPOUT_ERROR:
+            return finding._replace(cause=findings.DROPOUT)
+        if self._may_be_convention(point, maker, reading):
+            if point.tensor == INPUT:
+                step.left_out.add(point.module)
+            # Routed tokens have no order, and any fault in them is the same module's.
+            if point.kind == OUTPUT or maker not in step.routing:
+                self._doubts.append((finding, reading))
+            return None
+        # Another order of the same values scales nothing.
+        causes = (doubt for doubt, its in self._doubts if not (rules.is_scaled(reading) and _is_reordered(its)))
+        return next(causes, finding)
+
+    def _may_be_convention(self, point: Point, maker: str, reading: Reading) -> bool:
+        if not point.module or (point.kind == OUTPUT and maker in self._structure.layers - self._structure.rebuilt):
+            return False
+        is_primary = point.tensor in (INPUT, OUTPUT)
+        if not all(reading.finite):
+            return not is_primary
+        if maker in (self._step.routing if point.kind == INPUT else self._structure.routers):
+            return reading.error > rules.GROSS or not rules.is_scaled(reading)
+        is_rebuilt = point.module in self._structure.rebuilt and not rules.is_scaled(reading)
+        is_reordered = point.kind == INPUT and _is_reordered(reading)
+        return reading.error > rules.GROSS and (not is_primary or is_reordered or is_rebuilt)
+
+    def _sources(self, maker: str) -> Sources:
+        return largest([self._trail.since(maker), self._step.weights.of(maker)])
+
+    def _allowance(self, point: Point, maker: str, reading: Reading) -> Allowance:
+        step, structure = self._step, self._structure
+        sources, before = self._sources(maker), self._trail.readings(maker)
+        if maker in structure.parents and (last := self._trail.hands_on(maker, reading)):
+            return rules.allowance(rules.HANDED_ON, step.roundoff, last, Sources())
+        sources = largest([sources, step.weights.of_bias(maker, reading.rms)])
+        if maker in structure.layers and (self._trail.has_inputs_of(maker) or not before):
+            rule, amplification = rules.LAYER, step.weights.cancellation(maker, before[:1], reading)
+        elif self._is_pointwise(point, maker, reading, before):
+            rule, amplification = rules.POINTWISE, 1.0
+            step.pointwise |= {maker} & structure.pointwise
+        else:
+            rule, amplification = rules.CODE, step.sharpness(maker, before)
+        allowed = rules.allowance(rule, step.roundoff, sources, step.earlier(point), amplification)
+        if maker in step.routing or not is_float(reading.pair.dtypes[0]):
+            flips = rules.FLIPS_PER_ERROR * (sources.error + step.roundoff)
+            return allowed._replace(jumping=flips, jumps=2 * math.sqrt(flips))
+        return allowed
+
+    def _is_pointwise(self, point: Point, maker: str, reading: Reading, before: list[Reading]) -> bool:
+        if not before or before[-1].pair.elements != reading.pair.elements:
+            return False
+        if maker in self._structure.pointwise:
+            return len(before) == 1
+        return (
+            point.kind == before[-1].pair.point.kind == OUTPUT
+            and maker not in self._structure.attending | self._step.routing
+        )
+
+
+def _is_reordered(reading: Reading) -> bool:
+    return math.isclose(*reading.norms, rel_tol=0.01) or not is_float(reading.pair.dtypes[0])
+
+
+def _exactly(reading: Reading) -> Allowance:
+    allowed = rules.roundoff(reading.pair.dtypes) if is_float(reading.pair.dtypes[0]) else rules.EXACT
+    return Allowance(allowed, math.inf)
+
+
+def _lies_in(module: str, outer: str) -> bool:
+    return module != outer and outer in lineage(module)

@@ -1,0 +1,113 @@
+"""What two fingerprints say about the difference of their tensors. All errors are shares of the tensors' own size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conformance.recording.frames import PROBES
+from conformance.recording.pairing import Pair, Values
+
+# Squares that fp32 holds without underflow.
+_NEGLIGIBLE = 1e-32
+_FAINT = 1e-3
+# A normal variable's standard deviation over its median absolute deviation, and a median's error over a mean's.
+_DEVIATION, _MEDIAN_ERROR = 1.483, 1.253
+
+
+@dataclass(frozen=True)
+class Reading:
+    pair: Pair
+    # In each run.
+    finite: tuple[bool, bool]
+    # `errors[-1 - n]` is the error without the n worst buckets.
+    errors: Values
+    norms: tuple[float, float]
+    # The norm of the difference.
+    error: float
+    # In the worst bucket.
+    peak: float
+    # The logarithm of the second tensor's size over the first's, as the median of the buckets, and its standard error.
+    scale: float
+    scale_error: float
+    # The median bucket's error once that scale is taken out.
+    noise: float
+    # Buckets that hold something, and the independent numbers that the errors are estimated from.
+    buckets: float
+    freedom: float
+
+    @property
+    def rms(self) -> float:
+        return float(max(self.norms) / self.pair.elements**0.5)
+
+
+def read(pairs: Sequence[Pair], factor: float = 1.0) -> list[Reading]:
+    """The second run's tensors are first divided by `factor`."""
+    if not pairs:
+        return []
+    first, second = (np.stack([pair.sums[run] for pair in pairs]) for run in (0, 1))
+    finite = [np.isfinite(run).reshape(len(run), -1).all(axis=1).reshape(-1) for run in (first, second)]
+    first, second = (np.where((finite[0] & finite[1])[:, None, None], run, 0) for run in (first, second))
+    projections = first.shape[1] - 1
+    one, other = first[:, :-1], second[:, :-1] / factor
+    squares = np.abs(first[:, -1]), np.abs(second[:, -1]) / factor**2
+    is_partial = np.array([pair.is_partial for pair in pairs])[:, None]
+
+    larger = np.maximum(*squares)
+    filled = larger > _NEGLIGIBLE
+    buckets = filled.sum(1)
+    # Samples that are summed without signs add up what they have in common, and their errors do the same.
+    coherence = np.maximum(_power(one).sum(1), _power(other).sum(1)) / np.maximum(larger.sum(1), _NEGLIGIBLE)
+    has_no_signs = np.array([pair.is_unsigned for pair in pairs])
+    sizes = np.maximum(larger * np.where(has_no_signs, np.maximum(coherence, 1), 1)[:, None], _NEGLIGIBLE)
+
+    # No difference is smaller than that of the norms.
+    least = np.where(is_partial, 0, np.square(np.sqrt(squares[1]) - np.sqrt(squares[0])))
+    differences = np.where(filled, np.maximum(_power(other - one), least), 0)
+    errors = np.sqrt(np.sort(differences).cumsum(1) / sizes.sum(1, keepdims=True))
+    peak = np.sqrt((differences / np.maximum(sizes, _median(sizes, filled)[:, None] + _NEGLIGIBLE)).max(1))
+
+    ratios = np.where(
+        is_partial, 0, np.log(np.maximum(squares[1], _NEGLIGIBLE) / np.maximum(squares[0], _NEGLIGIBLE)) / 2
+    )
+    # Rows that are 0 on paper hold rounding errors alone, and have no scale.
+    filled &= larger > _FAINT * np.minimum(np.sort(larger)[:, -1 - larger.shape[1] // 8], larger.mean(1))[:, None]
+    scale = _median(ratios, filled)
+    scale_error = (
+        _DEVIATION
+        * _MEDIAN_ERROR
+        * _median(np.abs(ratios - scale[:, None]), filled)
+        / np.sqrt(np.maximum(filled.sum(1), 1))
+    )
+    shift = np.exp(scale)[:, None, None]
+    noise = np.sqrt(_median(_power(other / np.maximum(shift, 1) - one * np.minimum(shift, 1)) / sizes, filled))
+
+    # A few large buckets tell no more than their own number.
+    weighty = np.square(larger.sum(1)) / np.maximum(np.square(larger).sum(1), _NEGLIGIBLE**2)
+    freedom = np.clip(weighty * projections, 1, [max(pair.elements, 1) for pair in pairs])
+    norms = [np.sqrt(run.sum(1)) for run in squares]
+    figures = np.stack([*norms, errors[:, -1], peak, scale, scale_error, noise, buckets, freedom], 1).tolist()
+    return [
+        Reading(pair, (bool(finite[0][row]), bool(finite[1][row])), errors[row], (own[0], own[1]), *own[2:])
+        for row, (pair, own) in enumerate(zip(pairs, figures, strict=True))
+    ]
+
+
+def norm(projections: Values) -> float:
+    """Of the tensor that has these projections."""
+    return float(np.sqrt(_power(projections).sum()))
+
+
+def _power(projections: Values) -> Values:
+    """Each bucket's sum of squares, as its projections estimate it."""
+    power: Values = np.square(projections).sum(-2) / PROBES
+    return power
+
+
+def _median(values: Values, valid: NDArray[np.bool_]) -> Values:
+    """Of each row's valid values, or 0."""
+    ordered, count = np.sort(np.where(valid, values, np.inf)), valid.sum(1, keepdims=True)
+    middle = np.take_along_axis(ordered, np.concatenate([(count - 1) // 2, count // 2], 1), 1)
+    median: Values = np.where(count > 0, middle, 0).mean(1)
+    return median

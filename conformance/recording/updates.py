@@ -1,0 +1,94 @@
+"""Judges the initial weights, and each change of the weights against the gradients that caused it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from conformance.locate import Phase, Point
+from conformance.recording import allowances as rules
+from conformance.recording import findings
+from conformance.recording.allowances import Allowance
+from conformance.recording.findings import Finding, judged, percent, within
+from conformance.recording.frames import GRADIENT, UPDATED, shrunk, size_of
+from conformance.recording.pairing import Values
+from conformance.recording.readings import Reading, norm
+from conformance.recording.step import Step
+
+# A parameter's module, and its name there.
+Name = tuple[str, str]
+
+
+class Weights:
+    """Follows the weights from step to step."""
+
+    def __init__(self) -> None:
+        self._last: dict[Name, list[Reading]] = {}
+        # The largest so far, since an optimizer remembers.
+        self._gradient_errors: defaultdict[Name, float] = defaultdict(float)
+
+    def note_gradients(self, step: Step) -> None:
+        for point in {*step.pairing.runs[0], *step.pairing.runs[1]}:
+            if point.phase == Phase.GRADIENTS:
+                error = max((rules.as_source(each).peak for each in step.readings(point)), default=1.0)
+                self._gradient_errors[_name(point)] = max(self._gradient_errors[_name(point)], error)
+
+    def findings(self, step: Step, phase: Phase) -> Iterator[Finding]:
+        for point in step.points(phase):
+            readings, last = step.readings(point), self._last.get(_name(point))
+            if not readings:
+                continue
+            self._last[_name(point)] = readings
+            u = rules.roundoff([*readings[0].pair.dtypes, *["tf32"] * step.has_tf32], rules.EXACT)
+            if last is None:
+                yield from (judged(each, Allowance(u, math.inf), findings.INITIAL_WEIGHTS) for each in readings)
+            else:
+                for before, after in zip(last, readings, strict=False):
+                    yield _change(before, after, u, self._gradient_errors[_name(point)])
+
+
+def _change(before: Reading, after: Reading, u: float, gradient_error: float) -> Finding:
+    if not all(after.finite):
+        return judged(after, Allowance(u, u), findings.OPTIMIZER)
+    tests = _tests(before, after, u, gradient_error) if after.error and all(before.finite) else ()
+    share, observation = max(tests, default=(0.0, ""))
+    return Finding(after.pair.point, after.pair.rank() if share > 1 else 0, share, findings.OPTIMIZER, observation)
+
+
+def _tests(before: Reading, after: Reading, u: float, gradient_error: float) -> Iterator[tuple[float, str]]:
+    """Shares of an allowance, each with its words: for the changes' difference, their lengths, and their decay."""
+    first, second = map(_difference, before.pair.sums, after.pair.sums)
+    lengths = norm(first), norm(second)
+    if not (length := max(lengths)):
+        return
+    # From here on, all is in shares of the longer change.
+    error, freedom = norm(second - first) / length, min(after.freedom, first.size)
+    chance = rules.chance(rules.SCALE_STANDARD_ERRORS, freedom)
+    rounding = rules.UPDATE_ROUNDINGS * u * max(after.norms) / length + rules.OPTIMIZER_ROUNDINGS * max(u, rules.FINEST)
+    drift = rules.update_drift(gradient_error, is_vector=after.pair.columns == 1)
+    allowed = chance * (rounding + drift)
+    yield error / allowed, f"Its changes differ by {percent(error)}, and {within(allowed)}."
+    if after.pair.columns == 1:
+        return
+
+    # Signs that flip leave the length of a change as it is, and have no direction.
+    noise, inherited = min(error, drift), rules.UPDATE_GAIN * gradient_error
+    allowed = chance * rounding + inherited + noise * (rules.SCALE_STANDARD_ERRORS / math.sqrt(freedom) + noise)
+    words = f"B's change is {lengths[1] / lengths[0]:.4g} times as long as A's." if lengths[0] else "Only B changes it."
+    yield abs(lengths[1] - lengths[0]) / length / allowed, words
+    growth = [new - old for old, new in zip(before.norms, after.norms, strict=True)]
+    allowed = rounding + inherited + noise / 2 + before.error
+    words = f"Its norm changes by {growth[0]:.4g} in A and by {growth[1]:.4g} in B, as under another weight decay."
+    yield abs(growth[1] - growth[0]) / length / allowed, words
+
+
+def _difference(old: Values, new: Values) -> Values:
+    """Of the projections, at the smaller of the two sizes."""
+    size = max(size_of(old), size_of(new))
+    difference: Values = np.subtract(shrunk(new, size), shrunk(old, size))[:-1]
+    return difference
+
+
+def _name(point: Point) -> Name:
+    return point.module, point.tensor.removeprefix(GRADIENT).removeprefix(UPDATED)
