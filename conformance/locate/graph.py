@@ -64,17 +64,22 @@ def on_shares(outputs: Iterable[Tensor], since: int, inputs: Mapping[Edge, Recei
 class _Share:
     def __init__(self, receive: Receiver) -> None:
         self.receive, self.expected = receive, 0
-        self._parts: list[Tensor | None] = []
+        self._arrived = 0
+        self._sum: Tensor | None = None
 
     def add(self, index: int, gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...] | None:
-        self._parts.append(gradients[index])
-        if len(self._parts) < self.expected:
+        part, earlier = gradients[index], self._sum
+        total = earlier if part is None else part if earlier is None else earlier + part
+        self._arrived = (self._arrived + 1) % self.expected
+        if self._arrived:
+            # It may lie in a buffer that the next collective uses again.
+            self._sum = part.clone() if part is not None and earlier is None else total
             return None
-        parts, self._parts = [part for part in self._parts if part is not None], []
-        other = self.receive(sum(parts[1:], parts[0])) if parts else None
-        if other is None or gradients[index] is None:
+        self._sum = None
+        other = None if total is None else self.receive(total)
+        if other is None or part is None:
             return None
-        return (*gradients[:index], other - sum(parts[:-1]), *gradients[index + 1 :])
+        return (*gradients[:index], other if earlier is None else other - earlier, *gradients[index + 1 :])
 
 
 class Replaced(torch.autograd.Function):

@@ -31,7 +31,7 @@ RUNS = {
     "cp": Run(Layout(cp=2), DENSE),
     "ep": Run(Layout(ep=2), MOE),
     "dp grouped": Run(Layout(), MOE, GROUPED),
-    "expert tp": Run(Layout(tp=2), MOE),
+    "expert tp": Run(Layout(tp=2), replace(MOE, dispatcher="allgather")),
     "expert tp grouped": Run(Layout(tp=2), MOE, GROUPED),
     "tp extends ep": Run(Layout(tp=2), MOE, {**GROUPED, "moe_tp_extend_ep": True}),
 }
