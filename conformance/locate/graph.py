@@ -28,6 +28,11 @@ def running_node() -> int:
     return clock() if node is None else int(node._sequence_nr())
 
 
+def is_made_since(tensor: Tensor, since: int) -> bool:
+    """What a module only passes on has a gradient from all its other uses too."""
+    return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= since
+
+
 def edge(tensor: Tensor) -> Edge:
     """Take it before the tensor can be changed in place."""
     return torch.autograd.graph.get_gradient_edge(tensor)[:2]

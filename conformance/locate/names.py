@@ -96,6 +96,8 @@ def _stage(chunk: Module) -> int:
     """The number of a Megatron chunk's first layer. One with none is the pipeline's first or last."""
     for block in chunk.modules():
         if is_a(block, "TransformerBlock"):
-            numbers = (number for layer in block.modules() if (number := _layer_number(layer)) is not None)
-            return min(numbers, default=-1 if block.pre_process else 2**31)
+            # Not from deeper modules: megatron-core 0.12 numbers a layer's attention within its stage.
+            numbers = [_layer_number(layer) for layer in block.get_submodule("layers").children()]
+            real = (number for number in numbers if number is not None and number >= 0)
+            return min(real, default=-1 if block.pre_process else 2**31)
     return 0

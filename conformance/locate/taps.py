@@ -89,9 +89,13 @@ class Taps:
         # What a model or block returns in an earlier pipeline stage is not its output.
         if vars(named.module).get("post_process") is False:
             kinds -= {OUTPUT, OUTPUT_GRADIENT}
-        leave = module.register_forward_hook(_Hook(module, partial(self._leave, named, kinds)), always_call=True)
-        enter = partial(self._enter, named, kinds, contents.argument_names(named.module), leave.id)
-        self._handles += [leave, module.register_forward_pre_hook(_Hook(module, enter), prepend=True, with_kwargs=True)]
+        # Through the class, since a ScriptModule's own methods refuse, though it runs hooks when Python calls it.
+        leave = _Hook(module, partial(self._leave, named, kinds))
+        self._handles.append(Module.register_forward_hook(module, leave, always_call=True))
+        enter = _Hook(
+            module, partial(self._enter, named, kinds, contents.argument_names(named.module), self._handles[-1].id)
+        )
+        self._handles.append(Module.register_forward_pre_hook(module, enter, prepend=True, with_kwargs=True))
 
     def _enter(
         self,
@@ -135,7 +139,7 @@ class Taps:
             is_seen = OUTPUT in kinds and not graph.in_backward()
             if is_seen and (values := self._emit(owner, call, Phase.FORWARD, OUTPUT + suffix, tensor)) is not None:
                 replaced[id(tensor)] = graph.Replaced.apply(tensor, values)  # type: ignore[no-untyped-call]
-            if OUTPUT_GRADIENT in kinds and tensor.grad_fn is not None and torch.is_grad_enabled():
+            if OUTPUT_GRADIENT in kinds and graph.is_made_since(tensor, began) and torch.is_grad_enabled():
                 graph.on_gradient(tensor, partial(self._emit, owner, call, Phase.BACKWARD, OUTPUT_GRADIENT + suffix))
         if inputs:
             graph.on_shares((tensor for _, tensor in outputs), began, inputs, self._summed)

@@ -135,6 +135,13 @@ def test_wrappers_change_no_name():
     torch.testing.assert_close(tapped(wrapped)[0], outside, rtol=0, atol=0)
 
 
+def test_a_scripted_module_is_seen_from_outside():
+    model, seen = nn.Sequential(torch.jit.trace(Block(), torch.ones(8)), torch.jit.script(nn.Linear(8, 8))), set()
+    with Taps(model, lambda tap, tensor: seen.add(tap.point.module)):
+        model(torch.ones(8)).sum().backward()
+    assert seen == {"", "0", "1"}
+
+
 def test_copies_and_removed_taps_are_silent():
     model, seen = nn.Sequential(nn.Linear(2, 2)), []
     with Taps(model, lambda tap, tensor: seen.append(tap)):

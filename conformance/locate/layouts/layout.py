@@ -63,11 +63,7 @@ class Layout:
             self._forward[key] = tensor.dim(), sharding
         else:
             dims, sharding = self._forward.get(key, (0, None))
-            if dtensors.is_dtensor(tensor):
-                sharding = self._plain.of_dtensor(tensor)
-            elif sharding:
-                # Its length may have changed since, with another microbatch.
-                sharding = rules.of_gradient(owner, sharding)._replace(whole=None) if dims == tensor.dim() else None
+            sharding = rules.of_gradient(owner, sharding, tensor) if sharding and dims == tensor.dim() else None
             scale = self._slots.grid.gradient_scale
             sharding = sharding._replace(scale=sharding.scale * scale) if sharding and scale else None
         point, values = self._point(tap.point, owner.stage), dtensors.local(tensor)
@@ -113,7 +109,7 @@ class Layout:
 
     @cached_property
     def _plain(self) -> Plain:
-        return Plain(self._slots)
+        return Plain(self._slots, self._modules)
 
     def _point(self, point: Point, stage: int) -> Point | None:
         """Every pipeline stage may be handed the batch, and multi-token prediction embeds it again in the last."""

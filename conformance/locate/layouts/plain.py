@@ -1,9 +1,10 @@
-"""How the tensors between the modules of any model are split. Their first axis is taken to hold the samples."""
+"""How the tensors between the modules of any model are split."""
 
 from torch import Tensor
 
 from conformance.locate.layouts import dtensors, slots
 from conformance.locate.layouts.placement import Sharding
+from conformance.locate.layouts.samples import Samples
 from conformance.locate.layouts.slots import Slots
 from conformance.locate.names import Named
 from conformance.locate.points import INPUT, OUTPUT
@@ -12,17 +13,26 @@ from conformance.locate.points import INPUT, OUTPUT
 class Plain:
     """Under tensor parallelism a plain tensor does not say how it is split, so the last one that did speaks for it."""
 
-    def __init__(self, model: Slots) -> None:
-        self._model, self._grid = model, model.grid
-        self._whole = Sharding(samples=0, data=str(self._grid.dp.rank))
+    def __init__(self, model: Slots, modules: list[Named]) -> None:
+        self._model, self._grid, self._samples = model, model.grid, Samples(modules)
+        self._whole = Sharding(data=str(self._grid.dp.rank))
         self._stream, self._stream_shape = self._whole, tuple[int, ...]()
         # Between a linear that splits its features and the one that sums over them.
         self._is_split = False
 
     def sharding(self, owner: Named, name: str, tensor: Tensor) -> Sharding | None:
-        # A mean over a microbatch is weighted in ways that we cannot see.
-        if not tensor.dim() or self._grid.cp.size > 1:
-            return None
+        samples = self._samples.axis(owner, name, tensor)
+        found = self._split(owner, name, tensor) if tensor.dim() and self._grid.cp.size == 1 else None
+        return None if found is None or samples is None else found._replace(samples=samples)
+
+    def of_gradient(self, owner: Named, sharding: Sharding, gradient: Tensor) -> Sharding | None:
+        if not dtensors.is_dtensor(gradient):
+            # Another microbatch may have had another length.
+            return sharding._replace(whole=None, addend=None)
+        found = dtensors.sharding(gradient)
+        return found and found._replace(samples=sharding.samples, data=sharding.data)
+
+    def _split(self, owner: Named, name: str, tensor: Tensor) -> Sharding | None:
         if self._grid.tp.size == 1 and not dtensors.is_dtensor(tensor):
             return self._whole
         if not owner.name and name.startswith(INPUT):
@@ -42,16 +52,10 @@ class Plain:
         is_cut = any(cut.size > 1 for cut in self._stream.cuts) and tensor.is_floating_point()
         return self._whole if not is_cut else self._stream if shape == self._stream_shape else None
 
-    def of_gradient(self, owner: Named, sharding: Sharding) -> Sharding:
-        return sharding
-
-    def of_dtensor(self, spec: dtensors.Spec) -> Sharding | None:
-        found = dtensors.sharding(spec)
-        return found and found._replace(samples=0, data=self._whole.data)
-
     def _stated(self, owner: Named, name: str, tensor: Tensor) -> Sharding | None:
         if (spec := dtensors.spec_of(tensor)) is not None:
-            return self.of_dtensor(spec)
+            found = dtensors.sharding(spec)
+            return found and found._replace(data=self._whole.data)
         module, tp, role = owner.module, self._grid.tp, slots.role(owner.module)
         features = self._whole._replace(cuts=(tp.cut(-1, self._model.halves(owner)),))
         if name in (INPUT, OUTPUT) and _is_parallel(owner):

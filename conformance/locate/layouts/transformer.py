@@ -89,7 +89,7 @@ class Transformer:
             return Sharding((tp.cut(1, self._model.halves(owner)),), 0, data)
         return Sharding(samples=0, data=data, addend=tp.rank if tp.size > 1 and name == OUTPUT else None)
 
-    def of_gradient(self, owner: Named, sharding: Sharding) -> Sharding:
+    def of_gradient(self, owner: Named, sharding: Sharding, gradient: Tensor) -> Sharding:
         """The gradient of a partial sum is whole, and that of what several slices read is partial."""
         if self._model.moe_layer(owner) is None or sharding.cuts:
             return sharding
