@@ -21,6 +21,7 @@ import pathlib, runpy, mindspeed_npu
 for snippet in sorted(pathlib.Path().glob("*.snippet")):
     runpy.run_path(str(snippet))
     mindspeed_npu.disable()
+    mindspeed_npu.transformers.disable()
 """
 
 

@@ -13,7 +13,8 @@ from mindspeed_npu.compression.activations import ActivationStats
 from mindspeed_npu.megatron.patching import Patch, wrap
 from mindspeed_npu.megatron.protocols import Function
 
-OLDEST = "5.5.3"
+# Earlier releases refuse any experts_implementation but their own.
+OLDEST = "5.7"
 
 
 def table(
@@ -52,9 +53,9 @@ def table(
     )
     yield wrap(
         "transformers.trainer:Trainer",
-        "_save_optimizer_and_scheduler",
-        trainer.saving_from_host,
-        "our state dict is a copy, for which a full card has no room",
+        "_save_optimizer_and_scheduler _load_optimizer_and_scheduler",
+        trainer.through_the_host,
+        "our state dict is a copy of the state, and a full card has no room for both",
     )
     if compress_activation:
         yield wrap(

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import MutableMapping
-from contextlib import ExitStack
-from functools import cache
+from contextlib import ExitStack, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 from mindspeed_npu.compression.activations import ActivationStats, compress_activations
 from mindspeed_npu.master_weights import MasterAdamW
 from mindspeed_npu.master_weights.entries import copying_to_host
+from mindspeed_npu.megatron.patching import instead
 from mindspeed_npu.megatron.protocols import Function
 
 
@@ -29,6 +30,9 @@ def choosing(compress_state: bool, stock: Function) -> Function:
         elif engine := _foreign_engine():
             _say(f"leaves the optimizer alone under {engine}, which manages its state itself")
         else:
+            # `fused` only asks GradScaler to leave its work to the step, and torch_npu's then calls that wrongly.
+            if context.args.device.type == "npu":
+                settings.pop("fused", None)
             return MasterAdamW, {**settings, "compress_state": compress_state}
         return kind, settings
 
@@ -43,8 +47,21 @@ def without_round_trip(init: Function) -> Function:
     return __init__
 
 
-def saving_from_host(save: Function) -> Function:
-    return copying_to_host()(save)
+def through_the_host(save_or_load: Function) -> Function:
+    def run(self: Trainer, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(getattr(self.optimizer, "optimizer", self.optimizer), MasterAdamW):
+            return save_or_load(self, *args, **kwargs)
+        # FSDP's files are read on the host already, and not all by their path.
+        loading = nullcontext() if self.is_fsdp_enabled else instead(torch, load=partial(_mapped, torch.load))
+        with copying_to_host(), loading:
+            return save_or_load(self, *args, **kwargs)
+
+    return run
+
+
+def _mapped(load: Function, file: object, **options: Any) -> Any:
+    """The ranks of one machine share the file's pages."""
+    return load(file, **options | {"map_location": "cpu", "mmap": True})
 
 
 def compressing(stats: MutableMapping[object, ActivationStats], stock: Function) -> Function:

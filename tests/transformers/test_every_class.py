@@ -65,9 +65,22 @@ def build(module, kind):
 def test_it_equals_eager(subject, module, name):
     module = import_module(module)
     experts = randomize(build(module, getattr(module, name)), 0)
+    call = on_routed_tokens(0, EXPERTS, HIDDEN, sentinels=True)
     with enabled():
         # Ergo's own eager code raises under autocast.
         for precision in [each for each in PRECISIONS if (name, each) != ("ErgoExperts", "autocast")]:
             is_refused = (name, precision) == ("OpenAIPrivacyFilterExperts", "bf16")
             with pytest.raises(ValueError, match=name) if is_refused else nullcontext():
-                assert "experts.matmul" in judge(subject, experts, on_routed_tokens(0, EXPERTS, HIDDEN), precision)
+                assert "experts.matmul" in judge(subject, experts, call, precision)
+
+
+@pytest.mark.depth("deep")
+@pytest.mark.parametrize("family", ["qwen3_moe", "nemotron_h"])
+def test_every_activation_equals_eager(subject, family):
+    module = import_module(f"transformers.models.{family}.modeling_{family}")
+    (name,) = (name for path, name in classes() if path == module.__name__)
+    experts, activations = randomize(build(module, getattr(module, name)), 0), needing("transformers").activations
+    with enabled():
+        for activation in activations.ACT2CLS:
+            experts.act_fn = activations.ACT2FN[activation]
+            judge(subject, experts, on_routed_tokens(0, EXPERTS, HIDDEN), "fp32")

@@ -85,6 +85,10 @@ def on_routed_tokens(seed, experts, hidden, *, sentinels=False, count=96):
     def call(module, device, dtype):
         weights = probs.to(device, torch.promote_types(dtype, torch.float32), copy=True).requires_grad_()
         tokens = values.to(device, dtype, copy=True).requires_grad_()
-        return {"output": module(tokens, indices.to(device), weights), "tokens": tokens, "weights": weights}
+        chosen, weighed = indices.to(device), weights
+        # Not every eager implementation takes a sentinel. It means what a weight of zero does.
+        if module.config._experts_implementation == "eager":
+            chosen, weighed = chosen % experts, weights * (chosen < experts)
+        return {"output": module(tokens, chosen, weighed), "tokens": tokens, "weights": weights}
 
     return call

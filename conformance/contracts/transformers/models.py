@@ -30,7 +30,8 @@ FAMILIES = {
 
 
 def needing(name):
-    return pytest.importorskip(name, reason=f'needs {name}: pip install ".[transformers]" peft')
+    oldest = "5.7" if name == "transformers" else None
+    return pytest.importorskip(name, oldest, reason=f'needs {name}: pip install ".[transformers]" peft')
 
 
 @contextmanager

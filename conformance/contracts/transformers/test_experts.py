@@ -84,9 +84,10 @@ def test_the_activation_is_the_one_that_eager_runs(subject, change):
 
 
 @contract("experts")
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_pytorch_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_pytorch_tanh", "gpt-oss's"])
 def test_another_ranks_experts_are_left_out(subject, activation):
-    experts = one_module(subject, "qwen3_moe", hidden_act=activation)
+    family, sizes = ("gpt_oss", {}) if activation == "gpt-oss's" else ("qwen3_moe", {"hidden_act": activation})
+    experts = one_module(subject, family, **sizes)
     judge(subject, experts, on_routed_tokens(subject.seed, EXPERTS, 32, sentinels=True), "bf16")
 
 

@@ -32,6 +32,24 @@ def a_fresh_accelerate():
         state.GradientState._reset_state()
 
 
+@contextmanager
+def noting_state_dicts():
+    """Gives the devices of the state dicts that `MasterAdamW` makes and takes."""
+    kind, devices = mindspeed_npu.MasterAdamW, set()
+    save, load = kind.state_dict, kind.load_state_dict
+
+    def noted(saved):
+        devices.update(entry["master"].device.type for entry in saved["state"].values())
+        return saved
+
+    with mock.patch.multiple(
+        kind,
+        state_dict=lambda self: noted(save(self)),
+        load_state_dict=lambda self, state_dict: load(self, noted(state_dict)),
+    ):
+        yield devices
+
+
 def trains_as_by_hand_and_resumes(subject, folder, family, lora=False, **options):
     def trained(name, resume=None, by_hand=None):
         model = model_of(family, "mindspeed", subject.seed, num_hidden_layers=1).bfloat16()
@@ -39,7 +57,9 @@ def trains_as_by_hand_and_resumes(subject, folder, family, lora=False, **options
         model = with_lora(model, "experts", subject.seed) if lora else model
         with a_fresh_accelerate():
             trainer = trainer_of(subject, model, folder / name, by_hand, **options)
-            trainer.train(resume)
+            with noting_state_dicts() as devices:
+                trainer.train(resume)
+            assert devices <= {"cpu"}, "a card has no room for a plain copy of the state"
             return trainer, results_of(trainer)
 
     with enabled(optimizer=False, compress_activation=False):
@@ -96,16 +116,17 @@ def test_in_fp32_it_trains_as_stock_does(subject, tmp_path):
 
 
 @contract(FEATURES, depth="default", devices=["npu", "cuda"])
-def test_the_card_never_holds_a_plain_copy_of_the_state(subject, tmp_path):
-    def note(_, saved):
-        devices.update(value.device.type for entry in saved["state"].values() for value in entry.values())
-
-    devices, model = set(), model_of("mixtral", "eager", subject.seed, num_hidden_layers=1).bfloat16()
+def test_fp16s_scaler_skips_a_step_that_overflows(subject, tmp_path):
     with a_fresh_accelerate(), enabled():
-        trainer = trainer_of(subject, model, tmp_path, max_steps=1)
-        trainer.create_optimizer().register_state_dict_post_hook(note)
+        model = model_of("mixtral", "mindspeed", subject.seed, num_hidden_layers=1)
+        trainer = trainer_of(subject, model, tmp_path, fp16=True, max_steps=2, gradient_accumulation_steps=1)
+        factors = iter([torch.inf, 1.0])
+        model.lm_head.weight.register_hook(lambda grad: grad * next(factors))
+        trainer.accelerator.scaler.load_state_dict(trainer.accelerator.scaler.state_dict() | {"scale": 4.0})
         trainer.train()
-    assert devices == {"cpu"}
+        results = results_of(trainer)
+    assert all(values.isfinite().all() for values in results.values())
+    assert results["step 0"] == 1
 
 
 def on_ranks(subject, folder, options):
