@@ -66,6 +66,8 @@ _FEW = 64
 
 # A router's error e flips about this many times e of its tokens, at 64 experts. A flip changes a token outright.
 FLIPS_PER_ERROR = 16
+# With fewer flips than this expected in a bucket, two that undo each other there are not to be feared.
+UNSEEN_FLIPS = 1.0
 # Such jumps are left out: thrice the expected number of buckets, and these.
 _SPARE_JUMPS = 4
 

@@ -30,6 +30,8 @@ class Forward:
         self._trail = Trail(self._points)
         # Differences that may be conventions, such as another order of experts or a mask's other form.
         self._doubts: list[tuple[Finding, Reading]] = []
+        # Blocks whose router has just made the same choices in both runs.
+        self._unflipped: set[str] = set()
 
     def findings(self) -> Iterator[Finding]:
         step = self._step
@@ -38,6 +40,7 @@ class Forward:
                 continue
             if point.kind == INPUT:
                 self._trail.enter(point)
+                self._unflipped.discard(point.module)
             maker, readings = step.order.culprit(point), step.readings(point)
             if not readings:
                 self._not_comparable(point, maker)
@@ -66,6 +69,7 @@ class Forward:
         step = self._step
         if not is_float(readings[0].pair.dtypes[0]):
             step.choices[parent(point.module)].append(any(each.error > rules.EXACT for each in readings))
+            self._note_choices(point, readings)
         finding, reading = step.worst(readings, partial(self._allowance, point, maker, readings[0]))
         if finding.share <= 1:
             return finding
@@ -81,6 +85,16 @@ class Forward:
         # Another order of the same values scales nothing.
         causes = (doubt for doubt, its in self._doubts if not (rules.is_scaled(reading) and _is_reordered(its)))
         return next(causes, finding)
+
+    def _note_choices(self, point: Point, readings: list[Reading]) -> None:
+        """Across layouts routed tokens are summed, so that room for a few flips would be room for anything."""
+        pair = readings[0].pair
+        if point.kind == OUTPUT and point.module in self._structure.routers and pair.is_unsigned and pair.columns > 1:
+            flips = rules.FLIPS_PER_ERROR * (self._sources(point.module).error + self._step.roundoff)
+            # Two flips may undo each other in one bucket.
+            is_telling = flips * pair.elements / pair.columns < rules.UNSEEN_FLIPS * readings[0].buckets
+            if is_telling and not any(each.error for each in readings):
+                self._unflipped.add(parent(point.module))
 
     def _may_be_convention(self, point: Point, maker: str, reading: Reading) -> bool:
         if not point.module or (point.kind == OUTPUT and maker in self._structure.layers - self._structure.rebuilt):
@@ -111,7 +125,8 @@ class Forward:
         else:
             rule, amplification = rules.CODE, step.sharpness(maker, before)
         allowed = rules.allowance(rule, step.roundoff, sources, step.earlier(point), amplification)
-        if maker in step.routing or not is_float(reading.pair.dtypes[0]):
+        may_flip = maker in step.routing and self._unflipped.isdisjoint(lineage(maker))
+        if may_flip or not is_float(reading.pair.dtypes[0]):
             flips = rules.FLIPS_PER_ERROR * (sources.error + step.roundoff)
             return allowed._replace(jumping=flips, jumps=2 * math.sqrt(flips))
         return allowed

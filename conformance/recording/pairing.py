@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conformance.locate import Order, Point
+from conformance.recording import blame
 from conformance.recording.frames import OWN, WHOLE, Entry, Frame, Prints, shrunk, size_of
 
 Values = NDArray[np.float64]
@@ -50,19 +51,15 @@ class Pair:
 
     def rank(self) -> int:
         """Whose part accounts best for the difference. Of the run with more parts, or else of the second."""
-        first, second = ({part.rank: part.print[WHOLE, :-1] for part in parts} for parts in self.parts)
-        parts = first if (len(first), max(first)) > (len(second), max(second)) else second
+        first, second = ({part.rank: _sum([part]) for part in parts} for parts in self.parts)
+        parts, others = (first, 1) if (len(first), max(first)) > (len(second), max(second)) else (second, 0)
         if len(parts) == 1:
             return min(parts)
         with np.errstate(all="ignore"):
-            if first.keys() == second.keys():
-                misfits = {rank: -np.square(second[rank] - first[rank]).sum() for rank in parts}
-            else:
-                difference = (self.sums[1] - self.sums[0])[:-1]
-                misfits = {
-                    rank: -((own * difference).sum() ** 2) / (np.square(own).sum() or 1) for rank, own in parts.items()
-                }
-        return min(parts, key=lambda rank: -np.inf if np.isnan(misfits[rank]) else misfits[rank])
+            if first.keys() == second.keys() and _pieces(self.parts[0]) == _pieces(self.parts[1]):
+                misfits = {rank: np.square(second[rank] - first[rank])[:-1].sum() for rank in parts}
+                return max(parts, key=lambda rank: np.inf if np.isnan(misfits[rank]) else misfits[rank])
+            return blame.culprit(parts, self.sums[others])
 
 
 class Pairing:
@@ -138,6 +135,10 @@ def _replicas(parts: list[Part]) -> list[list[Part]]:
         holders[part.entry.place.piece].append(part)
     count = max(map(len, holders.values()))
     return [[each[number % len(each)] for each in holders.values()] for number in range(count)]
+
+
+def _pieces(parts: list[Part]) -> dict[int, str]:
+    return {part.rank: part.entry.place.piece for part in parts}
 
 
 def _samples(parts: list[Part]) -> int:

@@ -12,7 +12,7 @@ from conformance.locate.layouts.grid import data_parallel_wrappers, grid_of, pla
 from conformance.locate.layouts.placement import Piece, Sharding, piece_of, within
 from conformance.locate.layouts.plain import Plain
 from conformance.locate.layouts.slots import Slots
-from conformance.locate.layouts.transformer import Transformer, is_transposed
+from conformance.locate.layouts.transformer import Transformer
 from conformance.locate.layouts.weights import Block, Shard, blocks, own_shards
 from conformance.locate.names import Model, NamedParameter, chunks, is_a, modules, parameters
 from conformance.locate.order import Ran
@@ -58,6 +58,7 @@ class Layout:
         owner, name = tap.owner, tap.point.tensor.removeprefix(f"{GRADIENT}the ")
         rules = self._transformer if self._slots.transformer_config(owner) else self._plain
         key = owner.stage, owner.name, name, tap.point.call
+        tensor = self._transformer.viewed(owner, name, tensor) if rules is self._transformer else tensor
         if tap.point.phase != Phase.BACKWARD:
             sharding = rules.sharding(owner, name, tensor)
             self._forward[key] = tensor.dim(), sharding
@@ -66,10 +67,8 @@ class Layout:
             sharding = rules.of_gradient(owner, sharding, tensor) if sharding and dims == tensor.dim() else None
             scale = self._slots.grid.gradient_scale
             sharding = sharding._replace(scale=sharding.scale * scale) if sharding and scale else None
-        point, values = self._point(tap.point, owner.stage), dtensors.local(tensor)
-        if rules is self._transformer and is_transposed(owner, name):
-            values = values.transpose(0, 1)
-        return point and piece_of(point, values, sharding)
+        point = self._point(tap.point, owner.stage)
+        return point and piece_of(point, dtensors.local(tensor), sharding)
 
     def weights(self) -> Iterator[Piece]:
         """Where Megatron gathers parameters during the next forward pass, only this rank's shard is current."""

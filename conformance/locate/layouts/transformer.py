@@ -24,7 +24,16 @@ _IN_STREAM = re.compile(r".*(embedding|layers\.\d+|norm|self_attention|mlp|share
 class Transformer:
     def __init__(self, model: Slots) -> None:
         self._model, self._grid = model, model.grid
-        self._is_packed = False
+        self._is_packed, self._samples = False, 1
+
+    def viewed(self, owner: Named, name: str, values: Tensor) -> Tensor:
+        """With the axes that it has in every layout."""
+        if owner.name.endswith(".router"):
+            if name == INPUT and values.dim() == 3:
+                self._samples = values.shape[1]
+            elif name.startswith(OUTPUT) and values.dim() == 2 and not len(values) % self._samples:
+                return values.unflatten(0, (-1, self._samples))
+        return values.transpose(0, 1) if _is_transposed(owner, name) else values
 
     def sharding(self, owner: Named, name: str, tensor: Tensor) -> Sharding | None:
         """`name` is that of a forward point: a gradient is split as its tensor is."""
@@ -35,10 +44,10 @@ class Transformer:
         last, dims = owner.name.rpartition(".")[2], tensor.dim()
         if self._model.moe_layer(owner) is not None:
             return self._routed(owner, name, tensor)
-        if last == "router" and name.startswith(OUTPUT) and dims == 2:
-            return Sharding(samples=0, data=self._tokens(config))
         if grid.cp.size > 1 and not is_ring:
             return None
+        if last == "router" and name.startswith(OUTPUT):
+            return self._stream(config) if dims == 3 else None
         takes_tokens = last in _TAKE_TOKENS or is_a(owner.module, "GPTModel")
         if takes_tokens and (name in _TOKENS or (name == OUTPUT and last != "embedding")):
             return self._rows(owner, name, tensor)
@@ -56,8 +65,11 @@ class Transformer:
                 padding=self._model.padding(owner, -1)
             )
         if role or is_a(owner.module, "TransformerBlock", "TransformerLayer") or _IN_STREAM.fullmatch(owner.name):
-            return self._sequence_first(*([grid.tp.cut(0)] if config.sequence_parallel else []))
+            return self._stream(config)
         return None
+
+    def _stream(self, config: Any) -> Sharding:
+        return self._sequence_first(*([self._grid.tp.cut(0)] if config.sequence_parallel else []))
 
     def _sequence_first(self, *cuts: Cut) -> Sharding:
         """[S, B, ...]"""
@@ -69,7 +81,7 @@ class Transformer:
             return None
         grid = self._grid
         rows = Sharding((grid.cp.cut(1, 2, mirrored=True),), 0, str(grid.dp.rank))
-        if is_transposed(owner, name):
+        if _is_transposed(owner, name):
             return rows._replace(cuts=(*rows.cuts, grid.tp.cut(1)))
         if is_a(owner.module, "GPTModel") and name == OUTPUT and tensor.dim() == 3:
             is_whole = tensor.shape[-1] == owner.module.vocab_size
@@ -100,13 +112,8 @@ class Transformer:
         whole = getattr(owner.module, "output_size" if name == OUTPUT else "input_size", None)
         return [] if tensor.shape[-1] == whole else [self._grid.tp.cut(-1, self._model.halves(owner))]
 
-    def _tokens(self, config: Any) -> str:
-        grid = self._grid
-        return f"{grid.dp.rank} {grid.cp.rank} {grid.tp.rank if config.sequence_parallel else 0}"
 
-
-def is_transposed(owner: Named, name: str) -> bool:
+def _is_transposed(owner: Named, name: str) -> bool:
     """An embedding that scatters the sequence returns [S, B, H], where others return [B, S, H]."""
-    return (
-        name == OUTPUT and bool(vars(owner.module).get("reduce_scatter_embeddings")) and bool(slots.role(owner.module))
-    )
+    scatters = vars(owner.module).get("reduce_scatter_embeddings")
+    return name == OUTPUT and bool(scatters) and slots.role(owner.module) == slots.VOCABULARY
