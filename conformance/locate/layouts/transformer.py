@@ -32,7 +32,7 @@ class Transformer:
             if name == INPUT and values.dim() == 3:
                 self._samples = values.shape[1]
             elif name.startswith(OUTPUT) and values.dim() == 2 and not len(values) % self._samples:
-                return values.unflatten(0, (-1, self._samples))
+                return values.reshape(-1, self._samples, values.shape[1])
         return values.transpose(0, 1) if _is_transposed(owner, name) else values
 
     def sharding(self, owner: Named, name: str, tensor: Tensor) -> Sharding | None:
