@@ -18,9 +18,16 @@ __all__ = ["record", "watch"]
 
 
 def watch(
-    every: int = 100, *, folder: str | PathLike[str] = "watch-cases", record: bool = False, keep: int = 2
+    every: int = 100,
+    *,
+    folder: str | PathLike[str] = "watch-cases",
+    record: bool = False,
+    keep: int = 2,
+    model: Model | None = None,
 ) -> Watch:
     """Checks a sample of one live call of each optimized operator, and that replicas agree, every `every` steps.
+
+    Given the `model`, or a list of its chunks, it also looks in every step for the `first_nonfinite` value there.
 
     A mismatch is logged and its case saved in `folder`, for `mindspeed-verify replay`; training goes on. `record` also
     saves cases that pass. A rank saves at most `keep` cases of each operator and verdict. Watching ends with the
@@ -28,7 +35,7 @@ def watch(
     """
     from conformance.live.watcher import Watch
 
-    return Watch(every, folder, record, keep)
+    return Watch(every, folder, record, keep, model)
 
 
 def record(model: Model, folder: str | PathLike[str]) -> Recorder:

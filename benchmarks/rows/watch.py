@@ -1,4 +1,4 @@
-"""What `conformance.watch(every=100)` adds to a whole Megatron step with all features on.
+"""What `conformance.watch(every=100)` adds to a whole Megatron step with all features on, and what `model=` adds.
 
 Two steps differ by more than the 2% at stake, so the watch's time is taken inside the step that it is part of.
 """
@@ -7,18 +7,23 @@ import io
 import threading
 import time
 from collections.abc import Callable
-from contextlib import redirect_stderr
+from contextlib import ExitStack, redirect_stderr
+from dataclasses import replace
+from unittest import mock
+
+import torch
 
 import conformance
 from benchmarks import gpt
 from benchmarks.bench import Bench, Readings, Target, Work
 from benchmarks.results import TIME
 from conformance.compare import Mismatch
+from conformance.locate import Taps, graph
 from conformance.training import Job
 
 EVERY = 100
 WATCHED, REST = "watched", "the same without the watch's time"
-_ROUNDS = 7
+_ROUNDS, _STEPS_WITH_MODEL = 7, 5
 
 
 class _TimedLock:
@@ -42,16 +47,53 @@ class _TimedLock:
 
 def measure(bench: Bench) -> None:
     gpt.join_world_of_one(bench)
-    step = gpt.stepping(Job(bench.subject, gpt.run_of(bench, gpt.ALL))).run
+    job = Job(bench.subject, gpt.run_of(bench, gpt.ALL))
+    step = gpt.stepping(job).run
     # Each watch prints its table when it ends.
     with redirect_stderr(io.StringIO()):
         if bench.subject.emulated:
             counts = bench.race({WATCHED: Work(lambda: _round(step, 1)), "unwatched": Work(step)}, 1)
             bench.record("The one step that is checked", counts, ["unwatched"], ours=WATCHED)
+            with conformance.watch(EVERY, keep=0, model=job.chunks):
+                watched = bench.race({WATCHED: Work(step)}, 1)
+            counts = {quantity: {**samples, **watched[quantity]} for quantity, samples in counts.items()}
+            bench.record("Any other step, with model=", counts, ["unwatched"], ours=WATCHED)
             return
         rounds = [_round(step, 2) for _ in range(1 + (bench.rounds or (1 if bench.tiny else _ROUNDS)))][1:]
-    bench.record(f"Mean step at every={EVERY}", _mean(rounds, 1 / EVERY), [REST], Target(1.02), ours=WATCHED)
-    bench.record("The one step that is checked", _mean(rounds, 1), [REST], ours=WATCHED)
+        bench.record(f"Mean step at every={EVERY}", _mean(rounds, 1 / EVERY), [REST], Target(1.02), ours=WATCHED)
+        bench.record("The one step that is checked", _mean(rounds, 1), [REST], ours=WATCHED)
+        _with_model(bench, "Each step, with model=", job)
+        # A CPU without bf16 instructions would flatter the watch.
+        stock = gpt.run_of(bench, {})
+        stock = replace(stock, model=replace(stock.model, dtype=torch.float32))
+        _with_model(bench, "The same for stock in fp32", Job(bench.subject, stock))
+
+
+def _with_model(bench: Bench, case: str, job: Job) -> None:
+    step, lock, samples = gpt.stepping(job).run, _TimedLock(), {WATCHED: list[float](), REST: list[float]()}
+
+    def timed(method: Callable[..., object]) -> Callable[..., object]:
+        def run(*arguments: object) -> object:
+            with lock:
+                return method(*arguments)
+
+        return run
+
+    with ExitStack() as stack:
+        # The hooks do part of their work outside the lock.
+        for owner, name in ((Taps, "_enter"), (Taps, "_leave"), (Taps, "_emit"), (graph._Share, "add")):
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        watch = stack.enter_context(conformance.watch(EVERY, keep=0, model=job.chunks))
+        step()
+        vars(watch._inspector)["lock"] = lock
+        for _ in range(bench.rounds or (1 if bench.tiny else _STEPS_WITH_MODEL)):
+            started, lock.seconds = time.perf_counter(), 0.0
+            step()
+            samples[WATCHED].append(time.perf_counter() - started)
+            samples[REST].append(samples[WATCHED][-1] - lock.seconds)
+    if watch.first_nonfinite or "not looked at" in str(watch):
+        raise Mismatch(str(watch))
+    bench.record(case, {TIME: samples}, [REST], Target(1.03), ours=WATCHED)
 
 
 def _round(step: Callable[[], object], steps: int) -> list[tuple[float, float]]:

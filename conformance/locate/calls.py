@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from conformance.locate import graph
+from conformance.steps import is_training
 
 
 class Call(NamedTuple):
@@ -35,7 +36,7 @@ class Calls:
 
     def begin_microbatch(self, outermost: int) -> None:
         """Evaluation is counted apart, so that it shifts no number of training."""
-        self._evaluating, self._began = not torch.is_grad_enabled(), graph.clock()
+        self._evaluating, self._began = not is_training(), graph.clock()
         self._microbatch = self._microbatches[outermost, self._evaluating]
         self._microbatches[outermost, self._evaluating] += 1
         self._counts.clear()

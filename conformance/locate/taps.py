@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from conformance.locate import contents, graph
 from conformance.locate.calls import Call, Calls
+from conformance.locate.hooks import AroundCompiled, Hook
 from conformance.locate.names import Model, Named, is_a, modules
 from conformance.locate.order import Ran
 from conformance.locate.points import ALL, INPUT, INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Phase, Point
@@ -59,7 +60,7 @@ class Taps:
         self._on_return, self._summed = on_return, summed
         self._calls, self._frames = Calls(), list[_Frame]()
         self._ran: defaultdict[tuple[int, Phase], _Sequence] = defaultdict(_Sequence)
-        self._handles: list[RemovableHandle] = []
+        self._handles: list[RemovableHandle | AroundCompiled] = []
         hooked: set[int] = set()
         for named in modules(model):
             module = named.module if named.compiled_in is None else named.compiled_in
@@ -89,26 +90,29 @@ class Taps:
         # What a model or block returns in an earlier pipeline stage is not its output.
         if vars(named.module).get("post_process") is False:
             kinds -= {OUTPUT, OUTPUT_GRADIENT}
-        # Through the class, since a ScriptModule's own methods refuse, though it runs hooks when Python calls it.
-        leave = _Hook(module, partial(self._leave, named, kinds))
-        self._handles.append(Module.register_forward_hook(module, leave, always_call=True))
-        enter = _Hook(
-            module, partial(self._enter, named, kinds, contents.argument_names(named.module), self._handles[-1].id)
-        )
-        self._handles.append(Module.register_forward_pre_hook(module, enter, prepend=True, with_kwargs=True))
+        enter = partial(self._enter, named, kinds, contents.argument_names(named.module))
+        leave = Hook(module, partial(self._leave, named, kinds))
+        if module._compiled_call_impl is not None:
+            self._handles.append(AroundCompiled(module, Hook(module, partial(enter, None)), leave))
+            return
+        # A scripted module's own methods refuse, though its hooks run whenever Python calls it.
+        last = Module.register_forward_hook(module, leave, always_call=True)
+        first = Hook(module, partial(enter, last.id))
+        self._handles += [last, Module.register_forward_pre_hook(module, first, prepend=True, with_kwargs=True)]
 
     def _enter(
         self,
         owner: Named,
         kinds: set[str],
         names: list[str],
-        leave: int,
+        leave: int | None,
         module: Module,
         args: Sequence[object],
         kwargs: Mapping[str, object],
     ) -> None:
         # What the module's other hooks do is the module's doing, also if they were added later.
-        module._forward_hooks.move_to_end(leave)  # type: ignore[attr-defined]
+        if leave is not None:
+            module._forward_hooks.move_to_end(leave)  # type: ignore[attr-defined]
         is_rerun = graph.in_backward()
         if not owner.name and not is_rerun:
             # An interrupt runs no hooks.
@@ -156,21 +160,6 @@ class Taps:
         is_counted = is_a(_get_current_dispatch_mode(), "_CachingTorchDispatchMode")
         with torch.no_grad(), torch._C._DisableAutocast(), _pop_mode_temporarily() if is_counted else nullcontext():
             return self._listener(Tap(point, owner, call.microbatch, call.evaluating), tensor)
-
-
-class _Hook:
-    """Does nothing in a copy of its module, or in compiled code."""
-
-    def __init__(self, module: Module | None = None, run: Callable[..., object] | None = None) -> None:
-        self._module, self._run = id(module), run
-
-    def __call__(self, module: Module, *args: object) -> Any:
-        if torch.compiler.is_compiling() or self._run is None or id(module) != self._module:
-            return None
-        return self._run(module, *args)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Hook, ()
 
 
 class _Sequence:

@@ -80,7 +80,7 @@ class Steps:
             return
         # An optimizer that raised has never reported its end.
         self._depth, self._update = 0, None
-        if self.inference and torch.is_grad_enabled():
+        if self.inference and is_training():
             self._begin_training()
         elif self._stepped or self._has_run:
             self._end_step()
@@ -159,6 +159,11 @@ class Steps:
             self.step += 1
         self._stepped.clear()
         self._has_run = False
+
+
+def is_training() -> bool:
+    """Whether backward can follow. A reentrant checkpoint turns gradients off, and forward-mode ones with them."""
+    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _running_torch_steps() -> int:

@@ -87,21 +87,22 @@ RUNS = [
 
 
 def watch_and_compare(subject, run, folder):
-    def train():
-        job = Job(subject, run)
+    def train(job):
         losses = torch.cat([job.train(batch) for batch in range(STEPS)])
         job.finish_gather()
         return {"losses": losses, "weights": job.weights(), "random state": torch.get_rng_state()}
 
     torch.manual_seed(0)
-    expected, python_state = train(), random.getstate()
+    expected, python_state = train(Job(subject, run)), random.getstate()
     torch.manual_seed(0)
-    with conformance.watch(every=1, folder=folder, record=True, keep=1) as watching:
-        actual = train()
+    job = Job(subject, run)
+    with conformance.watch(every=1, folder=folder, record=True, keep=1, model=job.chunks) as watching:
+        actual = train(job)
     for name in expected:
         assert_identical(name, actual[name], expected[name])
     assert random.getstate() == python_state
-    assert watching.steps == STEPS
+    assert (watching.steps, watching.first_nonfinite) == (STEPS, None)
+    assert "not looked at" not in str(watching)
     assert not watching.mismatches, str(watching)
     for saved in map(Case.read, watching.files if dist.get_rank() == 0 else []):
         assert not operator_of(saved).needs or judge_replayed(subject, saved).mismatches == []
@@ -118,11 +119,12 @@ def test_every_operator_is_reached_and_no_bit_changes(ranks, tmp_path, run, rows
 def overflowing(subject, folder):
     scaling = {"initial_loss_scale": 2.0**40, "hysteresis": 1}
     job = Job(subject, Run(Layout(ep=2), replace(MOE, dtype=torch.float16), FUSED, optimizer_config=scaling))
-    with conformance.watch(every=2, folder=folder) as watching:
+    with conformance.watch(every=2, folder=folder, model=job.chunks) as watching:
         for batch in range(4):
             job.forward_backward(batch)
             assert not job.step()[0]
-    assert not watching.mismatches, str(watching)
+    assert (watching.mismatches, watching.first_nonfinite) == (0, None)
+    assert "skipped: 4; the last overflow" in str(watching)
     return watching.steps, watching.counts["dense replicas"].checks
 
 

@@ -144,7 +144,9 @@ def test_the_table_tells_what_was_never_checked(watch, capsys):
     with watch():
         mindspeed_npu.compress(torch.ones(9))
     head, _, row, idle = capsys.readouterr().err.splitlines()
-    assert head == "conformance.watch, rank 0: steps 0, NOTHING WAS CHECKED"
+    assert (
+        head == "conformance.watch, rank 0: steps 0, NOTHING WAS CHECKED; NaN AND Inf WERE NOT LOOKED FOR: pass model="
+    )
     assert row.split() == ["compress", "1", "0", "0", "NEVER", "CHECKED"]
     assert idle.startswith("  never ran here: compress_activations, split_master")
 
@@ -226,6 +228,7 @@ def test_stopping_removes_every_hook_and_a_new_watch_replaces_the_old(watch):
         ("keep", -1, ValueError),
         ("folder", None, TypeError),
         ("record", "cases", TypeError),
+        ("model", "gpt", TypeError),
     ],
 )
 def test_bad_options_are_refused_and_leave_the_running_watch(watch, name, value, error):

@@ -1,0 +1,57 @@
+"""What no hook shows: the loss, and what a rank hands to collectives. Each call goes on unchanged."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from conformance.locate import contents
+
+# Makes work safe to call from the run.
+Guard = Callable[[Callable[..., None]], Callable[..., None]]
+# The place of the input among the arguments. Releases of torch differ in these names.
+_COLLECTIVES = {
+    "allreduce": 1,
+    **dict.fromkeys(("allgather", "_allgather_base", "all_gather_single"), 2),
+    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"), 2),
+    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), 2),
+}
+
+
+class Observer(Protocol):
+    def on_loss(self, loss: Tensor) -> None: ...
+    def on_collective(self, inputs: list[Tensor]) -> None: ...
+    def on_point_to_point(self, group: ProcessGroup) -> None: ...
+
+
+def intercept(observer: Observer, guarded: Guard) -> ExitStack:
+    def before(owner: object, name: str, look: Callable[..., None]) -> None:
+        original, safely = getattr(owner, name), guarded(look)
+
+        @wraps(original)
+        def run(*args: object, **kwargs: object) -> object:
+            safely(args, kwargs)
+            return original(*args, **kwargs)
+
+        undo.enter_context(mock.patch.object(owner, name, run))
+
+    def backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None:
+            for _, loss in contents.tensors(args[0] if args else kwargs.get("tensors")):
+                observer.on_loss(loss)
+
+    def collective(place: int, args: tuple[Any, ...], _: object) -> None:
+        observer.on_collective([tensor for _, tensor in contents.tensors(args[place : place + 1])])
+
+    undo = ExitStack()
+    before(torch.autograd, "backward", backward)
+    for name in _COLLECTIVES.keys() & vars(ProcessGroup).keys():
+        before(ProcessGroup, name, partial(collective, _COLLECTIVES[name]))
+    for name in ("send", "recv"):
+        before(ProcessGroup, name, lambda args, _: observer.on_point_to_point(args[0]))
+    return undo
