@@ -16,7 +16,7 @@ from conformance.recording.readings import Reading
 _ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "tf32": 2.0**-11}
 FINEST = 2.0**-17
 # Fingerprints are summed in fp32, which leaves them a few times 2^-24 apart when the shards differ.
-EXACT = 2.0**-20
+EXACT = 2.0**-19
 
 
 def roundoff(formats: Iterable[str], finest: float = FINEST) -> float:

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from conformance.locate import Phase, Point
-from conformance.recording.frames import BUCKETS, PROBES, SIZES, Entry, Frame
+from conformance.recording.frames import BUCKETS, PROJECTIONS, Entry, Frame
 
-_PROJECTIONS = SIZES[0][0]
 # Of a tensor without elements.
-EMPTY = np.zeros((1, 2, _PROJECTIONS + 1, BUCKETS), np.float32)
+EMPTY = np.zeros((1, 2, PROJECTIONS + 1, BUCKETS), np.float32)
 
 
 class Draft:
@@ -59,13 +58,12 @@ class Draft:
 class Parcel:
     def __init__(self, frame: Frame, stacks: list[Tensor]) -> None:
         self._frame, self._on_host, self._events = frame, [], []
-        for stack in stacks:
-            projections = stack[:, :, :PROBES].unflatten(2, (_PROJECTIONS, -1)).sum(3)
-            prints = torch.cat([projections, stack[:, :, PROBES:]], 2)
+        for prints in stacks:
             if not prints.is_cpu:
+                stream = torch.get_device_module(prints.device).current_stream(prints.device)
                 pinned = torch.empty_like(prints, device="cpu", pin_memory=True)
                 prints = pinned.copy_(prints, non_blocking=True)
-                self._events.append(torch.get_device_module(stack.device).current_stream(stack.device).record_event())
+                self._events.append(stream.record_event())
             self._on_host.append(prints)
 
     def has_arrived(self) -> bool:

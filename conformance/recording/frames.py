@@ -11,8 +11,8 @@ from conformance.locate import Point
 Prints = NDArray[np.float32]
 Float = TypeVar("Float", np.float32, np.float64)
 
-PROBES, BUCKETS = 16, 128
-# The sizes that a fingerprint can be stored at: projections, each a sum of probes, and buckets. Each follows from the
+PROJECTIONS, BUCKETS = 4, 128
+# The sizes that a fingerprint can be stored at: projections and buckets. Each follows from the
 # one before by adding halves, so runs that stored different sizes are compared at the smaller, to the bit.
 SIZES = ((4, 128), (4, 64), (4, 32), (2, 32), (2, 16), (2, 8), (2, 4), (1, 4))
 # The halves of a fingerprint.

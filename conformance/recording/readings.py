@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance.recording.frames import PROBES
 from conformance.recording.pairing import Pair, Values
 
 # Squares that fp32 holds without underflow.
@@ -85,7 +84,7 @@ def read(pairs: Sequence[Pair], factor: float = 1.0) -> list[Reading]:
 
     # A few large buckets tell no more than their own number.
     weighty = np.square(larger.sum(1)) / np.maximum(np.square(larger).sum(1), _NEGLIGIBLE**2)
-    freedom = np.clip(weighty * projections, 1, [max(pair.elements, 1) for pair in pairs])
+    freedom = np.clip(weighty * np.minimum(projections, [pair.columns for pair in pairs]), 1, [max(pair.elements, 1) for pair in pairs])
     norms = [np.sqrt(run.sum(1)) for run in squares]
     figures = np.stack([*norms, errors[:, -1], peak, scale, scale_error, noise, buckets, freedom], 1).tolist()
     return [
@@ -101,7 +100,7 @@ def norm(projections: Values) -> float:
 
 def _power(projections: Values) -> Values:
     """Each bucket's sum of squares, as its projections estimate it."""
-    power: Values = np.square(projections).sum(-2) / PROBES
+    power: Values = np.square(projections).sum(-2)
     return power
 
 

@@ -84,7 +84,7 @@ class Writer:
         return _FIRST_BYTES if count == 1 else _EARLY_BYTES if count <= _EARLY_STEPS else _LATER_BYTES
 
     def _append(self, facts: object, arrays: bytes = b"") -> None:
-        block = zlib.compress(json.dumps(facts, separators=(",", ":")).encode() + b"\n" + arrays)
+        block = zlib.compress(json.dumps(facts, separators=(",", ":")).encode() + b"\n" + arrays, level=1)
         self._file.write(LENGTH.pack(len(block)) + block)
         self._file.flush()
 

@@ -29,6 +29,7 @@ class Slots:
     def __init__(self, modules: list[Named], grid: Grid) -> None:
         self.grid = grid
         self._modules = {(named.stage, named.name): named for named in modules}
+        self._slices: dict[Module, int] = {}
         self._configs: dict[tuple[int, str], Any] = {}
         for named in modules:
             own = (
@@ -64,10 +65,12 @@ class Slots:
         layer = self.moe_layer(named)
         if layer is None:
             return self.grid.tp
-        config = layer.config
-        whole = len(layer.local_expert_indices) * config.moe_ffn_hidden_size * config.hidden_size
-        own = sum(each.numel() for each in layer.experts.parameters() if each.dim() > 1)
-        return self.grid.experts_cut(round(whole * (3 if config.gated_linear_unit else 2) / max(own, 1)))
+        if layer not in self._slices:
+            config = layer.config
+            whole = len(layer.local_expert_indices) * config.moe_ffn_hidden_size * config.hidden_size
+            own = sum(each.numel() for each in layer.experts.parameters() if each.dim() > 1)
+            self._slices[layer] = round(whole * (3 if config.gated_linear_unit else 2) / max(own, 1))
+        return self.grid.experts_cut(self._slices[layer])
 
     def halves(self, named: Named) -> int:
         config = getattr(self.moe_layer(named) or self.parent(named), "config", None)
