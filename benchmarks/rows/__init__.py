@@ -49,6 +49,7 @@ ROWS = {
     "step": Row("A whole Megatron step", _megatron),
     "shares": Row("Each feature alone in that step", _megatron, by_default=False),
     "watch": Row("Watching that step", _megatron, by_default=False),
+    "record": Row("Recording that step", _megatron, by_default=False),
     "growth": Row(
         "Ten times each size", lambda *setting: _megatron(*setting) | _codec_data(*setting), by_default=False
     ),

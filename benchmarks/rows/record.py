@@ -18,7 +18,7 @@ from benchmarks import gpt
 from benchmarks.bench import Bench, Target, Work, once
 from benchmarks.results import SIZE, TIME
 from conformance.compare import Mismatch
-from conformance.locate import graph, taps
+from conformance.locate import graph, hooks, taps
 from conformance.recording.recorder import Recorder
 from conformance.training import Job, Run
 
@@ -26,7 +26,7 @@ RECORDED, REST, LIMIT = "recorded", "the same without the recorder's time", "10 
 _ROUNDS, _STEPS = 5, 100
 # All of its work happens inside these.
 _ENTRANCES = (
-    (taps._Hook, "__call__"),
+    (hooks.Hook, "__call__"),
     (taps.Taps, "_emit"),
     (graph._Share, "add"),
     (Recorder, "before_update"),

@@ -37,7 +37,7 @@ def fingerprint(values: Tensor, where: Geometry, start: int | None) -> Tensor:
         memory = array_of(values.as_strided((end,), (1,)))
     sums, own = np.zeros((2, PROJECTIONS + 1, BUCKETS), np.float32), -1 if start is None else start
     count = values.numel() // len(columns)
-    _sum(memory, offsets, count, columns, signs, positions, where.inner, own, sums)
+    _sum(memory, offsets, count, columns, signs, positions, where.inner, where.is_one_row, own, sums)
     return torch.from_numpy(sums)
 
 
@@ -64,6 +64,7 @@ def _sum(
     signs: Floats,
     positions: Integers,
     inner: int,
+    is_one_row: bool,
     start: int,
     sums: Floats,
 ) -> None:
@@ -84,7 +85,11 @@ def _sum(
                     _add_row(lanes, signs, (start + row) % PERIOD, 0, buckets)
                 _add_row(lanes, signs, positions[index] % PERIOD, BUCKETS, buckets)
                 row += 1
-    for half in range(start < 0, 2):
+    if is_one_row:
+        for lane in range(LANES):
+            sums[1, lane % PROJECTIONS, lane // PROJECTIONS] = buckets[1, 0, 0, lane]
+            sums[1, PROJECTIONS, : LANES // PROJECTIONS] += buckets[1, 0, 1, lane] * PROJECTIONS / LANES
+    for half in range(start < 0, 2 - is_one_row):
         for bucket in range(BUCKETS):
             for lane in range(LANES):
                 sums[half, lane % PROJECTIONS, bucket] += buckets[half, bucket, 0, lane]

@@ -75,8 +75,13 @@ class Fingerprinter:
         summed = rows if axis is None else rows.view(len(rows), -1, values.shape[axis], where.inner).sum(2).flatten(1)
         if tables.offsets is not None:
             summed = summed.new_zeros(len(rows), tables.stop - tables.start).index_copy_(1, tables.offsets, summed)
-        whole = self._bucket(summed, tables.start)
-        return pad(whole[None], (0, 0, 0, 0, 1, 0)) if start is None else torch.stack([self._bucket(rows, start), whole])
+        if where.is_one_row:
+            whole = pad((summed * self._row_signs(rows.device)[:, :1]).view(_GROUPS, -1).T, (0, BUCKETS - _GROUPS))
+        else:
+            whole = self._bucket(summed, tables.start)
+        return (
+            pad(whole[None], (0, 0, 0, 0, 1, 0)) if start is None else torch.stack([self._bucket(rows, start), whole])
+        )
 
     def _bucket(self, rows: Tensor, start: int) -> Tensor:
         before, after = start % BUCKETS, -(start + rows.shape[1]) % BUCKETS

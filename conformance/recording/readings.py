@@ -84,7 +84,11 @@ def read(pairs: Sequence[Pair], factor: float = 1.0) -> list[Reading]:
 
     # A few large buckets tell no more than their own number.
     weighty = np.square(larger.sum(1)) / np.maximum(np.square(larger).sum(1), _NEGLIGIBLE**2)
-    freedom = np.clip(weighty * np.minimum(projections, [pair.columns for pair in pairs]), 1, [max(pair.elements, 1) for pair in pairs])
+    freedom = np.clip(
+        weighty * np.minimum(projections, [pair.columns for pair in pairs]),
+        1,
+        [max(pair.elements, 1) for pair in pairs],
+    )
     norms = [np.sqrt(run.sum(1)) for run in squares]
     figures = np.stack([*norms, errors[:, -1], peak, scale, scale_error, noise, buckets, freedom], 1).tolist()
     return [

@@ -29,6 +29,8 @@ class Geometry(NamedTuple):
     # For each of outer x inner, its row in the whole tensor.
     positions: Tensor
     inner: int
+    # With no axis but samples and columns, the whole has one row. Then each group of its lanes gets a bucket.
+    is_one_row: bool
 
 
 @cache
@@ -47,6 +49,7 @@ def geometry(sizes: tuple[int, ...], whole: tuple[int, ...], index: Index, sampl
         torch.equal(lanes, torch.arange(len(lanes), device="cpu") % LANES),
         _flat(sizes, whole, index, [axis for axis in range(rows) if axis != samples]),
         math.prod(sizes[0 if samples is None else samples + 1 : rows]),
+        samples == 0 and rows == 1,
     )
 
 
@@ -55,7 +58,9 @@ def _flat(sizes: tuple[int, ...], whole: tuple[int, ...], index: Index, axes: li
     flat = torch.zeros(1, dtype=torch.int64, device="cpu")
     for axis in axes:
         own = index[axis]
-        flat = (flat[:, None] * whole[axis] + (torch.arange(sizes[axis], device="cpu") if own is None else own)).flatten()
+        flat = (
+            flat[:, None] * whole[axis] + (torch.arange(sizes[axis], device="cpu") if own is None else own)
+        ).flatten()
     return flat
 
 

@@ -42,7 +42,10 @@ class Weights:
             self._last[_name(point)] = readings
             u = rules.roundoff([*readings[0].pair.dtypes, *["tf32"] * step.has_tf32], rules.EXACT)
             if last is None:
-                yield from (judged(each, Allowance(max(u, rules.FINEST), math.inf), findings.INITIAL_WEIGHTS) for each in readings)
+                yield from (
+                    judged(each, Allowance(max(u, rules.FINEST), math.inf), findings.INITIAL_WEIGHTS)
+                    for each in readings
+                )
             else:
                 for before, after in zip(last, readings, strict=False):
                     yield _change(before, after, u, self._gradient_errors[_name(point)])

@@ -27,7 +27,14 @@ def test_the_compiled_kernel_and_every_device_sum_alike(subject, dtype):
     cases = [((), None), ((5,), 0), ((3, 7), 1), ((130, 65), 0), ((9, 3, 5, 200), 1), ((17000, 3), None)]
     tensors = [(randn(*shape, dtype=dtype), samples) for shape, samples in cases]
     block = randn(9, 6, 150, dtype=dtype)
-    views = [block[2].T, block[1:, :, 20:90], block.transpose(0, 1), block[..., ::2], block[0, :, 3], block[:1].expand(4, -1, -1)]
+    views = [
+        block[2].T,
+        block[1:, :, 20:90],
+        block.transpose(0, 1),
+        block[..., ::2],
+        block[0, :, 3],
+        block[:1].expand(4, -1, -1),
+    ]
     for tensor, samples in tensors + [(view, 0) for view in views]:
         for placement in (whole(tensor, samples), None):
             expected = COMPILED.of_activation(tensor, placement, 3)
@@ -59,7 +66,9 @@ def test_samples_add_up_in_any_order_but_their_order_shows_on_one_rank(fingerpri
 
 
 def test_the_projections_have_the_norm_of_the_tensor_even_if_all_rows_are_alike():
-    tensors = [randn(256, 64 + extra) for extra in range(8)] + [randn(1, 64 + extra).repeat(256, 1) for extra in range(8)]
+    tensors = [randn(256, 64 + extra) for extra in range(8)] + [
+        randn(1, 64 + extra).repeat(256, 1) for extra in range(8)
+    ]
     ratios = [(COMPILED.of_activation(each, None, 0)[0, :-1].norm() / each.norm()).item() for each in tensors]
     assert np.allclose(ratios[:8], 1, atol=0.12)
     assert np.allclose(ratios[8:], 1, atol=0.5)
