@@ -1,6 +1,9 @@
 """In each of Megatron's layouts, the ranks' pieces add up to what one rank of stock Megatron has."""
 
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -62,3 +65,36 @@ def test_pieces_add_up_to_one_ranks_tensors(ranks):
             assert point.kind, (name, point)
             assert point.module.endswith(normed) or any(part in point.module for part in inside), (name, point)
         assert {point.phase for point in same} == set(Phase) - {Phase.UPDATE}, name
+
+
+def padded(subject, size):
+    """Megatron's linears in a user's own model, with a vocabulary of 5 that is padded to `size`."""
+    from megatron.core import tensor_parallel
+
+    job = Job(subject, Run(Layout(tp=torch.distributed.get_world_size(), sequence_parallel=False), DENSE))
+    keywords = {"config": job.config, "init_method": torch.nn.init.zeros_}
+    model = torch.nn.ModuleDict(
+        {
+            "word_embeddings": tensor_parallel.VocabParallelEmbedding(size, 4, **keywords),
+            "up": tensor_parallel.ColumnParallelLinear(4, 8, **keywords),
+            "act": torch.nn.Tanh(),
+            "down": tensor_parallel.RowParallelLinear(
+                8, 4, bias=False, input_is_parallel=True, skip_bias_add=False, **keywords
+            ),
+        }
+    )
+    for name, rows, columns, axis in (("word_embeddings", size, 4, 0), ("up", 8, 4, 0), ("down", 4, 8, 1)):
+        whole = torch.arange(rows * columns).view(rows, columns).sin()
+        model[name].weight.data.copy_(whole.chunk(job.run.layout.tp, axis)[torch.distributed.get_rank()])
+    training = SimpleNamespace(_GLOBAL_TOKENIZER=SimpleNamespace(vocab_size=5))
+    with mock.patch.dict(sys.modules, {"megatron.training.global_vars": training}), collecting(model) as pieces:
+        x = model.word_embeddings(torch.arange(5, device=subject.device).view(1, 5))
+        model.down(model.act(model.up(x)[0]))[0].square().sum().backward()
+    return pieces
+
+
+def test_padding_is_left_out_and_linears_are_placed_in_any_model(ranks):
+    expected = replace(ranks, size=1).run(padded, 6)
+    _, different, left_out = compared(ranks.run(padded, 8), expected)
+    assert not different
+    assert {point.module for point in left_out} <= {"act"}

@@ -68,11 +68,14 @@ def parallel(subject, how):
     return called, model if "hidden" in kinds else called, slice(mesh["dp"].get_local_rank(), None, world // tp)
 
 
+def tokens(batch):
+    return torch.randint(VOCABULARY, (SAMPLES, LENGTH), generator=torch.Generator().manual_seed(batch))
+
+
 def one_batch(subject, how):
     called, shown, own = parallel(subject, how)
-    tokens = torch.randint(VOCABULARY, (SAMPLES, LENGTH), generator=torch.Generator().manual_seed(0))
     with collecting(shown) as pieces:
-        called(tokens[own].to(subject.device)).square().mean().backward()
+        called(tokens(0)[own].to(subject.device)).square().mean().backward()
     return pieces
 
 
@@ -95,6 +98,36 @@ def test_pieces_add_up_to_one_ranks_tensors(ranks):
 @pytest.mark.depth("deep")
 def test_fsdp_over_tensor_parallelism(ranks):
     check(ranks, ["fsdp tp", "fsdp sp"])
+
+
+class Awkward(nn.Module):
+    """Positions come first, or else a recurrent state's layers do, and one activation serves a varying set of rows."""
+
+    def __init__(self, batch_first):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.act = nn.Embedding(VOCABULARY, HIDDEN), nn.Tanh()
+        self.recurrent = nn.GRU(HIDDEN, HIDDEN, num_layers=2, batch_first=batch_first)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for token in tokens.unique():
+            self.act(x[tokens == token][:1])
+        return self.recurrent(x)[0]
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_another_deal_of_the_samples_changes_nothing_that_is_placed(batch_first):
+    def pieces(microbatches):
+        model = Awkward(batch_first)
+        with collecting(model) as found:
+            for rows in microbatches:
+                model(rows if batch_first else rows.T).square().mean().backward()
+        return [found]
+
+    same, different, _ = compared(pieces(tokens(0).chunk(2)), pieces([tokens(0)[0::2], tokens(0)[1::2]]))
+    assert not different
+    assert Point(Phase.FORWARD, "recurrent", "output") in same
 
 
 @pytest.mark.parametrize("transposed", [False, True])
