@@ -4,11 +4,13 @@ import argparse
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 
 from conformance import emulator
+from conformance.against import AgainstError
+from conformance.against import options as against
 from conformance.report.stale import remove_stale_reports
 from conformance.run.devices import DeviceError, environment_for, find_device
 from conformance.run.settings import add_options, usage_problem
@@ -54,9 +56,16 @@ def _verify(arguments: list[str]) -> int:
         allow_abbrev=False,
     )
     add_options(parser.add_argument)
+    against.add_options(parser)
     options = parser.parse_args(arguments)
-    if problem := usage_problem(options):
+    if problem := usage_problem(options) or against.usage_problem(options):
         parser.error(problem)
+    if options.against:
+        try:
+            with against.prepared(arguments, options) as (words, environment):
+                return _run_pytest(words, options.contract, workers="1", environment=environment)
+        except AgainstError as error:
+            parser.exit(_BAD_USAGE, f"mindspeed-verify: {error}\n")
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return _run_pytest(arguments, options.contract, workers="1" if options.contract else "auto")
     try:
@@ -70,11 +79,13 @@ def _verify(arguments: list[str]) -> int:
     return run_launched(device, lambda: _run_pytest([*arguments, "--launched-ranks"], options.contract, workers="1"))
 
 
-def _run_pytest(arguments: list[str], contract: str | None, workers: str) -> int:
+def _run_pytest(
+    arguments: list[str], contract: str | None, workers: str, environment: Mapping[str, str] = os.environ
+) -> int:
     """Contracts run in workers even when there is one, so that a crash of the interpreter gets a verdict too."""
     command = [sys.executable, "-m", "pytest", "-c", str(_HERE / "verify.ini"), str(_source_of(contract)), "-q"]
     command += ["--disable-warnings", "-r", "N", "--numprocesses", workers, "--exit-with-verdict", *arguments]
-    status = run_to_end([*command, f"--status-of-failing={_FAILING}"], _without_foreign_pytest_settings())
+    status = run_to_end([*command, f"--status-of-failing={_FAILING}"], _without_foreign_pytest_settings(environment))
     return {0: 0, _FAILING: 1}.get(status, _BAD_USAGE)
 
 
@@ -84,12 +95,10 @@ def _source_of(contract: str | None) -> Path:
     return next((path for path in folder.rglob("*") if path == folder / name), folder)
 
 
-def _without_foreign_pytest_settings() -> dict[str, str]:
+def _without_foreign_pytest_settings(environment: Mapping[str, str]) -> dict[str, str]:
     """Options and plugins meant for other projects could deselect contracts or rerun failures."""
-    environment = {
-        name: value for name, value in os.environ.items() if name not in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
-    }
-    return {**environment, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    kept = {name: value for name, value in environment.items() if name not in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")}
+    return {**kept, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def _emulate(arguments: list[str]) -> int:

@@ -25,6 +25,7 @@ class Terms:
     portable: bool | str
     devices: tuple[str, ...]
     chip: str | None
+    against: bool
 
 
 def contract(
@@ -39,6 +40,7 @@ def contract(
     portable: bool | str = False,
     devices: Sequence[str] = (),
     chip: str | None = None,
+    against: bool = False,
 ) -> Callable[[Test], Test]:
     """Makes a test a contract of `feature` (or of several) on the public `names`.
 
@@ -52,6 +54,7 @@ def contract(
         portable: it runs a second time on `mindspeed_npu`'s portable kernels. Name a device if it alone has others.
         devices: it runs only on these, of "cpu", "cuda", "npu" (real or not) and "emulated".
         chip: it runs only on this Ascend chip. On the emulator, its `ranks` become that chip.
+        against: it probes a MindSpeed, so it runs only under --against.
     """
     features = (feature,) if isinstance(feature, str) else tuple(feature)
     if not features or not set(features) <= set(FEATURES):
@@ -60,7 +63,8 @@ def contract(
         raise ValueError(f"depth must be one of {DEPTHS}, not {depth!r}")
     if always and cases is None:
         raise ValueError("always needs cases; without a search, use pytest.mark.parametrize")
-    terms = Terms(features, names, ours or not names, portable, ("npu",) if chip else tuple(devices), chip)
+    ours = ours or not (names or against)
+    terms = Terms(features, names, ours, portable, ("npu",) if chip else tuple(devices), chip, against)
     marks = [pytest.mark.contract(terms=terms), pytest.mark.depth(depth), pytest.mark.usefixtures("subject")]
     if not {"npu", "emulated"}.isdisjoint(terms.devices):
         marks.append(pytest.mark.npu_contract)

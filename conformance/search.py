@@ -92,6 +92,7 @@ class _Trial(Generic[Case]):
     def __init__(self, check: Callable[[Case], object]) -> None:
         self._check = check
         self._failures: dict[str, Exception] = {}
+        self._flags: dict[str, str | None] = {}
         self._passed: set[str] = set()
         self._crashes_count = False
         self._stop_shrinking_at = math.inf
@@ -116,14 +117,16 @@ class _Trial(Generic[Case]):
     def run(self, case: Case) -> None:
         if failure := self.failure_of(case):
             # Hypothesis tries the smallest failing case last.
-            evidence.current().smallest_case = repr(case)
-            raise failure
+            self._raise(repr(case), failure)
 
     def raise_first_failure(self) -> None:
         for description, failure in self._failures.items():
             if self._counts(failure):
-                evidence.current().smallest_case = description
-                raise failure
+                self._raise(description, failure)
+
+    def _raise(self, description: str, failure: Exception) -> None:
+        evidence.current().smallest_case, evidence.current().flags = description, self._flags[description]
+        raise failure
 
     def _counts(self, failure: Exception) -> bool:
         return self._crashes_count or _is_wrong_value(failure)
@@ -133,14 +136,15 @@ class _Trial(Generic[Case]):
         watchdog.begin_case(description)
         try:
             self._check(case)
-        except CaseLeftOut:
+        except CaseLeftOut as reason:
+            evidence.current().left_out = str(reason)
             return
         except (UnsatisfiedAssumption, SkipTest):
             raise
         except Exception as failure:  # noqa: BLE001 - raised by `run`, whenever this case comes
             if not self._failures or (self._counts(failure) and not any(map(self._counts, self._failures.values()))):
                 self._stop_shrinking_at = started + SHRINK_SECONDS
-            self._failures[description] = failure
+            self._failures[description], self._flags[description] = failure, evidence.current().flags
             self._slowest_failure = max(self._slowest_failure, time.monotonic() - started)
         else:
             self._passed.add(description)

@@ -49,6 +49,12 @@ BIAS_REFERENCE_MULTIPLE = 2.0
 # Chance exceeds six standard errors twice in a billion comparisons.
 BIAS_STANDARD_ERRORS = 6.0
 
+# A probe of MindSpeed compares a whole layer with its formula, by RMS error as a share of the result's RMS. A result
+# has passed some 15 roundings of 0.42 u each, which add up to 1.6 u. The operators' contracts look more closely.
+PROBE_ERROR_IN_ROUNDOFFS = 4.0
+# In fp32 the sums of a few hundred terms and the library functions weigh more than those.
+PROBE_ERROR_FLOOR = 1024 * WORKING_ROUNDOFF
+
 # A router in fp32, in roundings of its largest result. Two normalizations and the gradient's sum each add up to 256
 # experts' terms, and the library functions come on top.
 ROUTER_ROUNDINGS = 1024

@@ -48,7 +48,7 @@ def main() -> None:
     if folder := arguments.borrow:
         borrow(describe(folder / "bin" / "python"), f"{folder}: use {folder}/bin/tox")
     elif "npu" in arguments.extras and cann_installed():
-        borrow_installed_stack()
+        borrow_installed_stack([extra for extra in arguments.extras if extra != "npu"])
     else:
         install_tested_stack(arguments.extras, arguments.megatron)
 
@@ -68,7 +68,7 @@ def install_tested_stack(extras: list[str], megatron: str) -> None:
     pip("--no-warn-conflicts", *requirements(extras, but=("megatron-core",)), *pins)
 
 
-def borrow_installed_stack() -> None:
+def borrow_installed_stack(extras: list[str]) -> None:
     stack = next((found for found in map(describe, other_interpreters()) if "torch_npu" in found["found"]), None)
     if stack is None:
         sys.exit("CANN is installed, but no Python on PATH has torch-npu: activate the environment that you train in")
@@ -79,7 +79,7 @@ def borrow_installed_stack() -> None:
         pip("--yes", *hiding, action="uninstall")
 
     pip("--no-deps", "--editable", str(ROOT))
-    wanted = requirements([], but=("torch", "megatron-core"))
+    wanted = requirements(extras, but=("torch", "megatron-core"))
     # CANN's own Python tools are built against the installed numpy.
     held = [f"{name}=={found.version}" for name in ("torch", "numpy") for found in installed(name, stack["folders"])]
     if "megatron" not in stack["found"]:

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
 from unittest.mock import MagicMock
 
 from conformance.against.checkout import PACKAGES_VARIABLE
 from conformance.against.errors import AgainstError, NoStandInError, why_not_checked
-from conformance.emulator import cann_installed
+from conformance.emulator import active_chip, cann_installed
 
 
 def load(flags: Sequence[str] = (), *, adaptor: bool = True) -> None:
@@ -31,6 +31,7 @@ def load(flags: Sequence[str] = (), *, adaptor: bool = True) -> None:
         if not any(isinstance(finder, _Packages) for finder in sys.meta_path):
             sys.meta_path.insert(0, _Packages(roots))
             _replace_graph_compiler()
+            _replace_acl()
             _replace_builds()
         if adaptor and "mindspeed_llm" in roots:
             import_module("mindspeed_llm")
@@ -80,6 +81,13 @@ def _replace_graph_compiler() -> None:
     for name in list(filter(_is_torchair, sys.modules)):
         del sys.modules[name]
     sys.meta_path.insert(0, _NoGraphCompiler())
+
+
+def _replace_acl() -> None:
+    """CANN's Python binding, which MindSpeed-LLM asks for the chip's name."""
+    if active_chip() and not find_spec("acl"):
+        acl = sys.modules["acl"] = module_from_spec(ModuleSpec("acl", None))
+        vars(acl).update(get_soc_name=lambda: import_module("torch").npu.get_device_name())
 
 
 def _replace_builds() -> None:

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,12 @@ from conformance.run import cuda, evidence, watchdog
 from conformance.run.settings import DEPTHS, Settings
 from conformance.run.subject import Subject
 
+_FILES_FOR_MINDSPEED = (
+    "against/*.py",
+    *(f"experts/test_{name}.py" for name in ("arithmetic", "behaviour", "edges")),
+    *(f"norm_linear/test_{name}.py" for name in ("values", "behaviour", "edges", "ranks")),
+)
+
 
 class ContractSession:
     def __init__(self, config: pytest.Config, settings: Settings, notes: watchdog.Notes) -> None:
@@ -35,6 +42,12 @@ class ContractSession:
         if settings.device.kind == "npu":
             import_module("torch_npu")
 
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """Under --against, no file may import Megatron before MindSpeed has patched it."""
+        if self._settings.against and collection_path.is_file():
+            return not any(map(collection_path.match, _FILES_FOR_MINDSPEED)) or None
+        return None
+
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         terms = _terms(metafunc.definition)
         if terms and terms.portable and self._subject().is_ours:
@@ -44,7 +57,7 @@ class ContractSession:
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         config.hook.pytest_deselected(items=[item for item in items if not self._applies(item)])
         # Contracts of one size stand together, so that the ranks keep their process groups.
-        items[:] = sorted(filter(self._applies, items), key=_rank_count)
+        items[:] = sorted(filter(self._applies, items), key=_order)
         # What is loaded stays loaded, and the memory meters need not walk through it.
         gc.freeze()
 
@@ -115,7 +128,9 @@ class ContractSession:
             settings = dataclasses.replace(self._settings, device=dataclasses.replace(device, chip=terms.chip))
             subject = dataclasses.replace(subject, settings=settings)
             return Ranks(self._pool, _rank_count(request.node), subject, emulator.environment(terms.chip))
-        return Ranks(self._pool, _rank_count(request.node), subject)
+        # Megatron starts once in a process, for one size of the world.
+        environment = {"WORLD_SIZE": str(_rank_count(request.node))} if self._settings.against else {}
+        return Ranks(self._pool, _rank_count(request.node), subject, environment)
 
     def _subject(self) -> Subject:
         return Subject(self._settings)
@@ -134,9 +149,23 @@ class ContractSession:
             _is_named(item, settings.contract)
             and not set(terms.features).isdisjoint(settings.features)
             and (self._subject().is_ours or not terms.ours)
+            and (terms.against or _is_offered(item, self._subject()) if settings.against else not terms.against)
             and (not terms.devices or not places.isdisjoint(terms.devices))
             and (terms.chip in (None, settings.device.chip) or ranks_change_chip)
         )
+
+
+def _is_offered(item: pytest.Item, subject: Subject) -> bool:
+    """What MindSpeed has under no name of ours is not absent: the probes judge it. Each rank must import it anew."""
+    is_small = _rank_count(item) <= 2 or subject.depth == "deep"
+    return is_small and all(hasattr(subject.impl, name) for name in _covered(item))
+
+
+def _order(item: pytest.Item) -> tuple[object, ...]:
+    """Probes come first, so that the others can leave out what they found, and by flags, which need new ranks."""
+    terms = _terms(item)
+    flags = item.callspec.params["flags"] if terms and terms.against else None  # type: ignore[attr-defined]
+    return flags is None, _rank_count(item), len(flags or ()), flags or ()
 
 
 def _skip_if_absent(names: list[str]) -> None:

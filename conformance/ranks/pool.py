@@ -59,12 +59,15 @@ class RankPool:
                 evidence.current().absorb(reply.gathered)
             if any(reply.failure for reply in replies.values()):
                 raise RankFailure(self._describe(size, replies, "was still running"))
+            reason = next(filter(None, (reply.not_run for reply in replies.values())), None)
+            if len(replies) < size and reason:
+                raise reason  # the others wait for that rank
             if len(replies) < size:
                 raise RankHang(self._describe(size, replies, f"hung: no answer within {seconds:g} s"))
         except BaseException:
             self._kill_ranks()
             raise
-        if reason := next(filter(None, (reply.not_run for reply in replies.values())), None):
+        if reason:
             raise reason
         return [replies[index].result for index in range(size)]
 
@@ -92,7 +95,7 @@ class RankPool:
             for position, index in enumerate([index for index in range(size) if index not in replies]):
                 if message := self._ranks[index].poll(0 if position else _POLL_SECONDS):
                     replies[index] = pickle.loads(message)
-                    if replies[index].failure:
+                    if replies[index].failure or replies[index].not_run:
                         deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         return replies
 

@@ -29,6 +29,8 @@ _PRELOADED_FOR_OURS = (
     "megatron.core.optimizer",
     "conformance.training",
 )
+# Not Megatron, which MindSpeed must precede, but most of the time that importing the two takes.
+_PRELOADED_FOR_MINDSPEED = ("conformance.probes.operators", "torch._dynamo", "scipy.linalg", "transformers", "peft")
 
 
 class Rank(Protocol):
@@ -103,7 +105,8 @@ class RankProcess:
 def _start_fork_server(settings: Settings) -> None:
     device_modules = ("torch", "torch_npu") if settings.device.emulated else ()
     megatron_modules = _PRELOADED_FOR_OURS if settings.impl == OURS and not settings.device.is_hardware else ()
-    forkserver.set_forkserver_preload([*device_modules, *_PRELOADED, *megatron_modules])
+    theirs = _PRELOADED_FOR_MINDSPEED if settings.against and not settings.device.is_hardware else ()
+    forkserver.set_forkserver_preload([*device_modules, *_PRELOADED, *megatron_modules, *theirs])
     # Thread pools read this when they load, and do not survive a fork.
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", PYTHONWARNINGS="ignore"):
         forkserver.ensure_running()

@@ -1,6 +1,5 @@
 """What the page shows of each kind of JSON report."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +7,11 @@ from typing import Any
 
 from conformance.report.chart import Chart, chart_of
 from conformance.report.model import CONFORMS, FAILS, UNSUPPORTED, combined_verdict
+from conformance.run.tracebacks import error_line
 
 Document = Mapping[str, Any]
 
 _UNCAUGHT = ("missed", "invalid")
-# An exception as pytest or a rank prints it. A RankFailure only wraps those of the ranks.
-_ERROR_LINE = re.compile(r"^(?:E +)*(?:\w+\.)*(?:Mismatch: (.+)|(\w+(?:Error|Exception): .+))", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -86,6 +84,7 @@ def of_gate(document: Document) -> Content:
     return Content(
         facts={
             "Implementation": document["impl"],
+            **({"Stand-ins": ", ".join(document["stand_ins"]) or "none"} if document.get("against") else {}),
             "Depth": document["depth"],
             "Contracts": f"{len(judged):,}",
             "Cases": f"{sum(contract['cases'] for contract in judged):,}",
@@ -171,8 +170,8 @@ def of_faults(document: Document) -> Content:
 
 
 def _failure(title: str, where: dict[str, str | None], message: str, replay: str) -> Failure:
-    if error := _ERROR_LINE.search(message):
-        return Failure(title, {**where, "What went wrong": error[1] or error[2]}, replay, message)
+    if error := error_line(message):
+        return Failure(title, {**where, "What went wrong": error}, replay, message)
     return Failure(title, {**where, "What went wrong": message}, replay)
 
 

@@ -24,6 +24,9 @@ def as_document(report: Report) -> dict[str, Any]:
         **_about(report),
         "headline": conclusion(report),
         "versions": versions(),
+        "against": asdict(report.settings.against) if report.settings.against else None,
+        "stand_ins": report.stand_ins,
+        "findings": [asdict(finding) for finding in report.findings],
         "features": [{**asdict(feature), "device": report.settings.device.label} for feature in report.features],
         "contracts": [_contract_fields(contract) for contract in report.contracts],
     }
@@ -56,7 +59,7 @@ def _about(report: Report) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "verdict": report.verdict,
         "incomplete": report.incomplete,
-        "impl": settings.impl,
+        "impl": settings.name,
         "device": settings.device.label,
         "chip": settings.device.chip,
         "depth": settings.depth,
@@ -68,7 +71,7 @@ def _about(report: Report) -> dict[str, Any]:
 def _contract_fields(contract: ContractResult) -> dict[str, Any]:
     fields = asdict(contract)
     fields.update(fields.pop("evidence"), seconds=round(contract.seconds, 3))
-    del fields["replay_token"]
+    del fields["replay_token"], fields["left_out"], fields["flags"]
     return fields
 
 
@@ -101,7 +104,8 @@ def _suite(report: Report, feature: FeatureResult) -> ElementTree.Element:
         )
         if contract.verdict == FAILS:
             failure = ElementTree.SubElement(case, "failure", message=contract.evidence.smallest_case or FAILS)
-            failure.text = f"{contract.message}\nreplay: {contract.replay}"
+            found = [finding.describe() for finding in report.findings if contract.name in finding.seen_by]
+            failure.text = "\n".join([*found, str(contract.message), f"replay: {contract.replay}"])
         elif contract.verdict != CONFORMS:
             ElementTree.SubElement(case, "skipped", message=contract.message or contract.verdict)
     return suite

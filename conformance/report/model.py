@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from conformance.against.finding import Finding
 from conformance.run.evidence import Evidence, Saving
 from conformance.run.settings import Settings
 
@@ -80,6 +81,9 @@ class Report:
     seconds: float
     # Why the run did not come to its end, if so. What it left out might have failed.
     incomplete: str | None = None
+    # Under --against: the causes of the failures, and our stand-ins for MindSpeed's compiled code that were called.
+    findings: list[Finding] = field(default_factory=list)
+    stand_ins: list[str] = field(default_factory=list)
 
     @property
     def features(self) -> list[FeatureResult]:

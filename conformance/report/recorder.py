@@ -1,10 +1,13 @@
 """Builds the report from pytest's own, in the process that sees them all."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from conformance.against import stand_ins_used, trials
+from conformance.against.causes import Failed, findings_of
 from conformance.report import files, page, terminal
 from conformance.report.model import ABSENT, CONFORMS, FAILS, NOT_RUN, UNSUPPORTED, ContractResult, Report
 from conformance.run.evidence import Evidence
@@ -52,10 +55,9 @@ class Recorder:
                 self._explain_lost_worker(report, result)
         elif report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-            result.message = reason.removeprefix("Skipped: ")
-            result.verdict = next((each for each in (ABSENT, UNSUPPORTED) if result.message.startswith(each)), NOT_RUN)
-        elif report.when == "call" and gathered.unsupported and not any(gathered.calls.values()):
-            result.verdict, result.message = UNSUPPORTED, f"{UNSUPPORTED}: {', '.join(sorted(gathered.unsupported))}"
+            _leave_unjudged(result, reason.removeprefix("Skipped: "))
+        elif report.when == "call" and not any(gathered.calls.values()) and (gathered.left_out or gathered.unsupported):
+            _leave_unjudged(result, gathered.left_out or f"{UNSUPPORTED}: {', '.join(gathered.unsupported)}")
         elif report.when == "call":
             result.verdict = CONFORMS
         if report.when == "call":
@@ -65,6 +67,8 @@ class Recorder:
         if exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR):
             self._incomplete = self._incomplete or "the run was interrupted"
         report, options = self._report(), self._config.option
+        if report.findings:
+            options.tbstyle = "no"  # one finding stands for many tracebacks, which the files keep
         if options.json:
             files.write_json(report, options.json)
         if options.junit:
@@ -88,4 +92,18 @@ class Recorder:
 
     def _report(self) -> Report:
         results = sorted(self._results.values(), key=lambda result: result.name)
-        return Report(self._settings, results, time.monotonic() - self._started, self._incomplete)
+        report = Report(self._settings, results, time.monotonic() - self._started, self._incomplete)
+        if not self._settings.against:
+            return report
+        failures = [
+            Failed(r.name, r.features[0], r.names, str(r.message), r.evidence, str(r.replay))
+            for r in results
+            if r.verdict == FAILS
+        ]
+        findings = findings_of(failures, trials.recorded())
+        return replace(report, findings=findings, stand_ins=stand_ins_used(trials.scratch()))
+
+
+def _leave_unjudged(result: ContractResult, reason: str) -> None:
+    result.message = reason
+    result.verdict = next((verdict for verdict in (ABSENT, UNSUPPORTED) if reason.startswith(verdict)), NOT_RUN)

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from conformance.report.model import CONFORMS, FAILS, NOT_RUN, UNSUPPORTED, ContractResult, FeatureResult, Report
 from conformance.run.evidence import Saving
-from conformance.run.settings import FEATURES, Settings
+from conformance.run.settings import FEATURES, SAVING_FEATURES, Settings
 
 _COLUMNS = ("feature", "cases", "worst error / bound", "measured saving", "device", "verdict")
 
@@ -14,11 +14,12 @@ def headline(settings: Settings) -> str:
     device = settings.device
     chip = f", chip {device.chip}" if device.chip else ""
     caveat = ". No hardware: this shows nothing of CANN's numerics or speed" if device.emulated else ""
-    return f"Judging {settings.impl} on {device.label}{chip}, {settings.depth} depth, seed {settings.seed}{caveat}."
+    return f"Judging {settings.name} on {device.label}{chip}, {settings.depth} depth, seed {settings.seed}{caveat}."
 
 
 def render(report: Report) -> str:
     failures = [_failure(contract) for contract in report.contracts if contract.verdict == FAILS]
+    failures = [finding.describe() for finding in report.findings] or failures
     return "\n\n".join(part for part in (*failures, _table(report), _remarks(report), conclusion(report)) if part)
 
 
@@ -77,12 +78,16 @@ def _unsupported(report: Report) -> Counter[str]:
 
 
 def conclusion(report: Report) -> str:
-    subject, where = report.settings.impl, f"on {report.settings.device.label} ({report.seconds:.0f} s)"
+    subject, where = report.settings.name, f"on {report.settings.device.label} ({report.seconds:.0f} s)"
     if report.verdict == NOT_RUN:
         return f"No verdict {where}: {report.incomplete or _why_no_verdict(report)}."
     verdict = f"{subject} {'conforms' if report.verdict == CONFORMS else 'DOES NOT CONFORM'} {where}."
     judged = [feature for feature in report.features if feature.verdict in (CONFORMS, FAILS)]
-    if len(judged) < len(FEATURES):
+    if report.findings:
+        verdict += f" Findings: {len(report.findings)}."
+    if report.settings.against:
+        verdict += f" Stand-ins used: {', '.join(report.stand_ins) or 'none'}."
+    if len(judged) < len(SAVING_FEATURES if report.settings.against else FEATURES):
         verdict += f" Judged: only {', '.join(feature.name for feature in judged)}."
     if unjudged := sorted({name for feature in judged for name in feature.names_not_judged}):
         verdict += f" Not judged: {', '.join(unjudged)}."

@@ -34,6 +34,10 @@ class Evidence:
     unsupported: dict[str, int] = field(default_factory=dict)
     # Of a module with that list: by each operator that was asked for, the calls on data that it answered.
     calls: dict[str, int] = field(default_factory=dict)
+    # Under --against: the flags that the last call of an operator stands for.
+    flags: str | None = None
+    # Why a search last left a case out.
+    left_out: str | None = None
     # The loss at each step, by who trained: "stock", and any other name. None where it is not finite.
     losses: dict[str, list[float | None]] = field(default_factory=dict)
     smallest_case: str | None = None
@@ -55,6 +59,7 @@ class Evidence:
         for rule, share in other.share_by_rule.items():
             self.note_closeness(rule, share)
         self.savings += [saving for saving in other.savings if saving not in self.savings]
+        self.left_out, self.flags = other.left_out or self.left_out, other.flags or self.flags
         self.losses = other.losses or self.losses
         for own, added in (
             (self.counts, other.counts),

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from conformance.run.settings import OURS
+from conformance.run.settings import OURS, THEIRS
 
 _IMPORT_SECONDS = 120
 _MARK = "absent names: "
@@ -26,7 +26,7 @@ def absent_names(impl: str, environment: Mapping[str, str], timeout: float | Non
     If the import crashes or hangs, nothing is known to be absent, and the contracts give the verdict.
     A longer `timeout` is for a module that builds its kernels as it is imported.
     """
-    if impl in (OURS, "mindspeed_ref"):
+    if impl in (OURS, THEIRS, "mindspeed_ref"):
         return []
     if not all(part.isidentifier() for part in impl.split(".")) or impl.endswith(".py"):
         raise ImportError(f"--impl takes a module's name, as in `import my_kernels`, not {impl!r}")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import json
+import os
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +14,8 @@ from conformance.emulator import CHIPS
 from conformance.run.devices import Device
 
 OURS = "mindspeed_npu"
+# The operators of the MindSpeed that --against names, and the variable in which the command describes that.
+THEIRS, JUDGED_VARIABLE = "conformance.probes.operators", "MINDSPEED_VERIFY_JUDGED"
 # What saves memory and time in any model. The rest say what a model computes.
 SAVING_FEATURES = ("compression", "master-weights", "experts", "norm-linear", "param-sync")
 FEATURES = (*SAVING_FEATURES, "attention", "models")
@@ -19,6 +23,16 @@ DEPTHS = ("quick", "default", "deep")
 MOST_RANKS = 8
 # Our first cases compile kernels, on up to eight ranks at once, and --deep has single cases that take minutes.
 _HANG_SECONDS = {"ours": 240.0, "theirs": 60.0, "deep": 7200.0}
+
+
+@dataclass(frozen=True)
+class Judged:
+    """What --against and --megatron name."""
+
+    label: str
+    mindspeed: str
+    commit: str | None
+    megatron: str
 
 
 @dataclass(frozen=True)
@@ -36,14 +50,17 @@ class Settings:
     absent: tuple[str, ...] = ()
     # The features that --only named. Without a verdict on each of them, the run has none.
     required: tuple[str, ...] = ()
+    against: Judged | None = None
 
     @classmethod
     def from_options(cls, options: argparse.Namespace, device: Device, absent: Sequence[str]) -> Settings:
+        against = Judged(**json.loads(os.environ[JUDGED_VARIABLE])) if options.impl == THEIRS else None
+        features = SAVING_FEATURES if against else FEATURES
         return cls(
             impl=options.impl,
             device=device,
             depth="quick" if options.quick else "deep" if options.deep else "default",
-            features=tuple(feature for feature in FEATURES if not options.only or feature in options.only),
+            features=tuple(feature for feature in features if not options.only or feature in options.only),
             max_ranks=options.max_ranks,
             seed=options.seed,
             contract=options.contract,
@@ -51,20 +68,25 @@ class Settings:
             timeout=options.timeout,
             absent=tuple(absent),
             required=tuple(options.only or ()),
+            against=against,
         )
+
+    @property
+    def name(self) -> str:
+        return self.against.label if self.against else self.impl
 
     @property
     def hang_seconds(self) -> float:
         """How long one case may take."""
-        return (
-            self.timeout or _HANG_SECONDS["deep" if self.depth == "deep" else "ours" if self.impl == OURS else "theirs"]
-        )
+        whose = "ours" if self.impl in (OURS, THEIRS) else "theirs"
+        return self.timeout or _HANG_SECONDS["deep" if self.depth == "deep" else whose]
 
     def replay_command(self, contract: str, replay_token: str | None) -> str:
         """The command that runs one contract again as this run did, on one case if there is a token."""
         words = ["mindspeed-verify", "--device", self.device.kind, "--seed", str(self.seed), "--contract", contract]
         words += [] if self.depth == "default" else [f"--{self.depth}"]
-        words += [] if self.impl == OURS else ["--impl", self.impl]
+        words += [] if self.impl in (OURS, THEIRS) else ["--impl", self.impl]
+        words += ["--against", self.against.mindspeed, "--megatron", self.against.megatron] if self.against else []
         words += ["--chip", str(self.device.chip)] if self.device.emulated else []
         words += ["--timeout", f"{self.timeout:g}"] if self.timeout else []
         words += [f"--case={replay_token}"] if replay_token else []

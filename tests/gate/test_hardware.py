@@ -103,7 +103,7 @@ def test_tox_borrows_the_installed_stack_even_after_an_emulated_run(request, tmp
     install = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(install)
     vars(install).update(pip=pip, OWN_PACKAGES=str(own), BORROWING=own / "borrowed.pth")
-    install.borrow_installed_stack()
+    install.borrow_installed_stack([])
 
     assert installs[-1] == ("numba", "torch==2.7.1", "numpy==1.26.4")
     check = "import torch, torch_npu, megatron; assert torch.VERSION == torch_npu.VERSION == '2.7.1'"

@@ -1,0 +1,1 @@
+"""Probes of a MindSpeed, which run only under `--against`."""
