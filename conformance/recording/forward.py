@@ -18,7 +18,12 @@ from conformance.recording.trail import Trail
 
 def data(step: Step) -> Iterator[Finding]:
     for point in step.points(Phase.DATA):
-        if point.tensor == INPUT and point in step.pairing.unlike and step.is_placed(point):
+        if (
+            point.tensor == INPUT
+            and point in step.pairing.unlike
+            and step.is_placed(point)
+            and not step.pairing.is_repeated(point)
+        ):
             yield Finding(point, 0, math.inf, findings.DATA, "Its shape differs.")
         yield from (judged(each, _exactly(each), findings.DATA) for each in step.readings(point))
 

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance.locate import Order, Point
+from conformance.locate import INPUT, Order, Phase, Point
 from conformance.recording import blame
 from conformance.recording.frames import OWN, WHOLE, Entry, Frame, Prints, shrunk, size_of
 
 Values = NDArray[np.float64]
+
+_BATCH = Point(Phase.DATA, "", INPUT)
 
 
 class Part(NamedTuple):
@@ -72,6 +74,9 @@ class Pairing:
         size = max(size_of(frame.prints) for frame in self.frames)
         self.runs = _parts(first, size), _parts(second, size)
         self.orders = _order(first), _order(second)
+        for run, frames, other in zip(self.runs, (first, second), (second, first), strict=True):
+            if frames[0].layout.endswith(f", DP {len(frames)}") and len(other) == 1 and self.is_repeated(_BATCH):
+                run |= {point: [_as_replica(part) for part in parts] for point, parts in run.items() if point.kind}
         self.pairs: dict[Point, list[Pair]] = {}
         self.unlike: set[Point] = set()
         for point in self.runs[0].keys() & self.runs[1].keys():
@@ -80,6 +85,22 @@ class Pairing:
                 self.pairs[point] = pairs
             else:
                 self.unlike.add(point)
+
+    def is_repeated(self, point: Point) -> bool:
+        """Whether one run's ranks each have a copy of the other's tensor, as under parallelism written by hand."""
+        few, many = sorted((run.get(point, []) for run in self.runs), key=len)
+        if not few or few[0].entry.place.shape is None:
+            return False
+        shape, expected = few[0].entry.place.shape, _sum(few)
+        alike = [_sum([part]) for part in many if part.entry.place.shape == shape]
+        return bool(alike) and all(
+            np.allclose(each, expected, 1e-4, 1e-4 * np.abs(expected[:-1]).max()) for each in alike
+        )
+
+
+def _as_replica(part: Part) -> Part:
+    place = part.entry.place._replace(piece="", scale=1.0)
+    return part._replace(entry=part.entry._replace(place=place))
 
 
 def _layout(frames: list[Frame]) -> list[tuple[str, int]]:

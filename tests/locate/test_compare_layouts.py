@@ -36,6 +36,7 @@ MEGATRON = [
 PLAIN = [
     ("ddp", "zeroed", 1, "layers.1.up"),
     ("fsdp", "scaled backward", 1, "layers.0.gate"),
+    ("ddp repeated", "scaled", 1, "layers.0.down"),
     ("sp", "scaled", 1, "layers.1.up"),
 ]
 

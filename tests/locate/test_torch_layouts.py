@@ -43,6 +43,18 @@ class Net(nn.Module):
         return self.head(x)
 
 
+def repair_averaging(model, mesh, device):
+    """The reduce-scatter of torch 2.7's gloo sums when it is asked to average."""
+    mean = torch.empty(1, device=device)
+    dist.reduce_scatter_tensor(mean, torch.ones(mesh.size(), device=device), dist.ReduceOp.AVG, mesh.get_group())
+
+    def divide(param):
+        param.grad /= mean.item()
+
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(divide)
+
+
 def parallel(subject, how):
     """The model to call, the one to show, and this rank's samples of a batch."""
     from torch.distributed.device_mesh import init_device_mesh
@@ -64,8 +76,10 @@ def parallel(subject, how):
     if "fsdp" in kinds:
         for module in (*model.layers, model):
             fully_shard(module, mesh=mesh["dp"])
+        repair_averaging(model, mesh["dp"], subject.device)
     called = nn.parallel.DistributedDataParallel(model) if "ddp" in kinds else model
-    return called, model if "hidden" in kinds else called, slice(mesh["dp"].get_local_rank(), None, world // tp)
+    own = slice(None) if "repeated" in kinds else slice(mesh["dp"].get_local_rank(), None, world // tp)
+    return called, model if "hidden" in kinds else called, own
 
 
 def tokens(batch):

@@ -44,6 +44,9 @@ class Layout:
             sizes["expert_tp"] = next(slices, sizes["expert_tp"])
         else:
             del sizes["expert_tp"]
+        if model.grid.gradient_scale is None:
+            # With no wrapper, that the ranks share out the samples is only a guess.
+            del sizes["dp"]
         words = [f"{name.upper().replace('_', ' ')} {size}" for name, size in sizes.items() if size > 1]
         words += ["SP"] if sizes["tp"] > 1 and getattr(config, "sequence_parallel", False) else []
         ranks = place_in_world().size
