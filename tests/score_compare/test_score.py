@@ -1,0 +1,54 @@
+"""A sample of the score of `compare`, and the scorer's own judgement."""
+
+import pytest
+
+from tools.score_compare.faults import CAUSES, LADDER, REPORTED
+from tools.score_compare.legal import LEGAL
+from tools.score_compare.scoring import QUIET, RIGHT, Scorer, judge
+
+CASES = {case.name: case for case in (*REPORTED, *LADDER, *CAUSES, *LEGAL)}
+
+
+@pytest.fixture(scope="module")
+def scorer(tmp_path_factory):
+    return Scorer(tmp_path_factory.mktemp("recordings"))
+
+
+@pytest.mark.parametrize(
+    ("name", "amid_rounding"),
+    [
+        ("norm epsilon fixed at 1e-6", True),
+        ("norm misreads a strided gradient", True),
+        ("top-k weights not normalised", True),
+        ("attention's scale ignored", True),
+        ("embedding left out of the optimizer", False),
+        ("pooling's gradient off by a pixel", False),
+        ("1% scale in the output of qwen3_moe's model.layers.2.mlp.experts from step 1", False),
+        ("other dropout masks", True),
+    ],
+)
+def test_the_right_module_is_named(scorer, name, amid_rounding):
+    outcome = scorer.fault(CASES[name], seed=1, amid_rounding=amid_rounding)
+    assert outcome.verdict == RIGHT, outcome.detail
+
+
+def test_routing_flips_are_no_alarm(scorer):
+    outcome = scorer.legal(CASES["batched experts, eager attention"], seed=0, steps=3)
+    assert outcome.verdict == QUIET, outcome.detail
+    assert outcome.flips > 0
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "verdict"),
+    [
+        (1, {}, RIGHT),
+        (1, {"module": "model.layers.2.self_attn"}, "wrong module"),
+        (1, {"step": 2}, "wrong step"),
+        (1, {"cause": "data"}, "wrong cause"),
+        (0, {}, "missed"),
+        (2, {}, "refused"),
+    ],
+)
+def test_only_the_module_itself_at_its_step_counts(status, said, verdict):
+    mismatch = {"step": 1, "module": "model.layers.2.self_attn.v_proj", "cause": "module", **said}
+    assert judge(CASES["bias dropped"], status, mismatch) == verdict
