@@ -103,6 +103,7 @@ class Steps:
 
     def close(self) -> None:
         self._hooks.close()
+        self._models = ()
 
     def __enter__(self) -> "Steps":
         return self

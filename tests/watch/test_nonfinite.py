@@ -205,6 +205,15 @@ def test_outputs_of_every_form_are_read_in_inference(watch, form):
     assert "not looked at" not in str(watching)
 
 
+@pytest.mark.parametrize("first", [slice(0, 2), slice(0, 4, 3)])
+def test_a_finite_slice_does_not_vouch_for_the_rest_of_its_memory(watch, first):
+    memory = torch.tensor([1.0, 1.0, math.nan, 1.0])
+    model = nn.Sequential(Applying(lambda _: memory[first]), Applying(lambda _: memory[1:3]))
+    with watch(model=model) as watching:
+        model(None)
+    assert place(watching.first_nonfinite) == (1, 0, "1", "forward")
+
+
 def scaled_training(watch, steps, before_step=lambda model, step: None, scale=2.0**10, fused=False):
     model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=scale)
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
@@ -257,7 +266,10 @@ def test_copies_of_a_watched_model_run_unwatched_and_no_activation_is_kept(watch
     assert [storage() for storage in kept] == [None, None]
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         other(torch.full((2,), math.nan))
-    assert watching.first_nonfinite is None
+    watching.stop()
+    weight = weakref.ref(model[0].weight)
+    del model
+    assert (watching.first_nonfinite, weight()) == (None, None)
 
 
 @pytest.mark.parametrize(

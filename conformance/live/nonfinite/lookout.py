@@ -62,11 +62,16 @@ class Lookout:
             hooks.enter_context(self._taps)
             hooks.enter_context(intercept(self, guarded))
             hooks.callback(self._weights.release)
-            self.close = hooks.pop_all().close
+            self._hooks = hooks.pop_all()
 
     @property
     def when(self) -> When:
         return When(not self._steps.inference, self._steps.step)
+
+    def close(self) -> None:
+        """Lets go of the model too, since a watch is kept for its results."""
+        self._hooks.close()
+        del self._callers, self._last, self._parts
 
     def step_ends(self) -> None:
         self._calls_before_step, self._collectives, self._moment = self.calls, 0, 0
@@ -123,7 +128,8 @@ class Lookout:
         self._inspector.find_rank()
         if not self.calls or not (self._has_run() or self._steps.inference):
             self._weights.refresh()
-        for each in () if self.calls else self._weights.all.values():
+        # Megatron may still be gathering its weights.
+        for each in () if self.calls or self._is_megatron else self._weights.all.values():
             self._look(each.parameter, Phase.WEIGHTS, each.owner, f"{each.name}, from the start")
         self.calls += 1
         self._in_forward, self._awaits_backward = True, False

@@ -9,14 +9,14 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from conformance.live.inspector import can_read
 
-# The same memory leaves a module, then its parent, and enters the next.
+# The same memory leaves a module, then its parent, and enters the next, whole or in slices.
 _REMEMBERED = 12
 # Each holds two of the allocator's smallest blocks until it is sent.
 _MOST_UNSENT = 4096
@@ -28,6 +28,16 @@ Extremes = tuple[float, float]
 class Reading:
     on_device: tuple[Tensor, Tensor] | None
     extremes: Extremes = (0.0, 0.0)
+
+
+class _Known(NamedTuple):
+    """A stretch of memory that has been read. Its reading does for any part of it, since the whole is judged first."""
+
+    storage: weakref.ref[Any]
+    state: tuple[torch.dtype, int]
+    start: int
+    stop: int
+    reading: Reading | None
 
 
 @dataclass
@@ -43,7 +53,7 @@ class Readings:
     def __init__(self, pass_over: Callable[[str], None]) -> None:
         self._pass_over = pass_over
         self._open, self._sent = _Batch(), deque[_Batch]()
-        self._recent: dict[tuple[object, ...], tuple[weakref.ref[Any], Reading | None]] = {}
+        self._recent: dict[int, _Known] = {}
         # No event may be queried while a graph is captured, not even by another thread.
         self._is_capturing = False
 
@@ -56,16 +66,19 @@ class Readings:
             return None
         if not values.is_contiguous():
             values = _in_memory_order(values)
-        if values.is_inference() or not values.is_contiguous():
+        if values.is_inference():
             return self._read(values)
-        key = (id(storage), values.storage_offset(), values.numel(), values.dtype, values._version)
-        known = self._recent.pop(key, None)
-        if known is None or known[0]() is not storage:
-            known = weakref.ref(storage), self._read(values)
-        self._recent[key] = known
+        start, state, is_dense = int(values.storage_offset()), (values.dtype, values._version), values.is_contiguous()
+        stop = start + (values.numel() if is_dense else _span(values))
+        known = self._recent.pop(id(storage), None)
+        if not (
+            known and known.storage() is storage and known.state == state and known.start <= start <= stop <= known.stop
+        ):
+            known = _Known(weakref.ref(storage), state, start, stop if is_dense else start, self._read(values))
+        self._recent[id(storage)] = known
         if len(self._recent) > _REMEMBERED:
             del self._recent[next(iter(self._recent))]
-        return known[1]
+        return known.reading
 
     def forget(self) -> None:
         """Collectives, and writes through `.data`, change a tensor but not its version."""
@@ -151,6 +164,10 @@ class Readings:
         if self._is_capturing:
             self._pass_over("captured graphs")
         return readable
+
+
+def _span(tensor: Tensor) -> int:
+    return 1 + sum(step * (size - 1) for step, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
