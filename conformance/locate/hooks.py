@@ -10,6 +10,9 @@ from torch.nn import Module
 class Hook:
     """Does nothing in a copy of its module, or in compiled code."""
 
+    # Fused kernels that would bypass it need not give way to it.
+    only_observes = True
+
     def __init__(self, module: Module | None = None, run: Callable[..., object] | None = None) -> None:
         self._module, self._run = id(module), run
 

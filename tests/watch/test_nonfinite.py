@@ -265,7 +265,8 @@ def test_copies_of_a_watched_model_run_unwatched_and_no_activation_is_kept(watch
         model(torch.ones(2)).sum().backward()
     assert [storage() for storage in kept] == [None, None]
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        other(torch.full((2,), math.nan))
+        other(torch.full((2,), math.nan)).sum().backward()
+    model(torch.ones(2)).sum().backward()
     watching.stop()
     weight = weakref.ref(model[0].weight)
     del model

@@ -24,7 +24,7 @@ _COLLECTIVES = {
 
 
 class Observer(Protocol):
-    def on_loss(self, loss: Tensor) -> None: ...
+    def on_loss(self, loss: Tensor | None) -> None: ...
     def on_collective(self, inputs: list[Tensor]) -> None: ...
     def on_point_to_point(self, group: ProcessGroup) -> None: ...
 
@@ -41,9 +41,9 @@ def intercept(observer: Observer, guarded: Guard) -> ExitStack:
         undo.enter_context(mock.patch.object(owner, name, run))
 
     def backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None:
-            for _, loss in contents.tensors(args[0] if args else kwargs.get("tensors")):
-                observer.on_loss(loss)
+        root = next((tensor for _, tensor in contents.tensors(args[0] if args else kwargs.get("tensors"))), None)
+        is_loss = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None
+        observer.on_loss(root if is_loss else None)
 
     def collective(place: int, args: tuple[Any, ...], _: object) -> None:
         observer.on_collective([tensor for _, tensor in contents.tensors(args[place : place + 1])])

@@ -48,6 +48,7 @@ class Lookout:
         self._event: tuple[int, str | None] = 0, None
         self._in_forward = self._awaits_backward = False
         self._parts: list[Part] = []
+        self._loss: Tensor | None = None
         self._on_pause, self._after_backward = on_pause, guarded(self._backward_ends)
         self._begin_call = guarded(self._call_begins)
         self._weights = Weights(named, guarded, self._on_gradient)
@@ -96,11 +97,10 @@ class Lookout:
             self._look(part.cut(part.of.parameter), Phase.UPDATE, part.of.owner, part.of.name)
         self._readings.then(self._ledger.update_ends)
 
-    def on_loss(self, loss: Tensor) -> None:
-        if self._has_run() and not self._in_forward and not graph.in_backward():
-            self._moment, self._event = self._moment + 1, (0, None)
-            if reading := self._readings.take(loss):
-                self._readings.then(partial(self._see_loss, self._stamp(loss), self._callers.root(self._last)), reading)
+    def on_loss(self, loss: Tensor | None) -> None:
+        """It is looked at once backward reaches the model, since it may be another model's."""
+        if not graph.in_backward():
+            self._loss = loss.detach() if loss is not None and loss.numel() == 1 else None
 
     def on_collective(self, inputs: list[Tensor]) -> None:
         if self._in_forward or (graph.in_backward() and self._has_run()):
@@ -132,7 +132,7 @@ class Lookout:
         for each in () if self.calls or self._is_megatron else self._weights.all.values():
             self._look(each.parameter, Phase.WEIGHTS, each.owner, f"{each.name}, from the start")
         self.calls += 1
-        self._in_forward, self._awaits_backward = True, False
+        self._in_forward, self._awaits_backward, self._loss = True, False, None
 
     def _call_ends(self) -> None:
         self._in_forward = False
@@ -143,10 +143,10 @@ class Lookout:
         self._callers.have_run.add(id(module))
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return
-        if self._event != (id(module), kind):
-            self._moment, self._event = self._moment + 1, (id(module), kind)
         if tap.point.phase == Phase.BACKWARD:
             self._await_backward()
+        if self._event != (id(module), kind):
+            self._moment, self._event = self._moment + 1, (id(module), kind)
         has_hooks = len(module._forward_hooks) > 1 if kind == OUTPUT else bool(module._backward_pre_hooks)
         if has_hooks:
             self._readings.forget()
@@ -164,6 +164,10 @@ class Lookout:
             self._awaits_backward = True
             engine: Any = Variable._execution_engine
             engine.queue_callback(self._after_backward)
+        if self._loss is not None:
+            loss, self._loss, self._moment = self._loss, None, self._moment + 1
+            if reading := self._readings.take(loss):
+                self._readings.then(partial(self._see_loss, self._stamp(loss), self._callers.root(self._last)), reading)
 
     def _backward_ends(self) -> None:
         self._awaits_backward = False
