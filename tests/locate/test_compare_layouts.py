@@ -93,3 +93,11 @@ def test_a_layout_agrees_with_one_rank_until_a_fault(ranks, tmp_path, cases):
         status, found = compare(expected, folder / "whole")
         assert status == 1, layout
         assert (found["step"], found["rank"], found["module"]) == (3, rank, module), layout
+
+
+def test_another_split_of_the_pipeline_is_another_layout(ranks, tmp_path):
+    virtual = megatron.RUNS["pp virtual"]
+    ranks.run(recorded, replace(virtual, layout=replace(virtual.layout, virtual_stages=1)), tmp_path / "a")
+    ranks.run(recorded, virtual, tmp_path / "b", "scaled", 1, FC1)
+    _, found = compare(tmp_path / "a" / "whole", tmp_path / "b" / "whole")
+    assert (found["step"], found["rank"], found["module"]) == (3, 1, FC1)

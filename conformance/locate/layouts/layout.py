@@ -12,7 +12,7 @@ from conformance.locate.layouts.grid import data_parallel_wrappers, grid_of, pla
 from conformance.locate.layouts.placement import Piece, Sharding, piece_of, within
 from conformance.locate.layouts.plain import Plain
 from conformance.locate.layouts.slots import Slots
-from conformance.locate.layouts.transformer import Transformer
+from conformance.locate.layouts.transformer import Transformer, is_zigzag
 from conformance.locate.layouts.weights import Block, Shard, blocks, own_shards
 from conformance.locate.names import Model, NamedParameter, chunks, is_a, modules, parameters
 from conformance.locate.order import Ran
@@ -49,6 +49,10 @@ class Layout:
             del sizes["dp"]
         words = [f"{name.upper().replace('_', ' ')} {size}" for name, size in sizes.items() if size > 1]
         words += ["SP"] if sizes["tp"] > 1 and getattr(config, "sequence_parallel", False) else []
+        if sizes["cp"] > 1 and not is_zigzag(config):
+            words.append(str(getattr(config, "context_parallel_algo", None)))
+        if sizes["pp"] > 1:
+            words.append(f"chunks from layer {' and '.join(map(str, self._roots))}")
         ranks = place_in_world().size
         return ", ".join([f"{ranks} rank{'s' * (ranks > 1)}", *words])
 

@@ -38,13 +38,12 @@ class Transformer:
     def sharding(self, owner: Named, name: str, tensor: Tensor) -> Sharding | None:
         """`name` is that of a forward point: a gradient is split as its tensor is."""
         config, grid = self._model.transformer_config(owner), self._grid
-        # Under context parallelism each of these deals out positions in a way of its own.
+        # Under context parallelism each packed document is dealt out on its own.
         self._is_packed |= name.startswith(f"{INPUT} packed_seq_params")
-        is_ring = not self._is_packed and getattr(config, "context_parallel_algo", None) in (None, "megatron_cp_algo")
         last, dims = owner.name.rpartition(".")[2], tensor.dim()
         if self._model.moe_layer(owner) is not None:
             return self._routed(owner, name, tensor)
-        if grid.cp.size > 1 and not is_ring:
+        if grid.cp.size > 1 and (self._is_packed or not is_zigzag(config)):
             return None
         if last == "router" and name.startswith(OUTPUT):
             return self._stream(config) if dims == 3 else None
@@ -111,6 +110,11 @@ class Transformer:
     def _features(self, owner: Named, name: str, tensor: Tensor) -> list[Cut]:
         whole = getattr(owner.module, "output_size" if name == OUTPUT else "input_size", None)
         return [] if tensor.shape[-1] == whole else [self._grid.tp.cut(-1, self._model.halves(owner))]
+
+
+def is_zigzag(config: object) -> bool:
+    """MindSpeed's other kinds of context parallelism deal out the positions in ways of their own."""
+    return getattr(config, "context_parallel_algo", None) in (None, "megatron_cp_algo")
 
 
 def _is_transposed(owner: Named, name: str) -> bool:
