@@ -60,6 +60,9 @@ PROBE_ERROR_FLOOR = 1024 * WORKING_ROUNDOFF
 ROUTER_ROUNDINGS = 1024
 # A token is judged only if moving its logits by this much changes no choice: far above any rounding in fp32.
 ROUTER_TIE_DISTANCE = 1e-3
+# Two routers that get the same logits may rank scores differently that lie within this many bf16 roundings of a
+# token's best: each rounds its softmax or sigmoid, and the sum with a bias or over a group.
+ROUTING_TIE_ROUNDOFFS = 4
 
 # Training, a step at a time from shared state
 

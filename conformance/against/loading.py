@@ -32,6 +32,8 @@ def load(flags: Sequence[str] = (), *, adaptor: bool = True) -> None:
             sys.meta_path.insert(0, _Packages(roots))
             _replace_graph_compiler()
             _replace_acl()
+            if "mindspeed_llm" in roots:
+                _replace_datasets()
             _replace_builds()
         if adaptor and "mindspeed_llm" in roots:
             import_module("mindspeed_llm")
@@ -88,6 +90,14 @@ def _replace_acl() -> None:
     if active_chip() and not find_spec("acl"):
         acl = sys.modules["acl"] = module_from_spec(ModuleSpec("acl", None))
         vars(acl).update(get_soc_name=lambda: import_module("torch").npu.get_device_name())
+
+
+def _replace_datasets() -> None:
+    """MindSpeed-LLM always imports it, to prepare data. A check has samples of its own."""
+    if not find_spec("datasets"):
+        lacking = MagicMock(side_effect=NoStandInError("Install datasets beside mindspeed-verify."))
+        datasets = sys.modules["datasets"] = module_from_spec(ModuleSpec("datasets", None))
+        vars(datasets).update(dict.fromkeys(("load_dataset", "concatenate_datasets", "interleave_datasets"), lacking))
 
 
 def _replace_builds() -> None:

@@ -11,7 +11,9 @@ from functools import partial
 from importlib.util import find_spec
 from unittest import mock
 
+from conformance.against import AgainstError
 from conformance.emulator import CHIPS, EmulatorError
+from conformance.job.against import command as against
 from conformance.job.errors import ImpossibleJob, JobError
 from conformance.job.launch import read_launch
 from conformance.job.plan import blank_report, job_of, make_plan, read_job
@@ -27,15 +29,17 @@ from conformance.run.settings import MOST_RANKS, Settings, positive_integer, rep
 _BAD_USAGE = 2
 _STATUS = {CONFORMS: 0, WHOLE: 0, FAILS: 1, PARTIAL: 3}
 # Those that no training script has a flag of the same name for.
-_OWN_OPTIONS = ("--json", "--html", "--max-ranks", "--chip", "--require-hardware", "--plan")
+_OWN_OPTIONS = ("--json", "--html", "--max-ranks", "--chip", "--require-hardware", "--plan", "--against", "--megatron")
 
 
 def main(arguments: Sequence[str]) -> int:
     """`arguments` are those after `job`."""
     options, words = _parse(list(arguments))
     try:
-        report = _plan(options, words) if options.plan else _check(options, words)
-    except (JobError, DeviceError, EmulatorError) as error:
+        report = (
+            _plan(options, words) if options.plan else (against.check if options.against else _check)(options, words)
+        )
+    except (JobError, AgainstError, DeviceError, EmulatorError) as error:
         _complain(str(error))
         return _BAD_USAGE
     try:
@@ -59,13 +63,22 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         prog="mindspeed-verify job",
         usage="%(prog)s [options] -- MEGATRON_FLAGS",
         description="Shrinks a Megatron job to this machine and trains it against stock, through a save and resume. "
-        "Among the flags, @FILE stands for those of a launch script or a file of flags. Nothing in it is executed.",
+        "Among the flags, @FILE stands for those of a launch script or a file of flags. Nothing in it is executed. "
+        "--against, however, runs the code at PATH.",
         epilog="Exit status: 0 conforms; 1 does not; 2 the job would not start, cannot be read, or nothing ran; "
         "3 only a part was checked.",
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("--plan", action="store_true", help="only read and judge the flags; train nothing")
+    add(
+        "--against",
+        action="append",
+        metavar="PATH",
+        help="judge this checkout or install of MindSpeed, on a card or the emulator. This RUNS the code at PATH. "
+        "Repeat it for MindSpeed-LLM",
+    )
+    add("--megatron", metavar="PATH", help="with --against: a checkout of Megatron-LM, whose code is run too")
     add("--world-size", type=positive_integer, metavar="N", help="of the real job (default: as its launcher says)")
     add("--device", choices=("auto", "cpu", "npu", "cuda"), default="auto", help="npu is emulated where CANN is absent")
     add("--chip", choices=CHIPS, help="the chip to emulate (default: a2)")
@@ -82,6 +95,10 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         parser.error(f"{late[0]} is an option of this command, and goes before --")
     if options.json and options.json == options.html:
         parser.error("--json and --html need different files")
+    if options.against and options.plan:
+        parser.error("--plan reads the flags for mindspeed_npu; --against has to train")
+    if options.megatron is not None and not options.against:
+        parser.error("--megatron goes with --against")
     if options.plan and options.html:
         parser.error("--plan writes no --html; use --json")
     if not 0 <= options.seed < 2**31:

@@ -3,10 +3,12 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from conformance.against.finding import Finding
 from conformance.locate import Difference
 from conformance.report.files import versions
 from conformance.report.model import CONFORMS, FAILS, NOT_RUN
 from conformance.run.devices import Device
+from conformance.run.settings import Judged
 
 FORMAT_VERSION = 1
 WHOLE, PARTIAL = "whole", "partial"
@@ -81,6 +83,13 @@ class JobReport:
     replay: str
     savings: list[Saving] = field(default_factory=list)
     seconds: float = 0.0
+    # The rest is for --against: what was judged, each checkout's commit, and the extensions that ours stood in for.
+    against: Judged | None = None
+    commits: dict[str, str | None] = field(default_factory=dict)
+    stand_ins: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    # Differences that are within the bounds.
+    rounding: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> str:
@@ -91,9 +100,12 @@ class JobReport:
 
     @property
     def headline(self) -> str:
-        where = f"on {self.device.label}"
+        where = f"on {self.device.label}" + (f", under {self.against.label}" if self.against else "")
         if mismatch := next((layout.mismatch for layout in self.layouts if layout.mismatch), None):
-            return f"The job DOES NOT CONFORM {where}: it fails at {mismatch.place or 'an unknown place'}."
+            count = f" Findings: {len(self.findings)}." if self.findings else ""
+            return f"The job DOES NOT CONFORM {where}: it fails at {mismatch.place or 'an unknown place'}.{count}"
+        if self.verdict == NOT_RUN and self.against:
+            return f"No verdict {where}: {next(layout.message for layout in self.layouts if layout.message)}"
         if self.verdict == NOT_RUN:
             return f"No verdict {where}: stock Megatron itself cannot train the small job."
         if self.verdict == PARTIAL:

@@ -52,10 +52,12 @@ class Runner:
             try:
                 report.savings = self._savings(job, plan.measured)
             except RankFailure as failure:
-                report.notes.append(f"the savings could not be measured: {_cause(failure)}")
+                report.notes.append(f"the savings could not be measured: {cause_of(failure)}")
 
     def _run(self, small: Spec, function: str, *arguments: Any) -> list[Any]:
-        return Ranks(self._pool, small.world_size, self._subject).run(_call, function, small, *arguments)
+        return Ranks(self._pool, small.world_size, self._subject).run(
+            call_by_name, f"{__package__}.ranks.{function}", small, *arguments
+        )
 
     def _train(self, small: Spec, result: LayoutResult) -> None:
         evidence.take()
@@ -83,7 +85,7 @@ class Runner:
             try:
                 self._run(replace(small, options=small.options.baseline(), cp=1), "lockstep.train_alone", folder)
             except (RankFailure, SkipTest) as failure:
-                return _cause(failure)
+                return cause_of(failure)
         return None
 
     def _savings(self, job: Spec, small: Spec) -> list[Saving]:
@@ -104,10 +106,10 @@ class Runner:
         return savings
 
 
-def _call(subject: Subject, function: str, *arguments: Any) -> Any:
+def call_by_name(subject: Subject, function: str, *arguments: Any) -> Any:
     """Goes by name, which spares this process the seconds that Megatron takes to import."""
-    module, _, name = function.partition(".")
-    return getattr(import_module(f"{__package__}.ranks.{module}"), name)(subject, *arguments)
+    module, _, name = function.rpartition(".")
+    return getattr(import_module(module), name)(subject, *arguments)
 
 
 @contextmanager
@@ -126,7 +128,7 @@ def _crash(failure: RankFailure, folder: Path) -> Difference:
     return Difference(str(failure), int(step) if step else None, int(first[1]) if first else None)
 
 
-def _cause(failure: Exception) -> str:
+def cause_of(failure: Exception) -> str:
     first = str(failure).split("\n--- rank ")[0]
     errors = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", first, re.MULTILINE)
     return errors[-1] if errors else first

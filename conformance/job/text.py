@@ -15,6 +15,7 @@ def describe_plan(report: JobReport, *, trains: bool = True) -> str:
     title = f"Checking a job of world size {report.world_size} on {device.label}, seed {report.seed}.{caveat}"
     title = title if trains else f"A job of world size {report.world_size}."
     lists = [
+        _wrapped("Running the code of", report.against.label if report.against else ""),
         _wrapped("Features", ", ".join(report.features) or "none"),
         _wrapped("Modelled", " ".join(flags.modelled)),
         _wrapped("Passed over", " ".join(flags.passed_over)),
@@ -26,12 +27,24 @@ def describe_outcome(report: JobReport, known_notes: int = 0) -> str:
     """The first `known_notes` were printed with the plan."""
     rows = [(layout.name, _losses(layout), _worst_error(layout), layout.verdict) for layout in report.layouts]
     return _paragraphs(
-        *(_failure(layout, report.replay) for layout in report.layouts),
+        *(_failure(layout, report.replay) for layout in report.layouts if layout.message or not report.findings),
+        *(finding.describe() for finding in report.findings),
         _table([("layout", "loss", "worst error / bound", "verdict"), *rows]),
         _savings(report.savings),
-        _lines(*(_wrapped("Note", note) for note in report.notes[known_notes:])),
+        _lines(*(_wrapped("Note", note) for note in report.notes[known_notes:]), *_of_against(report)),
         f"{report.headline} ({report.seconds:.0f} s)",
     )
+
+
+def _of_against(report: JobReport) -> list[str]:
+    if not report.against:
+        return []
+    return [
+        *(_wrapped("Rounding", difference) for difference in report.rounding),
+        *(_wrapped("Would not start", refusal) for refusal in report.refusals),
+        *(_wrapped("Not checked", part) for part in report.partial),
+        _wrapped("Stand-ins of ours that were used", ", ".join(report.stand_ins) or "none"),
+    ]
 
 
 def _notes(report: JobReport) -> str:

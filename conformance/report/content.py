@@ -118,12 +118,19 @@ def of_job(document: Document) -> Content:
         for feature in document["features"]
     }
     flips = sum(layout["routing_flips"] for layout in layouts)
+    facts = {"World size": document["world_size"], "Ranks here": ", ".join(str(each["ranks"]) for each in layouts)}
+    if against := document.get("against"):
+        facts |= {"Judged": against["label"], "Stand-ins": ", ".join(document["stand_ins"]) or "none"}
+    rounding = [f"Rounding: {difference}" for difference in document.get("rounding", ())]
     return Content(
-        facts={"World size": document["world_size"], "Ranks here": ", ".join(str(each["ranks"]) for each in layouts)},
+        facts=facts,
         limits=[f"Not checked: {part}" for part in document["partial"]]
         + [f"{layout['name']} did not run: {layout['message']}" for layout in layouts if layout["message"]],
         layouts=names,
-        verdicts=verdicts or {"none: stock's save and resume": [Cell(layout["verdict"]) for layout in layouts]},
+        # Which of MindSpeed's flags is at fault is for its findings to say.
+        verdicts={"the job": [Cell(layout["verdict"]) for layout in layouts]}
+        if against
+        else verdicts or {"none: stock's save and resume": [Cell(layout["verdict"]) for layout in layouts]},
         errors=[WorstError(layout["name"], layout["verdict"], layout["worst_share_of_bound"]) for layout in ran],
         savings=document["savings"],
         charts=[chart for layout in layouts if (chart := chart_of(layout["name"], layout["losses"]))],
@@ -140,7 +147,7 @@ def of_job(document: Document) -> Content:
                 + [("Modelled", flag) for flag in flags["modelled"]]
             )
         },
-        notes=[*document["notes"], *([f"routing flips: {flips:,}"] if flips else [])],
+        notes=[*document["notes"], *rounding, *([f"routing flips: {flips:,}"] if flips else [])],
     )
 
 

@@ -58,6 +58,12 @@ for _name, _operands in {"mm": 2, "bmm": 2, "matmul": 2, "addmm": 3, "addmm_": 3
     built_in[_name] = _product(_name, getattr(torch, _name.removesuffix("_")), _operands)
 
 
+@models("histc")
+def histc(values: Tensor, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+    """The NPU counts integers too."""
+    return torch.histc(values if values.dtype == torch.float32 else values.double(), *args, **kwargs).to(values.dtype)
+
+
 @models("matmul_backward")
 def matmul_backward(grad: Tensor, left: Tensor, right: Tensor, mask: Sequence[bool]) -> tuple[Fill, Fill]:
     """torch_npu leaves some broadcast axes for autograd to sum, so each gradient follows the shape that it is given."""

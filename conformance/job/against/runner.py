@@ -1,0 +1,165 @@
+"""Takes each small job through every launch, goes on past what stops one, and fills in the report."""
+
+import math
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from unittest import SkipTest
+
+from conformance.job.against import words
+from conformance.job.against.findings import difference_of, finding_of
+from conformance.job.against.judge import Outcome
+from conformance.job.against.launches import EVALUATION, FIRST, LOADING, RELOAD, SAVE, SKIPPING, START, Launch
+from conformance.job.against.reading import Reading
+from conformance.job.against.trials import Case, Key, Trials
+from conformance.job.against.words import Line
+from conformance.job.errors import JobError
+from conformance.job.layouts import name_of
+from conformance.job.report import JobReport
+from conformance.job.runner import cause_of
+from conformance.job.spec import Spec
+from conformance.ranks import RankFailure
+from conformance.report.model import CONFORMS, FAILS, NOT_RUN
+
+# After this, a finding gets at most one more launch.
+_SEARCH_SECONDS = 130
+
+
+class Runner:
+    def __init__(
+        self, reading: Reading, report: JobReport, trials_of: Callable[[Spec], Trials], say: Callable[[str], object]
+    ) -> None:
+        self._reading, self._report, self._trials_of, self._say = reading, report, trials_of, say
+        self._cases: defaultdict[Key, list[Case]] = defaultdict(list)
+        self._avoided_by: dict[Key, str | None] = {}
+        # By flag, why each layout that lost it did.
+        self._dropped: defaultdict[str, list[str]] = defaultdict(list)
+        self._outcomes: list[Outcome] = []
+        self._deadline = time.monotonic() + _SEARCH_SECONDS
+
+    def run(self, command: Sequence[str]) -> None:
+        report = self._report
+        for index, small in enumerate(self._reading.small_jobs):
+            self._result = report.layouts[index]
+            try:
+                self._trials = self._trials_of(small)
+                self._check(is_first=not index)
+            except (RankFailure, SkipTest) as failure:
+                self._result.message = f"stock Megatron cannot train the small job: {cause_of(failure)}"
+        self._excuse_layouts()
+        for small, result in zip(self._reading.small_jobs, report.layouts, strict=True):
+            own = [case for cases in self._cases.values() for case in cases if name_of(case.job) == name_of(small)]
+            result.mismatch = difference_of(own[0]) if own else None
+            result.verdict = FAILS if own else NOT_RUN if result.message else CONFORMS
+        for flag, reasons in self._dropped.items():
+            is_lost = len(reasons) == len(report.layouts)
+            (report.partial if is_lost else report.notes).append(
+                f"{flag} ({reasons[0]})" + " in one layout" * (not is_lost)
+            )
+        report.findings = [
+            finding_of(cases, self._avoided_by.get(key), self._reading, command) for key, cases in self._cases.items()
+        ]
+        report.partial, report.notes = list(dict.fromkeys(report.partial)), list(dict.fromkeys(report.notes))
+        if last_bits := sum(outcome.last_bits for outcome in self._outcomes):
+            total = sum(outcome.updated_weights for outcome in self._outcomes)
+            report.rounding.append(f"{last_bits:,} of {total:,} updated weights differ from stock's in the last bits")
+        if worst := max((each.worst_share for each in self._outcomes if each.worst_share <= 1), default=0):
+            report.rounding.append(f"outputs and gradients differ from stock's by up to {worst:.2f} of their bounds")
+
+    def _excuse_layouts(self) -> None:
+        """The real job has all axes. What cannot start in only some small layouts lacks one of them."""
+        for key, cases in list(self._cases.items()):
+            symptom, layouts = cases[0].symptom, {name_of(case.job) for case in cases}
+            is_at_start = symptom.crash and symptom.event == START and cases[0].phase == FIRST.name
+            if is_at_start and self._avoided_by[key] and len(layouts) < len(self._report.layouts):
+                del self._cases[key]
+
+    def _check(self, is_first: bool) -> None:
+        job, result = self._trials.job, self._result
+        result.checkpoint_format = job.checkpoint_format
+        if job.checkpoint_format != self._reading.job.checkpoint_format:
+            self._report.notes.append("this Megatron and torch cannot save --ckpt-format torch_dist, so it uses torch")
+        if line := self._train(words.small_line(self._reading.job, job, self._reading.passed)):
+            for launch in self._later_launches(line) if is_first else LOADING[:1]:
+                if not (outcome := self._launch(line, launch)):
+                    self._report.partial.append(f"a {launch.name}, since the checkpoint could not be written")
+                elif launch is LOADING[0] and not outcome.stop:
+                    result.resumed_after_step = launch.first_step - 1
+        # Those that need no replay are quicker to try again.
+        for key, cases in sorted(self._cases.items(), key=lambda item: item[1][0].symptom.is_of_pass):
+            if key not in self._avoided_by:
+                self._search(cases[0])
+
+    def _later_launches(self, line: Line) -> list[Launch]:
+        has_plain = bool(words.storing_state(line, self._reading.passed))
+        loading = [launch for launch in LOADING if has_plain or not (launch.source and launch.source.is_plain)]
+        # Megatron never skips a step in fp32.
+        return loading if self._trials.job.dtype == "float32" else [SKIPPING, *loading]
+
+    def _train(self, line: Line) -> Line | None:
+        """Launches again without the interruption or the flag that stopped it. Returns the flags that train."""
+        launch = FIRST
+        while (outcome := self._launch(line, launch)) and (stop := outcome.stop) and stop.event != RELOAD:
+            case, crash = Case(stop, self._trials.job, line, launch), stop.crash
+            if stop.event in (SAVE, EVALUATION):
+                launch = replace(launch, events=tuple(each for each in launch.events if each[0] != stop.event))
+            elif crash and (unknown := re.search(r"unrecognized arguments: (.*)", crash.error)):
+                line = self._without_unknown(line, re.findall(r"(?<!\S)--\S+", unknown[1]))
+            elif flag := self._avoided_by.get(case.key) or self._search(case):
+                self._dropped[flag].append(_excuse(case) or "nothing trains with it, so the check went on without")
+                if flag not in line:
+                    return None
+                line = words.without(line, [flag])
+            else:
+                self._result.message = _excuse(case)
+                self._report.partial += [] if _excuse(case) else ["all that follows the first failure of training"]
+                return None
+        assert outcome
+        curves = [
+            [loss if math.isfinite(loss) else None for loss in side] for side in zip(*outcome.losses, strict=True)
+        ]
+        self._result.losses = dict(zip(("job", "stock"), curves, strict=False))
+        return line
+
+    def _without_unknown(self, line: Line, flags: Sequence[str]) -> Line:
+        refusal = f"this MindSpeed and Megatron do not know {' '.join(flags)}"
+        if not flags or not set(flags) <= set(words.features(line, self._reading.passed)):
+            raise JobError(f"{refusal}. For a script of MindSpeed-LLM, repeat --against with its checkout")
+        self._report.refusals += [] if refusal in self._report.refusals else [refusal]
+        self._report.partial += flags
+        return words.without(line, flags)
+
+    def _launch(self, line: Line, launch: Launch) -> Outcome | None:
+        self._say(f"{self._result.name}: {launch.name} ...")
+        if not (outcome := self._trials.run(line, launch, replays=launch not in LOADING[1:])):
+            return None
+        self._outcomes.append(outcome)
+        self._result.worst_share_of_bound = max(self._result.worst_share_of_bound or 0, outcome.worst_share) or None
+        for symptom in outcome.symptoms:
+            case = Case(symptom, self._trials.job, line, launch)
+            if excuse := _excuse(case):
+                if case.phase != FIRST.name:
+                    self._report.partial.append(f"the {case.phase} ({excuse})")
+            # A pass that is wrong all over is explained by a module that is known to be wrong.
+            elif symptom.cause != "pass" or not any(cause.startswith("pass of") for cause, _ in self._cases):
+                self._cases[case.key].append(case)
+        return outcome
+
+    def _search(self, case: Case) -> str | None:
+        self._say(f"{self._result.name}: looking for the flag behind a failure in the {case.phase} ...")
+        known = {**dict.fromkeys(self._cases), **self._avoided_by}
+        self._avoided_by[case.key] = self._trials.avoiding(case, known, self._deadline)
+        return self._avoided_by[case.key]
+
+
+def _excuse(case: Case) -> str | None:
+    """Why a crash is no fault of MindSpeed's. A refusal at the start may be one of the small sizes."""
+    crash = case.symptom.crash
+    if crash and not crash.our_lack and crash.is_deliberate and case.symptom.event == START:
+        # It may say that it cannot read stock's checkpoint. Megatron's own checks only stumble over that.
+        source = case.launch.source
+        if not source or (source.is_plain and str(crash.line).startswith("mindspeed")):
+            return f"MindSpeed refuses it in the small job: {crash.error}"
+    return crash.our_lack if crash else None

@@ -1,0 +1,134 @@
+"""`job --against` on a small MindSpeed and training loop of our own: the sound one conforms, and faults are named."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from conformance.job.against.reading import read
+from conformance.job.against.words import small_line, storing_state, without
+from conformance.job.command import main
+
+JOB = """--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 2048 --bf16 --normalization RMSNorm
+    --position-embedding-type rope --disable-bias-linear --ckpt-format torch --weight-decay 0
+    --use-fused-rmsnorm --reuse-fp32-param"""
+SCRIPTS = Path(__file__).parents[1] / "job" / "scripts"
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    root = shutil.copytree(Path(__file__).parent / "loop", tmp_path / "checkout")
+    (root / "megatron" / "core").symlink_to(Path(next(iter(find_spec("megatron").submodule_search_locations)), "core"))
+    return root
+
+
+def plant(checkout, *edits):
+    path = checkout / "mindspeed" / "megatron_adaptor.py"
+    for old, new in edits:
+        assert path.read_text().count(old) == 1
+        path.write_text(path.read_text().replace(old, new))
+
+
+def check(checkout, flags, world_size=1):
+    report, page = checkout.parent / "job.json", checkout.parent / "job.html"
+    options = f"--against {checkout} --megatron {checkout} --device cpu --world-size {world_size}"
+    command = f"-m conformance job {options} --json {report} --html {page} -- {JOB} {flags}".split()
+    environment = {name: value for name, value in os.environ.items() if "EMULAT" not in name}
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=400, env=environment)
+    assert report.exists(), done.stderr
+    return done, json.loads(report.read_text()), page.read_text()
+
+
+def test_a_sound_mindspeed_conforms_and_its_ties_are_rounding(checkout):
+    # Masters that lie on a tie are rare, so this one rounds away from zero whatever is within 16 fp32 units of one.
+    plant(checkout, ("+ 0x8000", "+ 0x8010"))
+    done, report, page = check(checkout, "--num-experts 8 --moe-router-topk 2", world_size=2)
+    assert (done.returncode, report["verdict"], report["findings"]) == (0, "conforms", []), done.stdout
+    (layout,) = report["layouts"]
+    assert layout["resumed_after_step"] == 2
+    assert 0 < layout["worst_share_of_bound"] <= 1
+    assert layout["losses"]["job"] == pytest.approx(layout["losses"]["stock"], rel=1e-2)
+    assert "weights differ from stock's in the last bits" in report["rounding"][0]
+    for phase in ("skipped step", "resume", "start from weights alone", "checkpoint written without the features"):
+        assert phase in done.stdout
+    assert report["against"]["label"] in page
+    assert not list(checkout.rglob("__pycache__"))
+
+
+def test_each_of_several_faults_is_named_with_the_flag_that_avoids_it(checkout):
+    plant(
+        checkout,
+        ("    return parser.parse_args()", "    args = parser.parse_args()\n    if args.compress_activation:\n"
+         "        args.compress_activation.splat()\n    return args"),
+        ("    hidden, _ = mlp.linear_fc1(x)\n", "    hidden, _ = mlp.linear_fc1(x)\n"
+         "    hidden = hidden if mlp.training else hidden * 1.2\n"),
+        ("    scale = x.float().square()", "    scale = x.detach().float().square()"),
+        ("    return overflows  #", "    if overflows:\n        optimizer.float16_groups[0][0].data.neg_()\n"
+         "    return overflows  #"),
+        ("    inner(optimizer, state)\n", "    inner(optimizer, state)\n"
+         "    for moments in optimizer.optimizer.state.values():\n        moments['exp_avg'].zero_()\n"),
+    )  # fmt: skip
+    done, report, page = check(checkout, "--compress-activation 0 --lean-mlp")
+    assert (done.returncode, report["verdict"]) == (1, "fails"), done.stdout
+    found = [(each["feature"], each["place"], each["avoided_by"]) for each in report["findings"]]
+    assert found == [
+        ("training", "step 0, rank 0, mindspeed/megatron_adaptor.py:21", "drop --compress-activation"),
+        ("training", "step 1, rank 0, module decoder.final_layernorm, tensor gradient of the input",
+         "drop --use-fused-rmsnorm"),
+        ("evaluation", "step 3, rank 0, module decoder.layers.0.mlp.linear_fc2, tensor output", "drop --lean-mlp"),
+        ("skipped step", "step 2, rank 0, module embedding.word_embeddings, tensor weight", "drop --reuse-fp32-param"),
+        ("resume", "step 3, rank 0, module embedding.word_embeddings, tensor exp_avg of weight",
+         "drop --reuse-fp32-param"),
+    ], done.stdout  # fmt: skip
+    assert report["layouts"][0]["mismatch"]["step"] == 0
+    assert all(each["title"] in page and each["title"] in done.stdout for each in report["findings"])
+
+
+def test_what_we_lack_is_not_checked_and_no_fault(checkout):
+    lacking = "    __import__('torch.utils.cpp_extension').utils.cpp_extension.load(name='novel').run()\n"
+    plant(checkout, ("    hidden, _ = mlp", f"{lacking}    hidden, _ = mlp"))
+    done, report, _ = check(checkout, "--lean-mlp --decoupled-lr 1e-3")
+    assert (done.returncode, report["findings"]) == (3, []), done.stdout
+    assert [part.split()[0] for part in report["partial"]] == ["--decoupled-lr", "--lean-mlp"]
+    assert "novel" in report["partial"][1]
+
+
+def test_mindspeed_gets_the_flags_that_we_lack_and_none_that_names_a_file():
+    ours = "--swap-attention --optimization-level 1 --brand-new 3 --moe-zero-memory-num-layers 9 --post-norm"
+    files = "--save /ckpt --load /ckpt --data-path /data --profile --profile-save-path /p --enable-hf2mg-convert"
+    reading = read(f"{JOB} {ours} {files} --fp8-format e4m3".split(), 64, 8)
+    (small,) = reading.small_jobs
+    line = small_line(reading.job, small, reading.passed)
+    assert line.keys() >= {"--swap-attention", "--optimization-level", "--brand-new", "--reuse-fp32-param"}
+    assert (line["--num-layers"], line["--moe-zero-memory-num-layers"]) == (["2"], ["2"])
+    assert not line.keys() & {*files.split(), "--post-norm", "--fp8-format"}
+    assert (reading.flags.partial, reading.flags.refusals) == (["--post-norm", "--fp8-format"], [])
+    assert line.keys() - without(line, storing_state(line, reading.passed)).keys() == {"--reuse-fp32-param"}
+
+
+def test_the_small_line_describes_the_small_job():
+    reading = read([f"@{SCRIPTS / 'latent_moe_512.sh'}"], None, 8)
+    for small in reading.small_jobs:
+        line = small_line(reading.job, small, reading.passed)
+        again = read([word for flag in line for word in (flag, *line[flag])], small.world_size, 8).job
+        sizes = "tp pp ep layers hidden heads ffn sequence experts expert_ffn shared_ffn moe_layers latent top_k"
+        assert [getattr(again, name) for name in sizes.split()] == [getattr(small, name) for name in sizes.split()]
+        assert again.options.noops() == small.options.noops()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--against {root}/nothing", "does not exist"),
+        ("--against {root} --megatron {root}", "no {root}/pretrain_gpt.py"),
+    ],
+)
+def test_a_path_that_cannot_serve_is_bad_usage(checkout, capsys, options, message):
+    (checkout / "pretrain_gpt.py").unlink()
+    assert main(f"{options} -- {JOB}".format(root=checkout).split()) == 2
+    assert message.format(root=checkout) in capsys.readouterr().err
