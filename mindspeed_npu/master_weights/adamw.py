@@ -55,7 +55,7 @@ class MasterAdamW(torch.optim.Optimizer):
         checks.require_settings(defaults, signed=False)
         defaults |= {"betas": tuple(betas), "amsgrad": amsgrad, "maximize": maximize, "foreach": foreach}
         defaults |= {"capturable": capturable, "differentiable": differentiable, "fused": fused, saved.MARK: 1}
-        self._compress_state = compress_state
+        self._compress_state, self._snapshots = compress_state, saved.Snapshots()
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,6 +63,7 @@ class MasterAdamW(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._snapshots = saved.Snapshots()
         for group in (self.defaults, *self.param_groups):
             group.update({**_OPTIONS, **_HINTS, **group, saved.MARK: 1})
         for group in self.param_groups:
@@ -129,7 +130,7 @@ class MasterAdamW(torch.optim.Optimizer):
         weights: dict[Tensor, Tensor] = {}
 
         def stage(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            self._stage(saved.read(given, self.param_groups), state, weights)
+            self._stage(saved.read(given, self.param_groups, self._snapshots), state, weights)
             # torch would cast the tensors to their parameter's dtype, so it is given the groups alone.
             return {"state": {}, "param_groups": given["param_groups"]}
 
@@ -165,6 +166,7 @@ class MasterAdamW(torch.optim.Optimizer):
                 if others.pop(index, None) or (param.requires_grad and not is_lazy(param) and index not in state):
                     state[index] = entries.plain(param, self.state.get(param, {}), group["amsgrad"])
         groups = copy.deepcopy(packed["param_groups"])
+        self._snapshots.note([entry["master"] for entry in state.values()], groups)
         return {"state": state | copy.deepcopy(others), "param_groups": groups, "version": saved.VERSION}
 
     @torch.no_grad()
@@ -202,7 +204,7 @@ class MasterAdamW(torch.optim.Optimizer):
                 if (grad := checks.checked_gradient(param, group)) is not None:
                     entries.require_moments(param, self.state.get(param, {}))
                     work[-1].append((param, grad))
-        among = self._num_elements()
+        among, self._snapshots = self._num_elements(), saved.Snapshots()
         for group, pairs in zip(self.param_groups, work, strict=True):
             try:
                 self._update_group(group, pairs, among, scaling)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mindspeed_npu.master_weights import checks
 from mindspeed_npu.master_weights.entries import OWN_KEYS, Entry, moment_names, others, require_fit
@@ -26,11 +27,30 @@ class Saved(NamedTuple):
     others: dict[object, object]
 
 
+class Snapshots:
+    """The masters in the state dicts that an optimizer has given since it last stepped or loaded."""
+
+    def __init__(self) -> None:
+        self._given = WeakIdKeyDictionary()
+
+    def note(self, masters: list[Tensor], groups: object) -> None:
+        for master in masters:
+            if not shard_of(master).is_inference():
+                self._given[master] = shard_of(master)._version, groups
+
+    def was_passed_over(self, master: Tensor, groups: object) -> bool:
+        """torch.distributed.checkpoint rebuilds its target's lists. A snapshot that comes back whole is a rollback."""
+        if master not in self._given:
+            return False
+        version, given_groups = self._given[master]
+        return groups is not given_groups and shard_of(master)._version == version
+
+
 def mark(group: dict[str, Any]) -> None:
     group.update({name: int(group[name]) for name in MARKS})
 
 
-def read(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> Saved:
+def read(state_dict: dict[str, Any], groups: list[dict[str, Any]], snapshots: Snapshots) -> Saved:
     if (version := state_dict.get("version", VERSION)) != VERSION:
         raise ValueError(f"state_dict has version {version}, and only version {VERSION} can be read")
     if "state" not in state_dict or "param_groups" not in state_dict:
@@ -56,7 +76,7 @@ def read(state_dict: dict[str, Any], groups: list[dict[str, Any]]) -> Saved:
         raise ValueError("state_dict has a master for only some of its parameters")
     is_blank = all(entry["step"] == 1 and _has_learned_nothing(entry, param) for param, entry in stepped.items())
     for param, entry in entries.items():
-        if is_blank or param not in stepped or _is_left_over(entry, param):
+        if is_blank or param not in stepped or _is_left_over(entry, param, state_dict, snapshots):
             entry.pop("master", None)
         if entry.get("step") == 0 and _has_learned_nothing(entry, param):
             entries[param] = others(entry)
@@ -82,15 +102,16 @@ def _checked(entry: Entry, param: Tensor, index: object) -> Entry:
     return {**entry, "step": step}
 
 
-def _is_left_over(entry: Entry, param: Tensor) -> bool:
-    """Whether a partial load has filled the moments in place and passed over a master that would change the weight.
+def _is_left_over(entry: Entry, param: Tensor, state_dict: dict[str, Any], snapshots: Snapshots) -> bool:
+    """Whether a partial load has passed over a master that would change the weight.
 
-    The groups of another library's Adam need not have our marks, but torch counts the writes to each tensor.
+    The folder need have neither our marks nor any moments, but torch counts the writes to each tensor.
     """
     if "master" not in entry:
         return False
-    shards = [shard_of(entry[name]) for name in ("master", *MOMENTS)]
-    if any(shard.is_inference() for shard in shards) or any(shards[0]._version >= m._version for m in shards[1:]):
+    master, *moments = shards = [shard_of(entry[name]) for name in ("master", *MOMENTS)]
+    are_moments_newer = not any(map(Tensor.is_inference, shards)) and all(master._version < m._version for m in moments)
+    if not (are_moments_newer or snapshots.was_passed_over(entry["master"], state_dict["param_groups"])):
         return False
     return not torch.equal(shard_for(param, entry["master"]).to(param.device, param.dtype), shard_of(param))
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mindspeed_ref.master_weights import checks, states
 
@@ -46,6 +47,11 @@ class MasterAdamW(torch.optim.Optimizer):
         checks.check_settings(defaults, lowest=0)
         defaults.update(betas=tuple(betas), amsgrad=amsgrad, maximize=maximize, foreach=foreach, capturable=capturable)
         super().__init__(params, dict(defaults, differentiable=differentiable, fused=fused, decoupled_weight_decay=1))
+        self._forget_snapshots()
+
+    def _forget_snapshots(self) -> None:
+        """For each master handed out since the last step or load, this holds its count of writes and its groups."""
+        self._handed_out = WeakIdKeyDictionary()
 
     def _formula(self, state: dict[str, Any], grad: Tensor, step: int, group: dict[str, Any]) -> dict[str, Tensor]:
         """The master and the moments after step number `step`."""
@@ -106,7 +112,11 @@ class MasterAdamW(torch.optim.Optimizer):
                 for param, index in zip(group["params"], saved["params"], strict=True):
                     if (param.requires_grad and not torch.nn.parameter.is_lazy(param)) or index in state:
                         state[index] = self._state_of(param, group["amsgrad"])
-            return copy.deepcopy({**packed, "state": state, "version": checks.STATE_VERSION})
+            made = copy.deepcopy({**packed, "state": state, "version": checks.STATE_VERSION})
+            for index in {index for group in made["param_groups"] for index in group["params"]} & state.keys():
+                master = made["state"][index]["master"]
+                self._handed_out[master] = states.writes_to(master), made["param_groups"]
+            return made
 
         with self.register_state_dict_post_hook(snapshot, prepend=True):
             return super().state_dict()
@@ -117,7 +127,13 @@ class MasterAdamW(torch.optim.Optimizer):
 
         @torch.no_grad()
         def read(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            loaded.update(states.loaded(checks.checked_states(given, self.param_groups)))
+            # A loader hands back new lists, and a rollback the very same.
+            unfilled = {
+                id(master)
+                for master, (writes, groups) in self._handed_out.items()
+                if groups is not given.get("param_groups") and writes == states.writes_to(master)
+            }
+            loaded.update(states.loaded(checks.checked_states(given, self.param_groups), unfilled))
             return {"state": {}, "param_groups": given["param_groups"]}
 
         @torch.no_grad()
@@ -132,6 +148,7 @@ class MasterAdamW(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._forget_snapshots()
         for group in [self.defaults, *self.param_groups]:
             group.update({**_OFF, "fused": None, **group}, decoupled_weight_decay=1)
         self.param_groups = [*map(_marked, self.param_groups)]
@@ -144,6 +161,7 @@ class MasterAdamW(torch.optim.Optimizer):
         return [param for group in self.param_groups for param in group["params"]]
 
     def _update(self, param: Tensor, grad: Tensor, group: dict[str, Any], scale: Tensor | None) -> None:
+        self._forget_snapshots()
         state, wide = self._state_of(param, group["amsgrad"]), states.like(param, grad)
         if scale is not None:
             wide = wide / scale.item()

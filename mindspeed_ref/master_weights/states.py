@@ -48,7 +48,7 @@ def completed(param: Tensor, state: dict[str, Any], amsgrad: bool = False) -> di
     return {**state, "step": step, "master": master, **zeros, **moments}
 
 
-def loaded(saved: dict[Any, Any]) -> dict[Any, Any]:
+def loaded(saved: dict[Any, Any], unfilled: set[int]) -> dict[Any, Any]:
     """Copies of checked states. A master that has not been stepped gives way to its parameter."""
     counted = {param: state for param, state in saved.items() if isinstance(param, Tensor) and "step" in state}
     # torch.distributed.checkpoint allocates state by one step that changes nothing.
@@ -59,29 +59,32 @@ def loaded(saved: dict[Any, Any]) -> dict[Any, Any]:
         moments = {name: state[name] for name in _MOMENTS if name in state}
         if state["step"] or _has_moved(param, moments):
             own = completed(param, {"step": state["step"], **moments}) | own
-        if trained and state["step"] and "master" in state and not _was_passed_over(param, state):
+        if trained and state["step"] and "master" in state and not _was_passed_over(param, state, unfilled):
             own["master"] = like(param, state["master"])
         if own:
             states[param] = own
     return states
 
 
-def _was_passed_over(param: Tensor, state: dict[str, Any]) -> bool:
-    """A partial load writes to the moments of its target, and leaves there the master of the weights before it."""
+def writes_to(tensor: Tensor) -> float:
+    """NaN where torch does not count them."""
+    local = _local(tensor)
+    return torch.nan if local.is_inference() else local._version
 
-    def local(tensor: Tensor) -> Tensor:
-        return getattr(tensor, "to_local", tensor.detach)()
 
-    master, first, second = (local(state[name]) for name in STATE_TENSORS[:3])
-    if (
-        any(map(Tensor.is_inference, (master, first, second)))
-        or min(first._version, second._version) <= master._version
-    ):
+def _was_passed_over(param: Tensor, state: dict[str, Any], unfilled: set[int]) -> bool:
+    """A partial load may write to the moments of its target, and leaves there the master of the weights before it."""
+    master, first, second = (writes_to(state[name]) for name in STATE_TENSORS[:3])
+    if not (id(state["master"]) in unfilled or (first > master and second > master)):
         return False
-    return not torch.equal(local(like(param, state["master"]).to(param.dtype)), local(param))
+    return not torch.equal(_local(like(param, state["master"]).to(param.dtype)), _local(param))
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "to_local", tensor.detach)()
 
 
 def _has_moved(param: Tensor, state: dict[str, Any]) -> bool:
     changes = [state[name] for name in _MOMENTS if name in state]
     changes += [state["master"] - state["master"].to(param.dtype)] if "master" in state else []
-    return any(bool(getattr(change, "to_local", change.detach)().any()) for change in changes)
+    return any(bool(_local(change).any()) for change in changes)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -185,6 +186,40 @@ def test_adamws_distributed_checkpoint_leaves_the_loaded_weights(make, tmp_path,
     twin.load_state_dict(source.state_dict())
     (direct := make(twin.parameters())).load_state_dict(stock.state_dict())
     assert_same(train(model, optimizer, 2), train(twin, direct, 2))
+
+
+@pytest.mark.parametrize("form", ["whole", "by name"])
+@pytest.mark.parametrize("other", [None, torch.optim.RMSprop, torch.optim.Adamax])
+def test_so_does_a_folder_that_lacks_moments(make, tmp_path, form, other):
+    def parts(model, optimizer):
+        named = dsd.get_optimizer_state_dict(model, optimizer) if form != "whole" else optimizer.state_dict()
+        return {"model": model.state_dict(), "optimizer": named}
+
+    source, model = model_of(), model_of(seed=7)
+    train(source, stock := (other or AdamW)(source.parameters(), lr=0.1), 0, 1)
+    saved = parts(source, stock)
+    dcp.save(
+        {"model": saved["model"], "optimizer": {"state": saved["optimizer"]["state"] if other else {}}},
+        checkpoint_id=tmp_path,
+    )
+    train(model, optimizer := make(model.parameters()), 8, 9)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(target := parts(model, optimizer), checkpoint_id=tmp_path, planner=planner)
+    load = optimizer.load_state_dict if form == "whole" else partial(dsd.set_optimizer_state_dict, model, optimizer)
+    load(target["optimizer"])
+    assert_same(masters(model, optimizer), [param.detach().float() for param in source.parameters()])
+
+
+@pytest.mark.parametrize("steps", [False, True])
+def test_a_snapshot_rolls_the_weights_back(make, steps):
+    train(model := model_of(), optimizer := make(model.parameters()), 0, 1)
+    before, saved = masters(model, optimizer), optimizer.state_dict()
+    if steps:
+        train(model, optimizer, 2)
+        saved["param_groups"] = list(saved["param_groups"])
+    model.load_state_dict(model_of(seed=7).state_dict())
+    optimizer.load_state_dict(saved)
+    assert_same(masters(model, optimizer), before)
 
 
 def test_moments_that_were_edited_in_place_keep_their_masters(make):
