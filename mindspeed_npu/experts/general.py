@@ -16,6 +16,7 @@ from mindspeed_npu.autograd.eager import eager
 from mindspeed_npu.backends.permutation import Permutation, Routing
 from mindspeed_npu.experts.checks import check_block
 from mindspeed_npu.experts.linear import PlainMatmuls, Projection
+from mindspeed_npu.experts.observed import observed_mlp
 from mindspeed_npu.experts.permutation import Origin, permute, unpermute
 from mindspeed_npu.layernorm_linear.plan import autocast
 from mindspeed_npu.recompute import CheckpointWithoutOutput
@@ -48,13 +49,19 @@ def general_block(tokens: Tensor, experts: Experts, routing: Tensor, probs: Tens
 
     rows, row_probs, permutation = permute(tokens, probs, Routing(routing, len(w1), slots))
     matmuls = PlainMatmuls(permutation.counts)
-    rows = Projection(w1, matmuls.suited_to(w1), origin=Origin(tokens, permutation))(rows)
     # Weighed before the second matmul, a row is not needed for its probability's gradient. A norm would undo that.
     scales = row_probs if experts.norm is None else torch.ones_like(row_probs, dtype=rows.dtype)
-    checkpoint = CheckpointWithoutOutput()
-    inner = checkpoint.checkpoint(partial(_activate, experts.activation, matmuls), rows, experts.b1, scales)
-    rows = Projection(w2, matmuls.suited_to(w2))(inner)
-    checkpoint.discard_output_and_register_recompute(rows)
+
+    def mlp(fc1: Projection, fc2: Projection) -> Tensor:
+        checkpoint = CheckpointWithoutOutput()
+        output = fc2(
+            checkpoint.checkpoint(partial(_activate, experts.activation, matmuls), fc1(rows), experts.b1, scales)
+        )
+        checkpoint.discard_output_and_register_recompute(output)
+        return output
+
+    fc1 = Projection(w1, matmuls.suited_to(w1), origin=Origin(tokens, permutation))
+    rows = observed_mlp(mlp, rows, None, fc1, Projection(w2, matmuls.suited_to(w2)), None, True, permutation.counts)
     if experts.b2 is not None:
         rows = rows + _scaled_bias(experts.b2, scales.to(rows.dtype), matmuls)
     if experts.norm is not None:

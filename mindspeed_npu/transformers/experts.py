@@ -81,7 +81,7 @@ def _plain(module: ExpertsModule, name: str, axes: int) -> Tensor:
 
 
 def _fused_activation(module: ExpertsModule, experts: Experts) -> str | None:
-    """Its name for `moe_block`, if the very code that would run is stock, and no hook waits to see it run."""
+    """Its name for `moe_block`, if the very code that would run is stock, and no hook could change it."""
     if experts.b1 is not None or experts.norm or (experts.is_gated and not _is_default_gate(experts.activation)):
         return None
     function = module.act_fn
@@ -90,7 +90,9 @@ def _fused_activation(module: ExpertsModule, experts: Experts) -> str | None:
     if getattr(function, "act", nn.functional.gelu) is not nn.functional.gelu:
         return None
     hooks = function._forward_hooks, function._forward_pre_hooks, function._backward_hooks, function._backward_pre_hooks
-    return None if any(hooks) or "forward" in vars(function) else _FUSED.get((type(function), experts.is_gated))
+    # A tool that looks for a fault must not change the run's bits.
+    is_hooked = not all(getattr(hook, "only_observes", False) for kind in hooks for hook in kind.values())
+    return None if is_hooked or "forward" in vars(function) else _FUSED.get((type(function), experts.is_gated))
 
 
 def _is_default_gate(gate: object) -> bool:

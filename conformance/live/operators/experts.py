@@ -27,6 +27,7 @@ _OPERATOR = "grouped_mlp"
 _BUSY_EXPERTS = 3
 _INPUTS = ("tokens", "w1", "w2", "probs")
 EXCHANGED = "matmuls that are fused with the exchange of tokens"
+OWN_ACTIVATION = "biases and activations that are the model's own code"
 
 
 def samplers(inspector: Inspector) -> dict[str, Callable[[Call], object]]:
@@ -123,7 +124,9 @@ def judge_forward(case: Case, verdict: Verdict) -> None:
     tensors = case.tensors
     hidden, inner = tensors["fc1.forward.result"], tensors["fc2.forward.left"]
     judge_map(case, verdict, "fc1.forward")
-    if verdict.can_judge(hidden, tensors.get("probs")):
+    if case.settings["activation"] is None:
+        verdict.passed_over.add(OWN_ACTIVATION)
+    elif verdict.can_judge(hidden, tensors.get("probs")):
         oracle, bounds = _exact_activation(case, torch.zeros_like(inner))
         verdict.within("activation", inner, oracle["w2.grad"][0].t(), bounds["w2.grad"][0].transposed(), like=hidden)
     judge_map(case, verdict, "fc2.forward")
@@ -136,7 +139,11 @@ def judge_gradients(case: Case, verdict: Verdict) -> None:
     judge_map(case, verdict, "fc2.dgrad")
     judge_wgrad(case, verdict, "fc2.wgrad")
     inner_grad = tensors.get("fc2.dgrad.result")
-    if inner_grad is not None and verdict.can_judge(hidden, tensors.get("probs"), inner_grad):
+    if (
+        case.settings["activation"]
+        and inner_grad is not None
+        and verdict.can_judge(hidden, tensors.get("probs"), inner_grad)
+    ):
         oracle, bounds = _exact_activation(case, inner_grad)
         if (again := recomputed_rows(case, "fc2")) is not None:
             inner = case.settings["inner_columns"]
@@ -180,7 +187,9 @@ def inputs(case: Case) -> dict[str, Tensor]:
 
 def replay(subject: Subject, case: Case, given: dict[str, Tensor], verdict: Verdict) -> None:
     settings, places = case.settings, _places(case)
-    options = {name: settings[name] for name in ("activation", "recompute")}
+    # Any activation of the same widths can stand between the matmuls for the model's own.
+    activation = settings["activation"] or ("gelu" if settings["w1_shape"][2] == settings["w2_shape"][1] else "swiglu")
+    options = {"activation": activation, "recompute": settings["recompute"]}
     operator = partial(subject.impl.grouped_mlp, tokens_per_expert=torch.tensor(settings["counts"]), **options)
     whole = {name: given.get(name) for name in _INPUTS}
     for variant in ("", " (one term a sum)"):
@@ -189,7 +198,7 @@ def replay(subject: Subject, case: Case, given: dict[str, Tensor], verdict: Verd
         results = differentiate(operator, whole, given["upstream"], subject.device)
         part = {name: tensor[places[name]] for name, tensor in given.items()}
         upstream = part.pop("upstream")
-        oracle, bounds = _exact(part, settings["sampled_counts"], settings["activation"], upstream)
+        oracle, bounds = _exact(part, settings["sampled_counts"], activation, upstream)
         for name, exact in oracle.items():
             source, result = name.removesuffix(".grad"), results[name]
             actual = None if result is None else result[places[source]]
