@@ -16,7 +16,7 @@ _stats: "WeakKeyDictionary[object, ActivationStats]" = WeakKeyDictionary()
 def enable(*, optimizer: bool = True, compress_optimizer: bool = True, compress_activation: bool = True) -> None:
     """Registers `experts_implementation="mindspeed"`, and gives every `Trainer` our optimizer and compression.
 
-    `optimizer` puts `MasterAdamW` in the place of Trainer's default, never of one that was asked for, and
+    `optimizer` puts `MasterAdamW` in the place of Trainer's default `optim`, named or not, and of no other.
     `compress_optimizer` compresses its moments. `compress_activation` compresses what a training step saves.
     Each call replaces the earlier options. Without a transformers that fits, ImportError is raised.
     """

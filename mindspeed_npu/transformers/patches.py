@@ -37,7 +37,7 @@ def table(
     from transformers.trainer_optimizer import _OPTIMIZER_HANDLERS
     from transformers.training_args import OptimizerNames
 
-    from mindspeed_npu.transformers import trainer
+    from mindspeed_npu.transformers import checkpoints, trainer
 
     for name in (OptimizerNames.ADAMW_TORCH, OptimizerNames.ADAMW_TORCH_FUSED) if optimizer else ():
         yield Patch(
@@ -54,9 +54,12 @@ def table(
     yield wrap(
         "transformers.trainer:Trainer",
         "_save_optimizer_and_scheduler _load_optimizer_and_scheduler",
-        trainer.through_the_host,
+        checkpoints.through_the_host,
         "our state dict is a copy of the state, and a full card has no room for both",
     )
+    renamed = "it saves most experts under other names than it loads, and goes on without them"
+    yield wrap("transformers.trainer:Trainer", "_load_from_checkpoint", checkpoints.resuming, renamed)
+    yield wrap("transformers.trainer:Trainer", "_load_best_model", checkpoints.loading_the_best, renamed)
     if compress_activation:
         yield wrap(
             "transformers.trainer:Trainer",

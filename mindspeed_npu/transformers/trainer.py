@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import MutableMapping
-from contextlib import ExitStack, nullcontext
-from functools import cache, partial
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,8 +15,6 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from mindspeed_npu.compression.activations import ActivationStats, compress_activations
 from mindspeed_npu.master_weights import MasterAdamW
-from mindspeed_npu.master_weights.entries import copying_to_host
-from mindspeed_npu.megatron.patching import instead
 from mindspeed_npu.megatron.protocols import Function
 
 
@@ -45,23 +43,6 @@ def without_round_trip(init: Function) -> Function:
         init(self, optimizer, device_placement and not isinstance(optimizer, MasterAdamW), *args, **kwargs)
 
     return __init__
-
-
-def through_the_host(save_or_load: Function) -> Function:
-    def run(self: Trainer, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(getattr(self.optimizer, "optimizer", self.optimizer), MasterAdamW):
-            return save_or_load(self, *args, **kwargs)
-        # FSDP's files are read on the host already, and not all by their path.
-        loading = nullcontext() if self.is_fsdp_enabled else instead(torch, load=partial(_mapped, torch.load))
-        with copying_to_host(), loading:
-            return save_or_load(self, *args, **kwargs)
-
-    return run
-
-
-def _mapped(load: Function, file: object, **options: Any) -> Any:
-    """The ranks of one machine share the file's pages."""
-    return load(file, **options | {"map_location": "cpu", "mmap": True})
 
 
 def compressing(stats: MutableMapping[object, ActivationStats], stock: Function) -> Function:

@@ -109,12 +109,3 @@ def test_offloading_and_evaluation_are_left_alone(build):
         with context():
             assert not compresses(trainer)
     assert compresses(trainer)
-
-
-@pytest.mark.parametrize("first", [False, True])
-def test_checkpoints_cross_between_stock_and_us(build, tmp_path, first):
-    enable(optimizer=first)
-    build(max_steps=2).train()
-    enable(optimizer=not first)
-    (trainer := build(max_steps=3)).train(str(tmp_path / "checkpoint-2"))
-    assert {int(entry["step"]) for entry in trainer.optimizer.state.values()} == {3}

@@ -129,11 +129,34 @@ def test_fp16s_scaler_skips_a_step_that_overflows(subject, tmp_path):
     assert results["step 0"] == 1
 
 
+def takes_over_from_stock(subject, folder, **options):
+    """Stock's schedule ended at a learning rate of zero, so one more step leaves the weights as they were loaded."""
+
+    def trained(seed, steps, resume=None):
+        model = model_of("qwen3_moe", "mindspeed", seed, num_hidden_layers=1)
+        with a_fresh_accelerate():
+            trainer = trainer_of(subject, model, folder, max_steps=steps, **options)
+            trainer.train(resume)
+            return results_of(trainer)
+
+    with enabled(optimizer=False):
+        stock = trained(subject.seed, SAVED_AT)
+    with enabled():
+        ours = trained(subject.seed + 1, SAVED_AT + 1, str(folder / f"checkpoint-{SAVED_AT}"))
+    for name, values in stock.items():
+        if name.startswith("step "):
+            assert ours[name] == SAVED_AT + 1
+        elif " " not in name:
+            assert_identical(name, ours[name], values)
+
+
 def on_ranks(subject, folder, options):
     with mock.patch.dict(os.environ):
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
         trainer = trains_as_by_hand_and_resumes(subject, folder, "gpt_oss", **options)
+        if options:
+            takes_over_from_stock(subject, folder / "stock", **options)
     assert activation_stats(trainer).stored_bytes < activation_stats(trainer).raw_bytes
     if options:
         assert all(hasattr(param, "placements") for param in trainer.optimizer.state)
