@@ -33,21 +33,21 @@ class Rule(NamedTuple):
 
 # One run hands on the very tensor that it got, and the other does something to it.
 HANDED_ON = Rule(1.75, 1.25, 1.25)
-# A linear layer, convolution, embedding or norm. A norm written out in 16 bits rounds six times, a fused one once, and
-# a sum over 8 ranks seven times more: 1.6 u. Errors of random direction pass through with a gain of 1.
-LAYER = Rule(1.75, 3, 1.5)
-# An activation, or a residual sum. A square doubles an error.
-POINTWISE = Rule(1.75, 4, 3)
+# A linear layer, convolution or embedding. A sum over 8 ranks rounds eight times, and a bias twice more: 1.3 u. An
+# error of random direction passes with a gain of 1, once the cancellation in the product is allowed for.
+PRODUCT = Rule(1.75, 1.5, 1.5)
+# A norm, an activation or a residual sum. Written out in 16 bits they round six times, and a square doubles an error.
+POINTWISE = Rule(1.75, 2.5, 2.5)
 # Any other code, such as attention, whose eager form rounds the scores, the probabilities and the rotated queries.
-CODE = Rule(4, 4, 3)
+CODE = Rule(3, 2.5, 3)
 # Backward subtracts nearly equal terms: a norm removes two components of its gradient, and a softmax one.
-LAYER_BACKWARD, POINTWISE_BACKWARD, CODE_BACKWARD = Rule(1.75, 4, 2), Rule(2, 8, 4), Rule(8, 8, 4)
+PRODUCT_BACKWARD, POINTWISE_BACKWARD, CODE_BACKWARD = Rule(1.75, 1.75, 1.5), Rule(1.75, 3, 3), Rule(5, 3, 4)
 # A loss subtracts the target, so its gradient shrinks as the model learns while the error of the output stays.
 LOSS = Rule(16, 60, 4)
-# Sums over all tokens. Some kernels keep those of vectors and embeddings in 16 bits.
-MATRIX_GRADIENT, OTHER_GRADIENT = Rule(2, 6, 3), Rule(16, 12, 4)
+# Sums over all tokens, of two factors that both have errors. Some kernels sum vectors and embeddings in 16 bits.
+MATRIX_GRADIENT, OTHER_GRADIENT = Rule(1.75, 2, 2), Rule(12, 4, 3)
 # Drift lies along the inputs that caused it, so it weighs more than an error of random direction.
-WEIGHT_GAIN = 2.0
+WEIGHT_GAIN = 3.0
 # It is the same for every token, so this share of it may act as a scale.
 WEIGHT_SCALE_GAIN = 0.5
 # What passed before may come again, and may have grown by this much. It fades by a tenth with each step.
@@ -55,12 +55,14 @@ GROWTH, SCALE_GROWTH, MEMORY = 2.0, 3.0, 0.9
 
 # A constant that is rounded to the dtype, such as 1 / sqrt(d), scales a whole tensor by up to u.
 SCALE_ROUNDINGS = 1.5
-# The share of a difference that lies along the tensor by chance, where its rows are alike. In rows of n numbers it is
-# 1 / sqrt(n) on average, so narrow ones get a multiple of that.
-SCALE_SHARE_OF_NOISE, _NARROW = 0.3, 2.5
+# The share of a difference that lies along the tensor by chance. Drift is the same for all rows, so more of it does:
+# 1 / sqrt(n) on average in rows of n numbers, of which narrow ones get a multiple.
+_ALONG, _DRIFT_ALONG, _NARROW = 0.15, 0.3, 2.5
+# The same for a gradient, as a share of its sources' error: all its rows sum the same tokens.
+GRADIENT_ALONG, GRADIENT_DRIFT_ALONG = 0.3, 1.0
 # Of an error, where the rules above leave a margin besides, and of a scale, which chance exceeds once in 2 million.
 STANDARD_ERRORS, SCALE_STANDARD_ERRORS = 3.0, 5.0
-_SOURCE_STANDARD_ERRORS = 2.0
+_SOURCE_STANDARD_ERRORS = 2.5
 # On fewer numbers, an error is one of scale for all that is multiplied by them.
 _FEW = 64
 
@@ -68,16 +70,16 @@ _FEW = 64
 FLIPS_PER_ERROR = 16
 # With fewer flips than this expected in a bucket, two that undo each other there are not to be feared.
 UNSEEN_FLIPS = 1.0
-# Such jumps are left out: thrice the expected number of buckets, and these.
-_SPARE_JUMPS = 4
+# Such jumps are left out: the expected number of buckets, three standard deviations more, and these.
+_SPARE_JUMPS = 3
 
 # An error from which a tensor counts as another one, and from which on nothing later can be told from drift.
-GROSS, DRIFTED = 0.3, 0.1
+GROSS, DRIFTED = 0.3, 0.2
 # A mask that drops a share p differs from another by sqrt(2p): 4% at p = 0.001.
 LEAST_DROPOUT_ERROR = 0.03
 
 # Adam's first updates are signs, and an error e flips e / pi of them: the update differs by 1.1 sqrt(e).
-UPDATE_GAIN = 4.0
+UPDATE_GAIN = 3.0
 # Optimizers that orthogonalize in bf16 turn any difference into one of this size.
 UPDATE_FLOOR = 0.02
 # Of the weight: decay and step round it once each, in both runs, before and after.
@@ -98,8 +100,10 @@ class Sources(NamedTuple):
 
     error: float = 0.0
     scale: float = 0.0
-    # In single rows.
+    # In single rows, which may weigh more in backward than they did in forward.
     peak: float = 0.0
+    # The part of the error that is in a few rows.
+    jumps: float = 0.0
 
 
 def largest(sources: Iterable[Sources]) -> Sources:
@@ -107,25 +111,34 @@ def largest(sources: Iterable[Sources]) -> Sources:
 
 
 def as_source(reading: Reading) -> Sources:
-    error = reading.error * chance(_SOURCE_STANDARD_ERRORS, reading.freedom)
+    error = max(reading.error, reading.noise)
+    # A few projections fall short far more often than they overshoot.
+    freedom = max(reading.freedom, 2)
+    error *= chance(_SOURCE_STANDARD_ERRORS, freedom) * math.exp(_SOURCE_STANDARD_ERRORS**2 / 3 / freedom)
     scale = reading.error if reading.pair.elements < _FEW else abs(reading.scale)
-    # The worst of 128 buckets reads up to 2.5 times the RMS by chance alone.
-    return Sources(error, scale, max(error, reading.peak / 2.5))
+    # Summed over the samples, a few rows look like all.
+    even = 0 if reading.pair.is_unsigned else 1.5 * math.hypot(reading.noise, reading.scale)
+    # The worst of 128 buckets reads up to 4 times the RMS by chance alone.
+    return Sources(error, scale, max(error, reading.peak / 4), math.sqrt(max(reading.error**2 - even**2, 0)))
 
 
 class Allowance(NamedTuple):
     error: float
     scale: float
-    # The share of rows that may jump, as where a router chooses or a ReLU's gradient switches, and what all of those
-    # jumps may come to.
+    has_drifted: bool = False
+    # The share of rows that may jump, and what all those jumps may come to.
     jumping: float = 0.0
     jumps: float = 0.0
 
+    def with_flips(self, error: float, reading: Reading) -> "Allowance":
+        """Whatever the number of experts, flips come to at most 1.6 sqrt(error): the more there are, the smaller."""
+        spare = 2 * _SPARE_JUMPS * reading.pair.columns / reading.pair.elements
+        return self._replace(jumping=FLIPS_PER_ERROR * error, jumps=math.sqrt(6 * error + spare))
 
-def allowance(rule: Rule, u: float, sources: Sources, earlier: Sources, amplification: float = 1.0) -> Allowance:
-    error = amplification * math.hypot(rule.roundings * u, rule.gain * sources.error)
-    scale = math.hypot(SCALE_ROUNDINGS * u, rule.scale_gain * sources.scale)
-    return Allowance(max(error, GROWTH * earlier.error), max(scale, SCALE_GROWTH * earlier.scale))
+    def with_kinks(self, error: float, reading: Reading) -> "Allowance":
+        """A ReLU's gradient switches in about as large a share of the elements as its input's error."""
+        spare = 50 * _SPARE_JUMPS / reading.pair.elements
+        return self._replace(jumping=4 * reading.pair.columns * error, jumps=math.sqrt(4 * error + spare))
 
 
 class Shares(NamedTuple):
@@ -147,19 +160,20 @@ def shares(reading: Reading, allowed: Allowance) -> Shares:
     if allowed.jumping:
         rows = reading.pair.elements / reading.pair.columns
         hit = -reading.buckets * math.expm1(-allowed.jumping * rows / max(reading.buckets, 1))
-        left_out = int(3 * hit + _SPARE_JUMPS)
+        left_out = int(hit + 3 * math.sqrt(hit) + _SPARE_JUMPS + 1)
         if left_out <= reading.buckets * 0.75:
             error = float(reading.errors[-1 - left_out])
         else:
-            limit += allowed.jumps + 2 * math.sqrt(_SPARE_JUMPS / reading.pair.elements * reading.pair.columns)
+            limit += allowed.jumps
     limit *= chance(STANDARD_ERRORS, reading.freedom)
     # Few buckets cannot tell their own spread.
     unsure = reading.noise / math.sqrt(min(reading.pair.elements, 16 * max(reading.buckets, 1)))
     spread = SCALE_STANDARD_ERRORS * max(reading.scale_error, unsure)
-    along = max(SCALE_SHARE_OF_NOISE, _NARROW / math.sqrt(reading.pair.columns) if reading.pair.point.kind else 0)
+    narrow = _NARROW / math.sqrt(reading.pair.columns) if reading.pair.point.kind else 0
+    along = max(_DRIFT_ALONG, narrow) if allowed.has_drifted else _ALONG
     scale_limit = math.hypot(allowed.scale, spread, along * reading.noise) + reading.noise**2
-    # A handful of numbers has no scale apart from its error.
-    scale_limit = max(scale_limit, limit) if reading.pair.elements < _FEW else scale_limit
+    # A handful of numbers has no scale apart from its error, and nor has a tensor that is 0 on paper.
+    scale_limit = math.inf if limit > 1 else max(scale_limit, limit) if reading.pair.elements < _FEW else scale_limit
     return Shares(error / limit, abs(reading.scale) / scale_limit, limit, scale_limit)
 
 

@@ -41,23 +41,28 @@ def findings_of(step: Step) -> Iterator[Finding]:
         if all(all(each.finite) for each in readings) or not step.is_scaled:
             yield finding._replace(cause=findings.LOSS) if is_loss else finding
         trail.add(readings)
-        for module in (point.module, maker) if point.kind == INPUT_GRADIENT else (point.module,):
-            step.backward[module] = largest([step.backward.get(module, Sources()), trail.since(module)])
+        if point.tensor == OUTPUT_GRADIENT:
+            step.operands.setdefault((Phase.BACKWARD, point.module), []).extend(readings)
+        if point.kind == INPUT_GRADIENT:
+            step.backward[maker] = largest([step.backward.get(maker, Sources()), trail.since(maker)])
     step.backward[""] = trail.since("")
 
 
 def _allowance(step: Step, point: Point, maker: str, trail: Trail, is_loss: bool) -> Allowance:
-    reading, forward = step.readings(point)[0], nearest(step.forward, maker, Sources())
-    sources = largest([trail.since(maker), forward._replace(error=forward.peak)])
-    if maker in step.structure.layers and trail.has_inputs_of(maker):
+    reading, forward, structure = step.readings(point)[0], nearest(step.forward, maker, Sources()), step.structure
+    if maker in structure.layers and maker not in structure.norms and trail.has_inputs_of(maker):
         cancellation = step.weights.cancellation(maker, trail.readings(maker)[:1], reading)
-        return rules.allowance(rules.LAYER_BACKWARD, step.roundoff, sources, step.earlier(point), cancellation)
-    if last := trail.hands_on(maker, reading):
-        return rules.allowance(rules.HANDED_ON, step.roundoff, last, Sources())
-    rule = rules.LOSS if is_loss else rules.POINTWISE_BACKWARD if maker in step.pointwise else rules.CODE_BACKWARD
-    allowed = rules.allowance(rule, step.roundoff, sources, step.earlier(point), step.sharpnesses.get(maker, 1))
-    # A ReLU's gradient switches in about as large a share of the elements as its input's error.
-    return allowed._replace(jumping=4 * reading.pair.columns * forward.error, jumps=2 * math.sqrt(forward.error))
+        rule = rules.POINTWISE_BACKWARD if maker in structure.convolutions else rules.PRODUCT_BACKWARD
+        return step.allowance(point, rule, largest([trail.since(maker), step.weights.of(maker)]), cancellation)
+    if maker in structure.parents and (last := trail.hands_on(maker, reading)):
+        return step.allowance(point, rules.HANDED_ON, last)
+    sources = largest([trail.since(maker), forward._replace(error=forward.peak)])
+    is_pointwise = maker in step.pointwise or maker in structure.norms
+    rule = rules.LOSS if is_loss else rules.POINTWISE_BACKWARD if is_pointwise else rules.CODE_BACKWARD
+    allowed = step.allowance(point, rule, sources, step.sharpnesses.get(maker, 1))
+    if maker in step.routing and forward.error:
+        return allowed.with_flips(forward.error, reading)
+    return allowed if maker in structure.smooth else allowed.with_kinks(forward.error, reading)
 
 
 def _loss_factor(first: Reading | None) -> float:

@@ -14,7 +14,7 @@ from conformance.recording.findings import Finding
 from conformance.recording.frames import EVALUATION, Frame
 from conformance.recording.pairing import Pairing
 from conformance.recording.reader import Recording, RecordingError, joined
-from conformance.recording.step import Step
+from conformance.recording.step import Memory, Step
 from conformance.recording.structure import Structure
 
 
@@ -45,15 +45,14 @@ class Comparison:
     def __init__(self, first: Recording, second: Recording) -> None:
         self._runs = first, second
         self._structure = Structure(first.headers, second.headers)
-        self._weights, self._drift = updates.Weights(), Drift()
-        self._earlier: dict[Point, Sources] = {}
+        self._weights, self._memory = updates.Weights(), Memory()
         self.outcome = Outcome()
 
     def run(self) -> Outcome:
         outcome = self.outcome
         for first, second in joined([self._frames(0), self._frames(1)], lambda frames: frames[0].key):
             number, is_evaluation = first[0].step, first[0].kind == EVALUATION
-            step = Step(Pairing(first, second), self._structure, self._drift, self._earlier)
+            step = Step(Pairing(first, second), self._structure, self._memory)
             if not outcome.steps and not is_evaluation:
                 _require_one_model(step)
             if outcome.mismatch is None:
@@ -78,14 +77,14 @@ class Comparison:
         outcome = self.outcome
         readings = [each for point in step.pairing.pairs for each in step.readings(point)]
         outcome.identical &= not any(each.error for each in readings)
-        if outcome.undecided_from is None and (reason := _why_undecided(step, self._earlier)):
+        if outcome.undecided_from is None and (reason := _why_undecided(step, self._memory.differences)):
             outcome.undecided_from, outcome.undecided_because = number, reason
         if outcome.undecided_from is None:
             finding = self._first_finding(step)
             outcome.by_rank &= step.pairing.by_rank
             outcome.compared += len(step.pairing.pairs)
             outcome.left_out += len(step.pairing.runs[0].keys() | step.pairing.runs[1].keys()) - len(step.pairing.pairs)
-            self._earlier = step.as_earlier()
+            self._memory.differences = step.as_earlier()
             outcome.resolution[number] = median(step.resolutions or [rules.SCALE_ROUNDINGS * step.roundoff])
         else:
             finding = next((each for each in forward.data(step) if each.share > 1), None)
@@ -100,17 +99,19 @@ class Comparison:
         if finding := self._first(chain(forward.data(step), self._weights.findings(step, Phase.WEIGHTS))):
             return finding
         if weights := [each for point in step.points(Phase.WEIGHTS) for each in step.readings(point)]:
-            self._drift = step.weights = Drift(weights, step.ran[0] & step.ran[1])
+            self._memory.weights = step.weights = Drift(weights, step.ran[0] & step.ran[1])
         if finding := self._first(forward.Forward(step).findings()):
             return finding
-        finding, lost = self._first(backward.findings_of(step)), gradients.lost(step)
+        finding = self._first(backward.findings_of(step))
+        finding = finding and (gradients.cut_before(step, finding) or finding)
+        lost = gradients.lost(step)
         if finding or lost:
-            return min(filter(None, (lost, finding)), key=lambda each: step.order.key(each.point))
+            return min(filter(None, (lost, finding)), key=lambda each: step.position(each.point))
         self._weights.note_gradients(step)
         if finding := self._first(chain(gradients.findings_of(step), self._weights.findings(step, Phase.UPDATE))):
             return finding
         if weights := [each for point in step.points(Phase.UPDATE) for each in step.readings(point)]:
-            self._drift = Drift(weights, step.ran[0] & step.ran[1])
+            self._memory.weights = Drift(weights, step.ran[0] & step.ran[1])
         return None
 
     def _first(self, judged: Iterator[Finding]) -> Finding | None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from statistics import median
 
+from conformance.locate import OUTPUT
 from conformance.recording import allowances as rules
 from conformance.recording.allowances import Sources, largest
 from conformance.recording.readings import Reading
@@ -16,7 +17,7 @@ class Drift:
         """The weights of a module that never `ran` count for the nearest around it that did."""
         self._own: defaultdict[str, list[Sources]] = defaultdict(list)
         self._bias: defaultdict[str, float] = defaultdict(float)
-        self._matrices: dict[str, Reading] = {}
+        self._weights: dict[str, Reading] = {}
         for reading in weights:
             point, source = reading.pair.point, rules.as_source(reading)
             user = next((name for name in lineage(point.module) if name in ran), "")
@@ -24,10 +25,10 @@ class Drift:
                 self._bias[user] = max(self._bias[user], source.error * reading.rms)
             else:
                 self._own[user].append(source)
-                if reading.pair.columns > 1:
-                    self._matrices[point.module] = reading
+                self._weights[point.module] = reading
         # For weights that are tied, or used from outside their module.
-        self._usual = median([each.error for each in self._matrices.values()] or [0.0])
+        self._usual = median([each.error for each in self._weights.values() if each.pair.columns > 1] or [0.0])
+        self.has_drifted = any(each.error > rules.EXACT for each in self._weights.values())
 
     def of(self, module: str) -> Sources:
         own = largest([*self._own.get(module, ()), Sources(self._usual, 0, self._usual)])
@@ -42,10 +43,13 @@ class Drift:
 
     def cancellation(self, module: str, operands: list[Reading], result: Reading) -> float:
         """How much smaller a product is than one with an operand of random direction, as its errors are."""
-        if module not in self._matrices or not operands or not result.rms:
+        if module not in self._weights or not operands or not result.rms:
             return 1.0
-        weight, operand = self._matrices[module], operands[0]
+        weight, operand = self._weights[module], operands[0]
         if "float" not in operand.pair.dtypes[0]:
             return 1.0
+        if weight.pair.columns == 1:
+            # A norm's gains may damp the very channels that carry its input.
+            return max(1.0, weight.rms / result.rms) if result.pair.point.kind == OUTPUT else 1.0
         depth = min(operand.pair.columns, weight.pair.elements / result.pair.columns)
         return max(1.0, operand.rms * weight.rms * math.sqrt(depth) / result.rms)

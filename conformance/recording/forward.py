@@ -44,7 +44,9 @@ class Forward:
             if step.is_left_out(point.module):
                 continue
             if point.kind == INPUT:
-                self._trail.enter(point)
+                # Without its main input, such as a fused norm's, the others would pass for all its sources.
+                if step.readings(point._replace(tensor=INPUT)):
+                    self._trail.enter(point)
                 self._unflipped.discard(point.module)
             maker, readings = step.order.culprit(point), step.readings(point)
             if not readings:
@@ -57,6 +59,8 @@ class Forward:
                 yield finding
             if is_float(readings[0].pair.dtypes[0]):
                 self._trail.add(readings)
+                if point.tensor == INPUT:
+                    step.operands.setdefault((Phase.FORWARD, point.module), []).extend(readings)
             if point.kind == OUTPUT:
                 step.forward[point.module] = largest([step.forward.get(point.module, Sources()), self._sources(maker)])
                 self._doubts = [each for each in self._doubts if not _lies_in(each[0].point.module, point.module)]
@@ -102,14 +106,15 @@ class Forward:
                 self._unflipped.add(parent(point.module))
 
     def _may_be_convention(self, point: Point, maker: str, reading: Reading) -> bool:
-        if not point.module or (point.kind == OUTPUT and maker in self._structure.layers - self._structure.rebuilt):
+        is_rebuilt = point.module in self._structure.rebuilt
+        if not point.module or (point.kind == OUTPUT and maker in self._structure.layers and not is_rebuilt):
             return False
         is_primary = point.tensor in (INPUT, OUTPUT)
         if not all(reading.finite):
             return not is_primary
         if maker in (self._step.routing if point.kind == INPUT else self._structure.routers):
             return reading.error > rules.GROSS or not rules.is_scaled(reading)
-        is_rebuilt = point.module in self._structure.rebuilt and not rules.is_scaled(reading)
+        is_rebuilt &= not rules.is_scaled(reading)
         is_reordered = point.kind == INPUT and _is_reordered(reading)
         return reading.error > rules.GROSS and (not is_primary or is_reordered or is_rebuilt)
 
@@ -120,20 +125,22 @@ class Forward:
         step, structure = self._step, self._structure
         sources, before = self._sources(maker), self._trail.readings(maker)
         if maker in structure.parents and (last := self._trail.hands_on(maker, reading)):
-            return rules.allowance(rules.HANDED_ON, step.roundoff, last, Sources())
+            return step.allowance(point, rules.HANDED_ON, last)
         sources = largest([sources, step.weights.of_bias(maker, reading.rms)])
         if maker in structure.layers and (self._trail.has_inputs_of(maker) or not before):
-            rule, amplification = rules.LAYER, step.weights.cancellation(maker, before[:1], reading)
+            rule = rules.POINTWISE if maker in structure.norms or maker in structure.convolutions else rules.PRODUCT
+            amplification = step.weights.cancellation(maker, before[:1], reading)
         elif self._is_pointwise(point, maker, reading, before):
             rule, amplification = rules.POINTWISE, 1.0
             step.pointwise |= {maker} & structure.pointwise
         else:
             rule, amplification = rules.CODE, step.sharpness(maker, before)
-        allowed = rules.allowance(rule, step.roundoff, sources, step.earlier(point), amplification)
+        allowed = step.allowance(point, rule, sources, amplification)
         may_flip = maker in step.routing and self._unflipped.isdisjoint(lineage(maker))
+        # One flip shifts all the tokens that an expert is given.
+        may_flip &= point.tensor != INPUT and not step.is_same_code(point, sources)
         if may_flip or not is_float(reading.pair.dtypes[0]):
-            flips = rules.FLIPS_PER_ERROR * (sources.error + step.roundoff)
-            return allowed._replace(jumping=flips, jumps=2 * math.sqrt(flips))
+            return allowed.with_flips(sources.error + step.roundoff, reading)
         return allowed
 
     def _is_pointwise(self, point: Point, maker: str, reading: Reading, before: list[Reading]) -> bool:
@@ -143,7 +150,8 @@ class Forward:
             return len(before) == 1
         return (
             point.kind == before[-1].pair.point.kind == OUTPUT
-            and maker not in self._structure.attending | self._step.routing
+            and maker not in self._structure.attending
+            and maker not in self._step.routing
         )
 
 

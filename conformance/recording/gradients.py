@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
-from conformance.locate import Phase, Point
+from conformance.locate import INPUT_GRADIENT, Phase, Point
 from conformance.recording import allowances as rules
 from conformance.recording import findings
 from conformance.recording.allowances import Allowance, Sources, largest
 from conformance.recording.findings import Finding, within
 from conformance.recording.frames import GRADIENT
 from conformance.recording.step import Step, twin
-from conformance.recording.structure import lineage, nearest
+from conformance.recording.structure import lineage, nearest, parent
 
 
 def findings_of(step: Step) -> Iterator[Finding]:
@@ -24,12 +24,11 @@ def findings_of(step: Step) -> Iterator[Finding]:
     scales = sorted(each.scale for point in points for each in step.readings(point) if all(each.norms)) or [0.0]
     common = min(scales[(len(scales) - 1) // 2], scales[len(scales) // 2], key=abs)
     step.read_again(points, math.exp(common))
-    sizes: defaultdict[str, float] = defaultdict(float)
-    for point in points:
-        sizes[point.module] = max(sizes[point.module], step.readings(point)[0].rms)
+    cancellations = _cancellations(step, points)
+    usual = median(each.error for each in step.backward.values())
     for point in points:
         if _saw_the_same_tokens(step, point.module):
-            yield step.worst(step.readings(point), partial(_allowance, step, point, sizes[point.module]))[0]
+            yield step.worst(step.readings(point), partial(_allowance, step, point, cancellations[point], usual))[0]
         else:
             step.doubted.add(point)
 
@@ -37,9 +36,7 @@ def findings_of(step: Step) -> Iterator[Finding]:
     total = math.hypot(*(max(each.norms) for each in readings))
     if total and not step.is_scaled:
         unclipped = math.hypot(*(each.error * max(each.norms) for each in readings)) / total
-        allowed = (
-            3 * step.roundoff + 2 * unclipped + 3 * median(each.scale for each in step.backward.values() or [Sources()])
-        )
+        allowed = 3 * step.roundoff + 2 * unclipped + 3 * median(each.scale for each in step.backward.values())
         observation = f"All gradients of B are {math.exp(common):.6g} times A's, and {within(allowed)}."
         point = Point(Phase.GRADIENTS, "", "gradients of all parameters")
         yield Finding(point, readings[0].pair.rank(), abs(common) / allowed, findings.GRADIENT_SCALE, observation)
@@ -56,7 +53,7 @@ def lost(step: Step) -> Finding | None:
             and _is_lost(step, point, has)
             and step.readings(Point(Phase.WEIGHTS, point.module, point.tensor.removeprefix(GRADIENT)))
         ]
-        order, observation = step.pairing.orders[has], f"Only {'AB'[has]} has this gradient."
+        order = step.pairing.orders[has]
         frozen = [
             point
             for point in missing
@@ -66,14 +63,27 @@ def lost(step: Step) -> Finding | None:
             point for point in missing if _saw_the_same_tokens(step, point.module) and _ran_in_both(step, point.module)
         ]
         if frozen:
-            point, observation = min(frozen, key=order.key), f"{observation} The parameter is frozen in {'AB'[lacks]}."
-        elif missing:
+            return _only(step, min(frozen, key=order.key), has, f": the parameter is frozen in {'AB'[lacks]}")
+        if missing:
             cut = [point for point in runs[has] if point.phase == Phase.BACKWARD and _is_cut(step, point, has)]
-            point = min(cut or missing, key=order.key)
-        else:
-            continue
-        return Finding(point, runs[has][point][0].rank, math.inf, findings.MODULE, observation)
+            return _only(step, min(cut or missing, key=order.key), has)
     return None
+
+
+def cut_before(step: Step, finding: Finding) -> Finding | None:
+    """A module that passes no gradient back, inside the one whose gradient was found to differ."""
+    outer = step.order.culprit(finding.point)
+    for has, (run, order) in enumerate(zip(step.pairing.runs, step.pairing.orders, strict=True)):
+        for point in sorted((point for point in run if point.tensor == INPUT_GRADIENT), key=order.key):
+            is_inside = parent(point.module) == outer and order.key(point) < order.key(finding.point)
+            if is_inside and _is_cut(step, point, has):
+                return _only(step, point, has)
+    return None
+
+
+def _only(step: Step, point: Point, has: int, more: str = "") -> Finding:
+    rank = step.pairing.runs[has][point][0].rank
+    return Finding(point, rank, math.inf, findings.MODULE, f"Only {'AB'[has]} has this gradient{more}.")
 
 
 def _is_lost(step: Step, point: Point, has: int) -> bool:
@@ -101,25 +111,46 @@ def _saw_the_same_tokens(step: Step, module: str) -> bool:
     return not any(choices)
 
 
-def _allowance(step: Step, point: Point, largest_in_module: float) -> Allowance:
-    reading, module = step.readings(point)[0], point.module
-    forward = nearest(step.forward, module, Sources())
-    is_layer = module in step.structure.layers and module in step.backward
-    # A tied weight has a second use, somewhere else.
-    usual = median(each.error for each in step.backward.values() or [Sources()])
-    backward = step.backward[module] if is_layer else step.backward.get("", Sources())
-    sources = largest([forward._replace(error=forward.peak), backward, Sources(usual)])
-    is_matrix = is_layer and reading.pair.columns > 1 and module not in step.structure.embeddings
-    rule = rules.MATRIX_GRADIENT if is_matrix else rules.OTHER_GRADIENT
-    # Each microbatch rounds the sum again. A sum that cancels keeps the errors of its terms.
-    roundings = math.hypot(rule.roundings, math.sqrt(max(frame.microbatches for frame in step.pairing.frames) - 1))
-    cancellation = largest_in_module / reading.rms if reading.rms and not is_matrix else 1.0
-    allowed = rules.allowance(
-        rule._replace(roundings=roundings), step.roundoff, sources, step.earlier(point), cancellation
-    )
-    # Every row sums the same tokens, so what is no rounding in those can scale them all.
-    common = 1.5 * max(sources.error - 2 * step.roundoff, 0)
-    allowed = allowed._replace(scale=math.hypot(allowed.scale, common, 0 if is_matrix else allowed.error / 4))
+def _cancellations(step: Step, points: list[Point]) -> dict[Point, float]:
+    """How much smaller each sum is than its terms suggest, whose errors it keeps. A key's bias is 0 on paper."""
+    sizes: defaultdict[str, float] = defaultdict(float)
+    ratios = {}
+    for point in points:
+        reading = step.readings(point)[0]
+        sizes[point.module] = max(sizes[point.module], reading.rms)
+        given, incoming = (step.operands.get((phase, point.module)) for phase in (Phase.FORWARD, Phase.BACKWARD))
+        if given and incoming and reading.rms and point.module in step.structure.layers:
+            terms = max(incoming[0].norms) / math.sqrt(incoming[0].pair.columns)
+            ratios[point] = terms * (given[0].rms if reading.pair.columns > 1 else 1) / reading.rms
+    # Clipping and averaging have scaled them all by a factor that nobody told us.
+    usual = median(ratios.values()) if ratios else 0
+    found = {point: max(ratios.get(point, 0) / (usual or math.inf), 1) for point in points}
+    for point in points:
+        if (reading := step.readings(point)[0]).pair.columns == 1 and reading.rms:
+            found[point] = max(found[point], sizes[point.module] / reading.rms)
+    return found
+
+
+def _allowance(step: Step, point: Point, cancellation: float, usual: float) -> Allowance:
+    reading, module, structure = step.readings(point)[0], point.module, step.structure
+    given, incoming = (step.operands.get((phase, module), []) for phase in (Phase.FORWARD, Phase.BACKWARD))
+    forward = largest(map(rules.as_source, given)) if given else nearest(step.forward, module, Sources())
+    is_layer = module in structure.layers and bool(incoming)
+    is_matrix = is_layer and reading.pair.columns > 1 and module not in structure.embeddings
     if is_layer:
-        return allowed
-    return allowed._replace(error=allowed.error + 2 * math.sqrt(forward.error))
+        backward = largest(map(rules.as_source, incoming))
+    else:
+        forward, backward = nearest(step.forward, module, Sources()), nearest(step.backward, module, Sources())
+    # An embedding may be tied to a layer far away.
+    sources = largest([forward._replace(error=forward.peak), backward, Sources(0 if is_matrix else usual)])
+    rule = rules.MATRIX_GRADIENT if is_matrix else rules.OTHER_GRADIENT
+    # Each microbatch and rank rounds the sum again.
+    terms = max(frame.microbatches for frame in step.pairing.frames) * max(step.pairing.ranks)
+    rule = rule._replace(roundings=math.hypot(rule.roundings, math.sqrt(terms - 1) / 2))
+    allowed = step.allowance(point, rule, sources, cancellation)
+    along = rules.GRADIENT_ALONG * sources.error
+    # One token that jumps can scale all rows.
+    jumps = 2 * max(sources.jumps - 2 * step.roundoff, 0)
+    allowed = allowed._replace(scale=math.hypot(allowed.scale, along, jumps, 0 if is_matrix else allowed.error / 4))
+    is_smooth = is_layer or module in structure.smooth
+    return allowed if is_smooth else allowed._replace(error=allowed.error + 2 * math.sqrt(forward.error))

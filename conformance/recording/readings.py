@@ -10,7 +10,8 @@ from conformance.recording.pairing import Pair, Values
 
 # Squares that fp32 holds without underflow.
 _NEGLIGIBLE = 1e-32
-_FAINT = 1e-3
+# A bucket's squares, as shares of the upper quartile.
+_FAINT, _HEAVIEST = 1e-3, 8
 # A normal variable's standard deviation over its median absolute deviation, and a median's error over a mean's.
 _DEVIATION, _MEDIAN_ERROR = 1.483, 1.253
 
@@ -55,7 +56,7 @@ def read(pairs: Sequence[Pair], factor: float = 1.0) -> list[Reading]:
 
     larger = np.maximum(*squares)
     filled = larger > _NEGLIGIBLE
-    buckets = filled.sum(1)
+    buckets, upper = filled.sum(1), _quantile(larger, filled, 0.75)[:, None]
     # Samples that are summed without signs add up what they have in common, and their errors do the same.
     coherence = np.maximum(_power(one).sum(1), _power(other).sum(1)) / np.maximum(larger.sum(1), _NEGLIGIBLE)
     has_no_signs = np.array([pair.is_unsigned for pair in pairs])
@@ -64,14 +65,17 @@ def read(pairs: Sequence[Pair], factor: float = 1.0) -> list[Reading]:
     # No difference is smaller than that of the norms.
     least = np.where(is_partial, 0, np.square(np.sqrt(squares[1]) - np.sqrt(squares[0])))
     differences = np.where(filled, np.maximum(_power(other - one), least), 0)
-    errors = np.sqrt(np.sort(differences).cumsum(1) / sizes.sum(1, keepdims=True))
     peak = np.sqrt((differences / np.maximum(sizes, _median(sizes, filled)[:, None] + _NEGLIGIBLE)).max(1))
+    # Trained models have a few tokens that outweigh all others, until a norm evens them out.
+    weights = np.minimum(_HEAVIEST * upper / np.maximum(larger, _NEGLIGIBLE), 1)
+    differences, larger = differences * weights, larger * weights
+    errors = np.sqrt(np.sort(differences).cumsum(1) / np.maximum((sizes * weights).sum(1, keepdims=True), _NEGLIGIBLE))
 
     ratios = np.where(
         is_partial, 0, np.log(np.maximum(squares[1], _NEGLIGIBLE) / np.maximum(squares[0], _NEGLIGIBLE)) / 2
     )
     # Rows that are 0 on paper hold rounding errors alone, and have no scale.
-    filled &= larger > _FAINT * np.minimum(np.sort(larger)[:, -1 - larger.shape[1] // 8], larger.mean(1))[:, None]
+    filled &= larger > _FAINT * upper
     scale = _median(ratios, filled)
     scale_error = (
         _DEVIATION
@@ -82,8 +86,8 @@ def read(pairs: Sequence[Pair], factor: float = 1.0) -> list[Reading]:
     shift = np.exp(scale)[:, None, None]
     noise = np.sqrt(_median(_power(other / np.maximum(shift, 1) - one * np.minimum(shift, 1)) / sizes, filled))
 
-    # A few large buckets tell no more than their own number.
-    weighty = np.square(larger.sum(1)) / np.maximum(np.square(larger).sum(1), _NEGLIGIBLE**2)
+    # A few large buckets tell no more than their own number. The estimates' own scatter is not unevenness.
+    weighty = np.minimum(_count_of_large(larger), _count_of_large(differences) * (1 + 2 / projections))
     freedom = np.clip(
         weighty * np.minimum(projections, [pair.columns for pair in pairs]),
         1,
@@ -102,6 +106,12 @@ def norm(projections: Values) -> float:
     return float(np.sqrt(_power(projections).sum()))
 
 
+def _count_of_large(squares: Values) -> Values:
+    shares = (squares + _NEGLIGIBLE**2) / (squares + _NEGLIGIBLE**2).sum(1, keepdims=True)
+    count: Values = 1 / np.square(shares).sum(1)
+    return count
+
+
 def _power(projections: Values) -> Values:
     """Each bucket's sum of squares, as its projections estimate it."""
     power: Values = np.square(projections).sum(-2)
@@ -114,3 +124,10 @@ def _median(values: Values, valid: NDArray[np.bool_]) -> Values:
     middle = np.take_along_axis(ordered, np.concatenate([(count - 1) // 2, count // 2], 1), 1)
     median: Values = np.where(count > 0, middle, 0).mean(1)
     return median
+
+
+def _quantile(values: Values, valid: NDArray[np.bool_], share: float) -> Values:
+    """The one below, where it falls between two."""
+    ordered, count = np.sort(np.where(valid, values, np.inf)), valid.sum(1, keepdims=True)
+    found: Values = np.where(count > 0, np.take_along_axis(ordered, (share * (count - 1)).astype(int), 1), 0)[:, 0]
+    return found

@@ -1,12 +1,15 @@
 """One step of two runs, with what each phase of its comparison learns for the later ones."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from statistics import median
 
 from conformance.locate import OUTPUT, Phase, Point
 from conformance.recording import allowances as rules
-from conformance.recording.allowances import Allowance, Sources
+from conformance.recording.allowances import Allowance, Rule, Sources
 from conformance.recording.drift import Drift
 from conformance.recording.findings import MODULE, Finding, judged
 from conformance.recording.pairing import Pairing
@@ -14,9 +17,19 @@ from conformance.recording.readings import Reading, read
 from conformance.recording.structure import Structure, lineage
 
 
+@dataclass
+class Memory:
+    """What the steps before have shown."""
+
+    weights: Drift = field(default_factory=Drift)
+    differences: dict[Point, Sources] = field(default_factory=dict)
+    # Kinds of tensors of which one had the same bits in both runs.
+    exact: set[tuple[str, str]] = field(default_factory=set)
+
+
 class Step:
-    def __init__(self, pairing: Pairing, structure: Structure, weights: Drift, earlier: dict[Point, Sources]) -> None:
-        self.pairing, self.structure, self.weights, self._earlier = pairing, structure, weights, earlier
+    def __init__(self, pairing: Pairing, structure: Structure, memory: Memory) -> None:
+        self.pairing, self.structure, self.weights, self._memory = pairing, structure, memory.weights, memory
         # That of the run with fewer ranks, whose points need no merging.
         self.order = pairing.orders[pairing.ranks[1] < pairing.ranks[0]]
         formats = {name for frame in pairing.frames for name in frame.arithmetic}
@@ -41,6 +54,8 @@ class Step:
         self.backward: dict[str, Sources] = {}
         self.sharpnesses: dict[str, float] = {}
         self.pointwise: set[str] = set()
+        # Of each layer: its first input, and the gradient of its output.
+        self.operands: dict[tuple[Phase, str], list[Reading]] = {}
         self.loss_factor = 1.0
         self.resolutions: list[float] = []
 
@@ -48,6 +63,12 @@ class Step:
         common = (*self.pairing.pairs, *self.pairing.unlike)
         return sorted(
             (point for point in common if point.phase in phases), key=lambda each: (self.order.key(each), each)
+        )
+
+    def position(self, point: Point) -> tuple[int, float]:
+        """In the order of a run that has it."""
+        return (self.order if point in self.pairing.pairs else self.pairing.orders[point in self.pairing.runs[1]]).key(
+            point
         )
 
     def readings(self, point: Point) -> list[Reading]:
@@ -64,14 +85,30 @@ class Step:
 
     def worst(self, readings: list[Reading], allowance: Callable[[], Allowance]) -> tuple[Finding, Reading]:
         if all(not each.error and all(each.finite) for each in readings):
+            self._memory.exact.add(_like(readings[0].pair.point))
             return Finding(readings[0].pair.point, 0, 0.0, MODULE, ""), readings[0]
         allowed = allowance()
         if readings[0].pair.point.kind == OUTPUT:
             self.resolutions.append(rules.shares(readings[0], allowed).allowed_scale)
         return max(((judged(each, allowed), each) for each in readings), key=lambda each: each[0].share)
 
+    def allowance(self, point: Point, rule: Rule, sources: Sources, amplification: float = 1.0) -> Allowance:
+        earlier = Sources() if rule is rules.HANDED_ON else self.earlier(point)
+        # Where its like gave the same bits in both runs, the runs use the same code for it.
+        if self.is_same_code(point, sources):
+            rule = rules.HANDED_ON
+        error = amplification * math.hypot(rule.roundings * self.roundoff, rule.gain * sources.error)
+        scale = math.hypot(rules.SCALE_ROUNDINGS * self.roundoff, rule.scale_gain * sources.scale)
+        if point.phase >= Phase.BACKWARD and self.weights.has_drifted:
+            scale = math.hypot(scale, rules.GRADIENT_DRIFT_ALONG * sources.error)
+        limits = max(error, rules.GROWTH * earlier.error), max(scale, rules.SCALE_GROWTH * earlier.scale)
+        return Allowance(*limits, self.weights.has_drifted)
+
+    def is_same_code(self, point: Point, sources: Sources) -> bool:
+        return not sources.error and point.kind is not None and _like(point) in self._memory.exact
+
     def earlier(self, point: Point) -> Sources:
-        return self._earlier.get(point, Sources())
+        return self._memory.differences.get(point, Sources())
 
     def as_earlier(self) -> dict[Point, Sources]:
         """One step's scale may be small by chance, so that of the steps before and of the other tensors counts too."""
@@ -127,6 +164,11 @@ class Step:
                 own += [part.entry.random for part in run[each] if part.entry.random]
             draws.append(own)
         return any(draws) and (draws[0] != draws[1] or maker in self.structure.dropping)
+
+
+def _like(point: Point) -> tuple[str, str]:
+    """The same for each layer of a stack."""
+    return re.sub(r"\d+(?=\.)", "", point.module), point.tensor
 
 
 def twin(gradient: Point) -> Point:

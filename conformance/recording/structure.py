@@ -13,6 +13,7 @@ _LAYER = re.compile(r"Linear|Conv|Norm|Embedding")
 _ROUTER = re.compile(r"rout(e|er|ing)\b|top_?k|gat(e|ing)\b", re.IGNORECASE)
 _EXPERTS = re.compile(r"(?<!shared_)(?<!shared)experts\b", re.IGNORECASE)
 _BLOCK = re.compile(r"(moe|switch|mixture\w*)_?(block|layer|mlp|ffn)?\b", re.IGNORECASE)
+_SMOOTH = re.compile(r"GELU|SiLU|Swish|Tanh|Sigmoid|Softplus|Mish|Dropout|Identity", re.IGNORECASE)
 _ATTENTION = re.compile(r"att(n|en)|mha|softmax", re.IGNORECASE)
 
 
@@ -29,6 +30,8 @@ class Structure:
         # Linear layers, convolutions, embeddings and norms.
         self.layers = {name for name in simple if all(_LAYER.search(each[0]) for each in words[name])}
         self.embeddings = {name for name in self.layers if "Embedding" in titles[name]}
+        self.norms = {name for name in self.layers if "Norm" in titles[name]}
+        self.convolutions = {name for name in self.layers if re.search(r"Conv(Transpose)?\dd", titles[name])}
         self.attending = {name for name in names if _ATTENTION.search(titles[name])}
         self.parents = parents
         self.routers = {name for name in names if _ROUTER.search(titles[name])}
@@ -37,6 +40,11 @@ class Structure:
         # Their results jump when a choice of experts flips.
         self.routing = (inner | blocks) - self.layers
         self.pointwise = simple - self.layers - self.attending - self.routing
+        smooth = {name for name in self.pointwise if _SMOOTH.search(titles[name])}
+        activations = {name for name in smooth if "drop" not in titles[name].lower() and "Identity" not in titles[name]}
+        blocks = {parent(name) for name in self.attending} - {parent(name) for name in self.layers - self.norms}
+        # They hide no ReLU or maximum.
+        self.smooth = self.layers | self.attending | smooth | blocks | {parent(name) for name in activations}
         self.dropping = {name for name in names if "drop" in titles[name].lower()}
         # Another implementation, whose inner tensors may follow other conventions.
         self.rebuilt = {name for name in names if self._runs[0].get(name) != self._runs[1].get(name)}

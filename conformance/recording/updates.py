@@ -19,6 +19,9 @@ from conformance.recording.step import Step
 # A parameter's module, and its name there.
 Name = tuple[str, str]
 
+# Projections, each of many elements.
+_MOVED = 24
+
 
 class Weights:
     """Follows the weights from step to step."""
@@ -31,7 +34,7 @@ class Weights:
     def note_gradients(self, step: Step) -> None:
         for point in {*step.pairing.runs[0], *step.pairing.runs[1]}:
             if point.phase == Phase.GRADIENTS:
-                error = max((rules.as_source(each).peak for each in step.readings(point)), default=1.0)
+                error = max((rules.as_source(each).error for each in step.readings(point)), default=1.0)
                 self._gradient_errors[_name(point)] = max(self._gradient_errors[_name(point)], error)
 
     def findings(self, step: Step, phase: Phase) -> Iterator[Finding]:
@@ -75,6 +78,14 @@ def _tests(before: Reading, after: Reading, u: float, gradient_error: float) -> 
     if after.pair.columns == 1:
         return
 
+    # Even in 16 bits, rounding does not hold a whole matrix still.
+    if (
+        not min(lengths)
+        and len(set(after.pair.dtypes)) == 1
+        and gradient_error < 1
+        and np.count_nonzero(first + second) > _MOVED
+    ):
+        yield math.inf, f"Only {'AB'[not lengths[0]]} changes it."
     # Signs that flip leave the length of a change as it is, and have no direction.
     noise, inherited = min(error, drift), rules.UPDATE_GAIN * gradient_error
     allowed = chance * rounding + inherited + noise * (rules.SCALE_STANDARD_ERRORS / math.sqrt(freedom) + noise)
