@@ -47,8 +47,10 @@ LOSS = Rule(16, 60, 4)
 # Sums over all tokens, of two factors that both have errors. Some kernels sum vectors and embeddings in 16 bits.
 MATRIX_GRADIENT, OTHER_GRADIENT = Rule(1.75, 2, 2), Rule(12, 4, 3)
 # Drift lies along the inputs that caused it, so it weighs more than an error of random direction.
-WEIGHT_GAIN = 3.0
-# It is the same for every token, so this share of it may act as a scale.
+WEIGHT_GAIN = 2.5
+# So do the errors that it leaves in the activations.
+DRIFT_GAIN = 1.3
+# Drift is the same for every token, so this share of it may act as a scale.
 WEIGHT_SCALE_GAIN = 0.5
 # What passed before may come again, and may have grown by this much. It fades by a tenth with each step.
 GROWTH, SCALE_GROWTH, MEMORY = 2.0, 3.0, 0.9
@@ -59,7 +61,7 @@ SCALE_ROUNDINGS = 1.5
 # 1 / sqrt(n) on average in rows of n numbers, of which narrow ones get a multiple.
 _ALONG, _DRIFT_ALONG, _NARROW = 0.15, 0.3, 2.5
 # The same for a gradient, as a share of its sources' error: all its rows sum the same tokens.
-GRADIENT_ALONG, GRADIENT_DRIFT_ALONG = 0.3, 1.0
+GRADIENT_ALONG, GRADIENT_DRIFT_ALONG = 0.5, 1.0
 # Of an error, where the rules above leave a margin besides, and of a scale, which chance exceeds once in 2 million.
 STANDARD_ERRORS, SCALE_STANDARD_ERRORS = 3.0, 5.0
 _SOURCE_STANDARD_ERRORS = 2.5
@@ -80,19 +82,20 @@ LEAST_DROPOUT_ERROR = 0.03
 
 # Adam's first updates are signs, and an error e flips e / pi of them: the update differs by 1.1 sqrt(e).
 UPDATE_GAIN = 3.0
-# Optimizers that orthogonalize in bf16 turn any difference into one of this size.
-UPDATE_FLOOR = 0.02
+# Other optimizers may orthogonalize in bf16, which turns any difference into one of this size.
+_UPDATE_FLOOR = 0.02
 # Of the weight: decay and step round it once each, in both runs, before and after.
 UPDATE_ROUNDINGS = 2.0
 # Of the update, whose moments may have the weight's dtype.
 OPTIMIZER_ROUNDINGS = 8.0
 
 
-def update_drift(gradient_error: float, is_vector: bool) -> float:
+def update_drift(gradient_error: float, is_vector: bool, optimizer: str) -> float:
     """Where part of a bias has no gradient on paper, as a key's, Adam blows the noise there up to whole steps."""
     if not gradient_error:
         return 0.0
-    return max(UPDATE_GAIN * math.sqrt(gradient_error) + UPDATE_FLOOR, 2.0 * is_vector)
+    floor = 0.0 if "Adam" in optimizer or "SGD" in optimizer else _UPDATE_FLOOR
+    return max(UPDATE_GAIN * math.sqrt(gradient_error) + floor, 2.0 * is_vector)
 
 
 class Sources(NamedTuple):

@@ -62,7 +62,12 @@ def _allowance(step: Step, point: Point, maker: str, trail: Trail, is_loss: bool
     allowed = step.allowance(point, rule, sources, step.sharpnesses.get(maker, 1))
     if maker in step.routing and forward.error:
         return allowed.with_flips(forward.error, reading)
-    return allowed if maker in structure.smooth else allowed.with_kinks(forward.error, reading)
+    # Where an operation in place hides the gradient of an output, its caller's code counts as the module's.
+    return (
+        allowed
+        if maker in structure.smooth and trail.has_inputs_of(maker)
+        else allowed.with_kinks(forward.error, reading)
+    )
 
 
 def _loss_factor(first: Reading | None) -> float:

@@ -32,9 +32,9 @@ class Outcome:
     undecided_from: int | None = None
     undecided_because: str | None = None
     worst_share: float = 0.0
-    # Tensors, over the steps that were judged.
-    compared: int = 0
-    left_out: int = 0
+    # Those whose outputs were judged.
+    modules: set[str] = field(default_factory=set)
+    left_out: set[Point] = field(default_factory=set)
     # By step, the median over the modules of the least error of scale in an output that would have been named.
     resolution: dict[int, float] = field(default_factory=dict)
     # By "output" or "gradient", module and step.
@@ -51,20 +51,21 @@ class Comparison:
     def run(self) -> Outcome:
         outcome = self.outcome
         for first, second in joined([self._frames(0), self._frames(1)], lambda frames: frames[0].key):
-            number, is_evaluation = first[0].step, first[0].kind == EVALUATION
+            number, kind = first[0].step, first[0].kind
             step = Step(Pairing(first, second), self._structure, self._memory)
-            if not outcome.steps and not is_evaluation:
-                _require_one_model(step)
             if outcome.mismatch is None:
-                self._judge(step, number, " in evaluation" * is_evaluation)
-            if not is_evaluation and outcome.steps[-1:] != [number]:
+                self._judge(step, number, kind)
+            if kind != EVALUATION:
                 # Training counts from 1 again after inference.
-                outcome.steps = [*outcome.steps, number] if number > max(outcome.steps[-1:], default=0) else [number]
-            if not is_evaluation:
+                if outcome.steps and number <= outcome.steps[-1]:
+                    outcome.steps, outcome.errors = [], Outcome().errors
+                outcome.steps.append(number)
                 self._keep_errors(step, number)
         if not outcome.steps:
             empty = [str(run.folder) for run, last in zip(self._runs, outcome.last_steps, strict=True) if not last]
             raise RecordingError(f"{empty[0]} holds no step" if empty else "one run trains, and the other only infers")
+        if not outcome.mismatch and not outcome.modules:
+            raise RecordingError(outcome.undecided_because or "no module's output has the same name and shape in both")
         return outcome
 
     def _frames(self, run: int) -> Iterator[list[Frame]]:
@@ -73,27 +74,31 @@ class Comparison:
                 self.outcome.last_steps[run], self.outcome.layouts[run] = frames[0].step, frames[0].layout
             yield frames
 
-    def _judge(self, step: Step, number: int, when: str) -> None:
+    def _judge(self, step: Step, number: int, kind: str) -> None:
         outcome = self.outcome
-        readings = [each for point in step.pairing.pairs for each in step.readings(point)]
-        outcome.identical &= not any(each.error for each in readings)
+        outcome.identical &= not any(each.error for point in step.pairing.pairs for each in step.readings(point))
         if outcome.undecided_from is None and (reason := _why_undecided(step, self._memory.differences)):
             outcome.undecided_from, outcome.undecided_because = number, reason
         if outcome.undecided_from is None:
             finding = self._first_finding(step)
-            outcome.by_rank &= step.pairing.by_rank
-            outcome.compared += len(step.pairing.pairs)
-            outcome.left_out += len(step.pairing.runs[0].keys() | step.pairing.runs[1].keys()) - len(step.pairing.pairs)
-            self._memory.differences = step.as_earlier()
-            outcome.resolution[number] = median(step.resolutions or [rules.SCALE_ROUNDINGS * step.roundoff])
+            self._take_stock(step, number)
         else:
-            finding = next((each for each in forward.data(step) if each.share > 1), None)
-        if finding is not None:
-            suspect = Suspect(finding.point, finding.rank, finding.share)
-            outcome.mismatch, outcome.cause = (
-                step.order.difference(suspect, finding.message + when, number),
-                finding.cause,
+            finding = next(
+                (each for each in chain(forward.data(step), forward.nonfinite(step)) if each.share > 1), None
             )
+        if finding is not None:
+            _require_one_model(step)
+            message = "In evaluation before that step: " * (kind == EVALUATION) + finding.message
+            suspect = Suspect(finding.point, finding.rank, finding.share)
+            outcome.mismatch, outcome.cause = step.order.difference(suspect, message, number), finding.cause
+
+    def _take_stock(self, step: Step, number: int) -> None:
+        outcome, pairing = self.outcome, step.pairing
+        self._memory.differences = step.as_earlier()
+        outcome.by_rank &= pairing.by_rank
+        outcome.modules |= {point.module for point in pairing.pairs if point.kind == OUTPUT and step.readings(point)}
+        outcome.left_out |= (pairing.runs[0].keys() | pairing.runs[1].keys()) - pairing.pairs.keys()
+        outcome.resolution[number] = median(step.resolutions or [rules.SCALE_ROUNDINGS * step.roundoff])
 
     def _first_finding(self, step: Step) -> Finding | None:
         if finding := self._first(chain(forward.data(step), self._weights.findings(step, Phase.WEIGHTS))):
@@ -124,17 +129,17 @@ class Comparison:
     def _keep_errors(self, step: Step, number: int) -> None:
         for point in step.points(Phase.FORWARD, Phase.BACKWARD):
             if point.kind in (OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT) and not step.is_left_out(point.module):
+                errors = self.outcome.errors["output" if point.kind == OUTPUT else "gradient"]
                 for reading in step.readings(point):
-                    steps = self.outcome.errors["output" if point.kind == OUTPUT else "gradient"].setdefault(
-                        point.module, {}
-                    )
+                    steps = errors.setdefault(point.module, {})
                     steps[number] = max(steps.get(number, 0), reading.error if all(reading.finite) else 2.0)
 
 
 def _why_undecided(step: Step, earlier: dict[Point, Sources]) -> str | None:
     outputs = [point for point in step.pairing.pairs if point.kind == OUTPUT]
-    if 2 * sum(not step.readings(point) for point in outputs) > len(outputs):
-        return "both runs are full of NaN or Inf"
+    lost = [point for point in outputs if not step.readings(point)]
+    if 2 * len(lost) > len(outputs):
+        return f"both runs are full of NaN or Inf, from {min(lost, key=step.order.key).module or 'the model'} on"
     errors = [sources.error for point, sources in earlier.items() if point.kind == OUTPUT]
     if errors and median(errors) > rules.DRIFTED:
         return f"the runs have drifted more than {findings.percent(rules.DRIFTED)} apart"
@@ -142,11 +147,8 @@ def _why_undecided(step: Step, earlier: dict[Point, Sources]) -> str | None:
 
 
 def _require_one_model(step: Step) -> None:
-    pairing = step.pairing
-    alike, unlike = (sum(point.phase == Phase.WEIGHTS for point in each) for each in (pairing.pairs, pairing.unlike))
-    if unlike > alike:
-        raise RecordingError(f"these are different models: {unlike} of {alike + unlike} weights differ in shape")
-    if not any(
-        point.phase == Phase.DATA or point.kind == OUTPUT for point in pairing.pairs | dict.fromkeys(pairing.unlike)
-    ):
-        raise RecordingError("these are different models: no module has the same name in both")
+    """Runs that part say nothing about a module unless they could have begun from the same weights."""
+    points = step.pairing.pairs, *step.pairing.runs
+    common, *counts = (sum(point.phase == Phase.WEIGHTS for point in each) for each in points)
+    if 3 * common < min(counts):
+        raise RecordingError(f"these are different models: {common} of {min(counts)} weights match in name and shape")

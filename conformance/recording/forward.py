@@ -28,6 +28,11 @@ def data(step: Step) -> Iterator[Finding]:
         yield from (judged(each, _exactly(each), findings.DATA) for each in step.readings(point))
 
 
+def nonfinite(step: Step) -> Iterator[Finding]:
+    readings = (each for point in step.points(Phase.FORWARD) if point.tensor == OUTPUT for each in step.readings(point))
+    return (judged(each, Allowance(math.inf, math.inf)) for each in readings if not all(each.finite))
+
+
 class Forward:
     def __init__(self, step: Step) -> None:
         self._step, self._structure = step, step.structure

@@ -26,6 +26,8 @@ class Place(NamedTuple):
     point: Point
     stage: int
     dtype: str
+    # Whether it requires a gradient.
+    tracked: bool
     columns: int
     # Of the whole tensor, with 0 for the samples. None if it is unknown where this rank's part lies.
     shape: tuple[int, ...] | None
@@ -57,6 +59,8 @@ class Frame:
     arithmetic: list[str]
     # Whether a loss scaler was at work.
     scaled: bool
+    # Its class, or nothing.
+    optimizer: str
     entries: list[Entry]
     # [fingerprints, 2, projections + 1, buckets]
     prints: Prints

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
-from conformance.locate import INPUT_GRADIENT, Phase, Point
+from conformance.locate import INPUT, INPUT_GRADIENT, OUTPUT, Phase, Point
 from conformance.recording import allowances as rules
 from conformance.recording import findings
 from conformance.recording.allowances import Allowance, Sources, largest
@@ -66,6 +66,11 @@ def lost(step: Step) -> Finding | None:
             return _only(step, min(frozen, key=order.key), has, f": the parameter is frozen in {'AB'[lacks]}")
         if missing:
             cut = [point for point in runs[has] if point.phase == Phase.BACKWARD and _is_cut(step, point, has)]
+            ends = [twin(point) for point in cut if _detaches(step, twin(point), lacks)]
+            if ends:
+                return _only(step, min(ends, key=order.key), has)._replace(
+                    observation=f"It is detached in {'AB'[lacks]}."
+                )
             return _only(step, min(cut or missing, key=order.key), has)
     return None
 
@@ -96,6 +101,12 @@ def _is_lost(step: Step, point: Point, has: int) -> bool:
 
 def _is_cut(step: Step, point: Point, has: int) -> bool:
     return bool(step.readings(twin(point))) and not step.is_left_out(point.module) and _is_lost(step, point, has)
+
+
+def _detaches(step: Step, point: Point, run: int) -> bool:
+    """Whether it is an output that takes no gradient, of a module whose input does."""
+    given, made = (step.pairing.runs[run].get(each) for each in (point._replace(tensor=INPUT), point))
+    return bool(point.kind == OUTPUT and given and made and given[0].entry.place.tracked > made[0].entry.place.tracked)
 
 
 def _ran_in_both(step: Step, module: str) -> bool:
@@ -152,5 +163,5 @@ def _allowance(step: Step, point: Point, cancellation: float, usual: float) -> A
     # One token that jumps can scale all rows.
     jumps = 2 * max(sources.jumps - 2 * step.roundoff, 0)
     allowed = allowed._replace(scale=math.hypot(allowed.scale, along, jumps, 0 if is_matrix else allowed.error / 4))
-    is_smooth = is_layer or module in structure.smooth
+    is_smooth = bool(incoming) and module in structure.smooth
     return allowed if is_smooth else allowed._replace(error=allowed.error + 2 * math.sqrt(forward.error))

@@ -120,7 +120,7 @@ def _frame(facts: dict[str, Any], arrays: bytes, places: list[Place], earlier: P
     count, (projections, buckets) = _a(int, facts["entries"]), SIZES[SIZES.index(tuple(facts["size"]))]
     if not 0 <= count <= _MOST_ENTRIES or len(facts["places"]) > count or facts["kind"] not in KINDS:
         raise ValueError(f"a step is of an unknown kind, or has more than {_MOST_ENTRIES:,} tensors")
-    places += (_place(*fields) for fields in facts["places"])
+    places += map(_place, facts["places"])
     data = np.frombuffer(arrays, np.uint8)
     table = data[: 40 * count].reshape(40, count).T.copy().view("<i8")
     table[:, :2] = table[:, :2].cumsum(0)
@@ -132,27 +132,27 @@ def _frame(facts: dict[str, Any], arrays: bytes, places: list[Place], earlier: P
         raise ValueError("a step refers to what it does not hold")
     entries = [Entry(places[place], *rest) for place, *rest in table.tolist()]
     step, microbatches = _a(int, facts["step"]), _a(int, facts["microbatches"])
+    optimizer = _a(str, facts["optimizer"])
     arithmetic, scaled = [_a(str, name) for name in facts["arithmetic"]], _a(bool, facts["scaled"])
     return Frame(
-        step, facts["kind"], _a(str, facts["layout"]), microbatches, arithmetic, scaled, entries, prints
+        step, facts["kind"], _a(str, facts["layout"]), microbatches, arithmetic, scaled, optimizer, entries, prints
     ), stored
 
 
-def _place(
-    point: list[object], stage: int, dtype: str, columns: int, shape: list[int] | None, piece: str, *sums: object
-) -> Place:
-    (phase, module, tensor, call), (partial, scale) = point, sums
+def _place(fields: list[Any]) -> Place:
+    (phase, module, tensor, call), stage, dtype, tracked, columns, shape, piece, partial, scale = fields
     if len(shape or ()) > _MOST_AXES or not 0 < _a(float, scale) < math.inf:
         raise ValueError("a tensor has too many axes, or no scale")
     return Place(
         Point(Phase(_a(int, phase)), _a(str, module), _a(str, tensor), _a(int, call)),
         _a(int, stage),
         _a(str, dtype),
+        _a(bool, tracked),
         _a(int, columns),
         None if shape is None else tuple(_a(int, length) for length in shape),
         _a(str, piece),
         _a(bool, partial),
-        _a(float, scale),
+        scale,
     )
 
 

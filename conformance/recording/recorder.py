@@ -14,11 +14,13 @@ from typing import Concatenate, NamedTuple, ParamSpec
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from conformance import emulator
 from conformance.locate import Layout, Model, Phase, Piece, Placement, Tap, Taps, modules, parameters
 from conformance.locate.names import chunks, is_a, joined
 from conformance.recording import conditions
+from conformance.recording.by_hand import ByHand
 from conformance.recording.draft import EMPTY, Draft, Parcel
 from conformance.recording.fingerprint import Fingerprinter
 from conformance.recording.frames import EVALUATION, INFERENCE, TRAINING, UPDATED, Entry, Frame, Place
@@ -58,6 +60,7 @@ class Recorder(Listener):
     def __init__(self, model: Model, folder: str | PathLike[str]) -> None:
         named, owned = modules(model), parameters(model)
         self._layout, self._fingerprinter, self._draws = Layout(model), Fingerprinter(), conditions.Draws()
+        known = [each for each in owned if not is_lazy(each.parameter)]
         self._device = next((each.parameter.device for each in owned), torch.device("cpu"))
         self._has_convolutions = any(is_a(each.module, "_ConvNd", "RNNBase") for each in named)
         header = Header(
@@ -70,13 +73,16 @@ class Recorder(Listener):
             [joined(each.owner.name, each.name) for each in owned if not each.parameter.requires_grad],
         )
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self._writer = Writer(Path(folder), rank, ranks, header)
+        self._writer = Writer(Path(folder), rank, ranks, header, sum(each.parameter.numel() for each in known))
         self.path, self.failed = self._writer.path, False
 
         self._training, self._evaluation, self._parcels = Draft(), Draft(), deque[Parcel]()
         self._taken: dict[int, _Taken] = {}
         self._arithmetic: set[str] = set()
-        self._scaled = self._has_weights = self._has_gradients = self._ran_backward = False
+        self._scaled = self._has_weights = self._has_gradients = self._ran_backward = self._was_interrupted = False
+        # The name of the last one that stepped. Until one has, the script may be updating the weights itself.
+        self._optimizer = ""
+        self._by_hand = ByHand([each.parameter for each in owned], self._after_backward)
         self._hooks = ExitStack()
         self._hooks.callback(self._finish)
         self._taps = self._hooks.enter_context(Taps(model, self._on_tap, on_call=self._on_call))
@@ -90,12 +96,17 @@ class Recorder(Listener):
     def __enter__(self) -> "Recorder":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self._was_interrupted = kind not in (None, SystemExit)
         self.stop()
 
     @_guarded
     def before_update(self, update: Update) -> None:
         self._scaled |= update.scaled
+        if update.optimizer is not self._by_hand:
+            if not self._optimizer:
+                self._has_weights = self._has_gradients = False
+            self._optimizer = type(update.optimizer).__name__
         if update.is_first:
             self._take_weights()
             # Otherwise a closure is yet to make them.
@@ -105,21 +116,25 @@ class Recorder(Listener):
     @_guarded
     def after_update(self, update: Update) -> None:
         self._take_gradients()
-        self._training.forget(Phase.UPDATE)
-        self._take(self._training, (_updated(piece) for piece in self._layout.weights()))
+        self._take(self._training, Phase.UPDATE, (_updated(piece) for piece in self._layout.weights()))
 
     @_guarded
     def step_ends(self) -> None:
         step, is_inference = self._steps.step, self._steps.inference
+        # Half a step would pass for one that lost its gradients.
+        if self._was_interrupted and self._steps.finished < step:
+            self._training = Draft()
         if is_inference and step == 1:
-            self._take(self._evaluation, self._layout.weights())
+            self._take(self._evaluation, Phase.WEIGHTS, self._layout.weights())
         if self._training:
             self._take_weights()
             self._take_gradients()
         ran = [point for _, points in self._layout.sequences(self._taps.sequences()) for point in points]
         for draft, kind in ((self._evaluation, INFERENCE if is_inference else EVALUATION), (self._training, TRAINING)):
             if draft:
-                frame = Frame(step, kind, self._layout.key, 0, sorted(self._arithmetic), self._scaled, [], EMPTY)
+                frame = Frame(
+                    step, kind, self._layout.key, 0, sorted(self._arithmetic), self._scaled, self._optimizer, [], EMPTY
+                )
                 self._parcels.append(draft.send(ran, frame))
         self._training, self._evaluation = Draft(), Draft()
         self._has_weights = self._has_gradients = self._ran_backward = False
@@ -129,6 +144,9 @@ class Recorder(Listener):
 
     @_guarded
     def _on_call(self) -> None:
+        if not self._optimizer and self._by_hand.step_is_over():
+            self._steps.enter(self._by_hand, scaled=False)
+            self._steps.leave(None)
         self._steps.model_runs()
         self._draws.next_microbatch()
         self._arithmetic |= conditions.arithmetic(self._device, self._has_convolutions)
@@ -143,10 +161,19 @@ class Recorder(Listener):
         point, values, placement = piece
         draft = self._evaluation if tap.evaluating else self._training
         draft.microbatches = max(draft.microbatches, tap.microbatch + 1)
-        self._ran_backward |= point.phase == Phase.BACKWARD
+        if point.phase == Phase.BACKWARD:
+            self._ran_backward = True
+            if not self._optimizer:
+                self._by_hand.backward_runs()
         random = self._draws.since_last(values.device) if point.phase <= Phase.FORWARD else 0
         print_ = self._of_activation(tensor, values, placement, tap.microbatch) if values.numel() else None
-        draft.add(_entry(piece, tap.owner.stage, random), print_)
+        draft.add(_entry(piece, tap.owner.stage, tensor.requires_grad, random), print_)
+
+    @_guarded
+    def _after_backward(self) -> None:
+        self._has_gradients = False
+        self._take_weights()
+        self._take_gradients()
 
     def _of_activation(self, tensor: Tensor, values: Tensor, placement: Placement | None, microbatch: int) -> Tensor:
         """One module's output is the next one's input, and is read once."""
@@ -162,14 +189,15 @@ class Recorder(Listener):
     def _take_weights(self) -> None:
         if not self._has_weights:
             self._has_weights = True
-            self._take(self._training, self._layout.weights())
+            self._take(self._training, Phase.WEIGHTS, self._layout.weights())
 
     def _take_gradients(self) -> None:
         if not self._has_gradients:
             self._has_gradients = True
-            self._take(self._training, self._layout.gradients())
+            self._take(self._training, Phase.GRADIENTS, self._layout.gradients())
 
-    def _take(self, draft: Draft, pieces: Iterator[Piece]) -> None:
+    def _take(self, draft: Draft, phase: Phase, pieces: Iterator[Piece]) -> None:
+        draft.forget(phase)
         with torch.no_grad(), torch._C._DisableAutocast():
             for piece in pieces:
                 if piece.placement is not None and not piece.values.is_meta:
@@ -183,7 +211,8 @@ class Recorder(Listener):
     def _write_the_rest(self) -> None:
         while self._parcels:
             self._writer.write(self._parcels.popleft().open())
-        self._writer.finish()
+        if not self._was_interrupted:
+            self._writer.finish()
 
     def _finish(self) -> None:
         self._write_the_rest()
@@ -196,11 +225,11 @@ def _updated(piece: Piece) -> Piece:
     return piece._replace(point=piece.point._replace(phase=Phase.UPDATE, tensor=UPDATED + piece.point.tensor))
 
 
-def _entry(piece: Piece, stage: int = 0, random: int = 0) -> Entry:
+def _entry(piece: Piece, stage: int = 0, tracked: bool = False, random: int = 0) -> Entry:
     point, values, placement = piece
     dtype, columns = conditions.name_of(values.dtype), values.shape[-1] if values.dim() > 1 else 1
     if placement is None:
-        return Entry(Place(point, stage, dtype, columns, None, "", False, 1.0), 0, values.numel(), 0, random)
+        return Entry(Place(point, stage, dtype, tracked, columns, None, "", False, 1.0), 0, values.numel(), 0, random)
     shape, _, axis, name, partial, scale = placement
-    place = Place(point, stage, dtype, columns, shape, name, partial, float(scale))
+    place = Place(point, stage, dtype, tracked, columns, shape, name, partial, float(scale))
     return Entry(place, 0, values.numel(), 1 if axis is None else values.shape[axis], random)

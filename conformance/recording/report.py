@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from conformance.locate import OUTPUT, Phase
 from conformance.recording import findings
 from conformance.recording.comparison import Outcome
 from conformance.recording.reader import Recording
@@ -71,7 +72,7 @@ def _headline(outcome: Outcome) -> str:
 
 def _notes(runs: Sequence[Recording], outcome: Outcome) -> Iterator[str]:
     if outcome.undecided_from is not None:
-        yield f"From step {outcome.undecided_from} on, only the data was compared: {outcome.undecided_because}."
+        yield f"From step {outcome.undecided_from} on, only data and NaNs were compared: {outcome.undecided_because}."
     coarse = [(step, share) for step, share in outcome.resolution.items() if share > _SOUGHT]
     if coarse and not outcome.mismatch:
         yield (
@@ -85,10 +86,13 @@ def _notes(runs: Sequence[Recording], outcome: Outcome) -> Iterator[str]:
             yield f"{name} was cut short after step {last}, or is still running."
     if not outcome.by_rank:
         yield "The layouts or microbatches differ, so whole tensors were compared, whatever the order of the samples."
-    if outcome.left_out:
+    if outcome.modules == {""} and all(len(run.headers[0].modules) > 1 for run in runs):
+        yield "Only the model's own outputs were compared: its modules are compiled, or named differently."
+    # Masks and caches come and go with the implementation.
+    if main := sorted(point for point in outcome.left_out if point.tensor == OUTPUT or point.phase == Phase.WEIGHTS):
         yield (
-            f"{outcome.left_out:,} of {outcome.left_out + outcome.compared:,} tensors were left out: "
-            "only one run has them, or has them in that shape."
+            f"{len(main):,} outputs or weights were left out, such as the {main[0].tensor} of "
+            f"{main[0].module or 'the model'}: at some step only one run had them, or had them in that shape."
         )
 
 

@@ -89,7 +89,7 @@ class Step:
             return Finding(readings[0].pair.point, 0, 0.0, MODULE, ""), readings[0]
         allowed = allowance()
         if readings[0].pair.point.kind == OUTPUT:
-            self.resolutions.append(rules.shares(readings[0], allowed).allowed_scale)
+            self.resolutions.append(min(rules.shares(readings[0], allowed).allowed_scale, 1))
         return max(((judged(each, allowed), each) for each in readings), key=lambda each: each[0].share)
 
     def allowance(self, point: Point, rule: Rule, sources: Sources, amplification: float = 1.0) -> Allowance:
@@ -97,7 +97,8 @@ class Step:
         # Where its like gave the same bits in both runs, the runs use the same code for it.
         if self.is_same_code(point, sources):
             rule = rules.HANDED_ON
-        error = amplification * math.hypot(rule.roundings * self.roundoff, rule.gain * sources.error)
+        gain = rule.gain * (rules.DRIFT_GAIN if self.weights.has_drifted and rule is not rules.HANDED_ON else 1)
+        error = amplification * math.hypot(rule.roundings * self.roundoff, gain * sources.error)
         scale = math.hypot(rules.SCALE_ROUNDINGS * self.roundoff, rule.scale_gain * sources.scale)
         if point.phase >= Phase.BACKWARD and self.weights.has_drifted:
             scale = math.hypot(scale, rules.GRADIENT_DRIFT_ALONG * sources.error)

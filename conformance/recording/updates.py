@@ -51,18 +51,22 @@ class Weights:
                 )
             else:
                 for before, after in zip(last, readings, strict=False):
-                    yield _change(before, after, u, self._gradient_errors[_name(point)])
+                    yield _change(
+                        before, after, u, self._gradient_errors[_name(point)], step.pairing.frames[0].optimizer
+                    )
 
 
-def _change(before: Reading, after: Reading, u: float, gradient_error: float) -> Finding:
+def _change(before: Reading, after: Reading, u: float, gradient_error: float, optimizer: str) -> Finding:
     if not all(after.finite):
         return judged(after, Allowance(u, u), findings.OPTIMIZER)
-    tests = _tests(before, after, u, gradient_error) if after.error and all(before.finite) else ()
+    tests = _tests(before, after, u, gradient_error, optimizer) if after.error and all(before.finite) else ()
     share, observation = max(tests, default=(0.0, ""))
     return Finding(after.pair.point, after.pair.rank() if share > 1 else 0, share, findings.OPTIMIZER, observation)
 
 
-def _tests(before: Reading, after: Reading, u: float, gradient_error: float) -> Iterator[tuple[float, str]]:
+def _tests(
+    before: Reading, after: Reading, u: float, gradient_error: float, optimizer: str
+) -> Iterator[tuple[float, str]]:
     """Shares of an allowance, each with its words: for the changes' difference, their lengths, and their decay."""
     first, second = map(_difference, before.pair.sums, after.pair.sums)
     lengths = norm(first), norm(second)
@@ -72,7 +76,7 @@ def _tests(before: Reading, after: Reading, u: float, gradient_error: float) -> 
     error, freedom = norm(second - first) / length, min(after.freedom, first.size)
     chance = rules.chance(rules.SCALE_STANDARD_ERRORS, freedom)
     rounding = rules.UPDATE_ROUNDINGS * u * max(after.norms) / length + rules.OPTIMIZER_ROUNDINGS * max(u, rules.FINEST)
-    drift = rules.update_drift(gradient_error, is_vector=after.pair.columns == 1)
+    drift = rules.update_drift(gradient_error, after.pair.columns == 1, optimizer)
     allowed = chance * (rounding + drift)
     yield error / allowed, f"Its changes differ by {percent(error)}, and {within(allowed)}."
     if after.pair.columns == 1:

@@ -16,9 +16,11 @@ MAGIC, VERSION = b"mindspeed-conformance recording\n", 1
 FILE_NAME = re.compile(r"rank-(\d+)-of-(\d+)\.fingerprints")
 LENGTH = struct.Struct("<I")
 
-# Legal runs drift apart, so the early steps tell most. 100 steps come to 9.3 MB at most, before compression.
-_FIRST_BYTES, _EARLY_BYTES, _LATER_BYTES = 1_000_000, 240_000, 72_000
-_EARLY_STEPS = 8
+# Legal runs drift apart, so the early steps tell most. 100 steps come to 9.6 MB at most, before compression.
+_FIRST_BYTES, _EARLY_BYTES, _LATER_BYTES = 2_000_000, 200_000, 70_000
+_EARLY_STEPS = 6
+# A larger model has more tensors, and gets more bytes in proportion, up to this multiple.
+_PARAMETERS, _MOST_MULTIPLE = 50_000_000, 8
 _ENTRY_BYTES = 3
 
 
@@ -33,7 +35,7 @@ class Header:
 
 
 class Writer:
-    def __init__(self, folder: Path, rank: int, ranks: int, header: Header) -> None:
+    def __init__(self, folder: Path, rank: int, ranks: int, header: Header, parameters: int) -> None:
         """Raises FileExistsError on every rank of a run that would mix with an earlier one."""
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f"rank-{rank}-of-{ranks}.fingerprints"
@@ -41,6 +43,7 @@ class Writer:
         if self.path.exists() or any(name and int(name[2]) != ranks for name in names):
             raise FileExistsError(f"{folder} holds a recording already: name another folder, or remove that one")
         self._file = self.path.open("xb")
+        self._multiple = min(max(parameters / _PARAMETERS, 1), _MOST_MULTIPLE)
         self._places: dict[Place, int] = {}
         self._written: Counter[str] = Counter()
         self._earlier: dict[bytes, int] = {}
@@ -81,7 +84,8 @@ class Writer:
     def _budget(self, kind: str) -> int:
         self._written[kind] += 1
         count = self._written[kind]
-        return _FIRST_BYTES if count == 1 else _EARLY_BYTES if count <= _EARLY_STEPS else _LATER_BYTES
+        budget = _FIRST_BYTES if count == 1 else _EARLY_BYTES if count <= _EARLY_STEPS else _LATER_BYTES
+        return int(self._multiple * budget)
 
     def _append(self, facts: object, arrays: bytes = b"") -> None:
         block = zlib.compress(json.dumps(facts, separators=(",", ":")).encode() + b"\n" + arrays, level=1)
