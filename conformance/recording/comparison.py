@@ -9,7 +9,6 @@ from conformance.locate import INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Differen
 from conformance.recording import allowances as rules
 from conformance.recording import backward, findings, forward, gradients, updates
 from conformance.recording.allowances import Sources
-from conformance.recording.drift import Drift
 from conformance.recording.findings import Finding
 from conformance.recording.frames import EVALUATION, Frame
 from conformance.recording.pairing import Pairing
@@ -103,8 +102,7 @@ class Comparison:
     def _first_finding(self, step: Step) -> Finding | None:
         if finding := self._first(chain(forward.data(step), self._weights.findings(step, Phase.WEIGHTS))):
             return finding
-        if weights := [each for point in step.points(Phase.WEIGHTS) for each in step.readings(point)]:
-            self._memory.weights = step.weights = Drift(weights, step.ran[0] & step.ran[1])
+        step.note_weights(Phase.WEIGHTS)
         if finding := self._first(forward.Forward(step).findings()):
             return finding
         finding = self._first(backward.findings_of(step))
@@ -115,8 +113,7 @@ class Comparison:
         self._weights.note_gradients(step)
         if finding := self._first(chain(gradients.findings_of(step), self._weights.findings(step, Phase.UPDATE))):
             return finding
-        if weights := [each for point in step.points(Phase.UPDATE) for each in step.readings(point)]:
-            self._memory.weights = Drift(weights, step.ran[0] & step.ran[1])
+        step.note_weights(Phase.UPDATE)
         return None
 
     def _first(self, judged: Iterator[Finding]) -> Finding | None:

@@ -13,28 +13,35 @@ from conformance.recording.structure import lineage
 
 
 class Drift:
-    def __init__(self, weights: Iterable[Reading] = (), ran: Collection[str] = ()) -> None:
+    def __init__(
+        self, weights: Iterable[Reading] = (), ran: Collection[str] = (), routing: Collection[str] = ()
+    ) -> None:
         """The weights of a module that never `ran` count for the nearest around it that did."""
-        self._own: defaultdict[str, list[Sources]] = defaultdict(list)
+        self._routing = routing
+        self._own: defaultdict[str, list[Reading]] = defaultdict(list)
         self._bias: defaultdict[str, float] = defaultdict(float)
         self._weights: dict[str, Reading] = {}
         for reading in weights:
-            point, source = reading.pair.point, rules.as_source(reading)
+            point = reading.pair.point
             user = next((name for name in lineage(point.module) if name in ran), "")
             if point.tensor.endswith("bias"):
-                self._bias[user] = max(self._bias[user], source.error * reading.rms)
+                self._bias[user] = max(self._bias[user], rules.as_source(reading).error * reading.rms)
             else:
-                self._own[user].append(source)
+                self._own[user].append(reading)
                 self._weights[point.module] = reading
         # For weights that are tied, or used from outside their module.
         self._usual = median([each.error for each in self._weights.values() if each.pair.columns > 1] or [0.0])
         self.has_drifted = any(each.error > rules.EXACT for each in self._weights.values())
 
     def of(self, module: str) -> Sources:
-        own = largest([*self._own.get(module, ()), Sources(self._usual, 0, self._usual)])
-        # Drift beyond the usual comes from a few tokens, as after a routing flip, and lies along those.
-        scale = max(own.scale, rules.WEIGHT_SCALE_GAIN * own.error) + rules.WEIGHT_GAIN * (own.error - self._usual)
-        return Sources(rules.WEIGHT_GAIN * own.error, scale, rules.WEIGHT_GAIN * own.error)
+        own = self._own.get(module, [])
+        upper = largest([*map(rules.as_source, own), Sources(self._usual)])
+        error = max([self._usual, *(each.error for each in own)])
+        # An expert's drift, or any beyond the usual, comes from a few tokens, and lies along those.
+        is_expert = any(name in self._routing for name in list(lineage(module))[1:])
+        excess = error if is_expert else error - self._usual
+        scale = max(upper.scale, rules.WEIGHT_SCALE_GAIN * error) + rules.WEIGHT_GAIN * excess
+        return Sources(rules.WEIGHT_GAIN * upper.error, scale, rules.WEIGHT_GAIN * upper.error)
 
     def of_bias(self, module: str, output_rms: float) -> Sources:
         """A bias starts at 0, so its own size says nothing."""

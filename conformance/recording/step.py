@@ -83,6 +83,10 @@ class Step:
             if any(reading.finite):
                 self._readings[reading.pair.point].append(reading)
 
+    def note_weights(self, phase: Phase) -> None:
+        if weights := [each for point in self.points(phase) for each in self.readings(point)]:
+            self._memory.weights = self.weights = Drift(weights, self.ran[0] & self.ran[1], self.routing)
+
     def worst(self, readings: list[Reading], allowance: Callable[[], Allowance]) -> tuple[Finding, Reading]:
         if all(not each.error and all(each.finite) for each in readings):
             self._memory.exact.add(_like(readings[0].pair.point))

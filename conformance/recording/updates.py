@@ -83,13 +83,10 @@ def _tests(
         return
 
     # Even in 16 bits, rounding does not hold a whole matrix still.
-    if (
-        not min(lengths)
-        and len(set(after.pair.dtypes)) == 1
-        and gradient_error < 1
-        and np.count_nonzero(first + second) > _MOVED
-    ):
-        yield math.inf, f"Only {'AB'[not lengths[0]]} changes it."
+    still = rules.EXACT * max(after.norms)
+    moved = np.count_nonzero(np.abs(first + second) > still)
+    if min(lengths) < still and moved > _MOVED and gradient_error < 1 and len(set(after.pair.dtypes)) == 1:
+        yield math.inf, f"Only {'AB'[lengths[0] < still]} changes it."
     # Signs that flip leave the length of a change as it is, and have no direction.
     noise, inherited = min(error, drift), rules.UPDATE_GAIN * gradient_error
     allowed = chance * rounding + inherited + noise * (rules.SCALE_STANDARD_ERRORS / math.sqrt(freedom) + noise)
