@@ -1,7 +1,7 @@
 """`tox -e mindspeed -- PATH [OPTIONS]`: the gate on that MindSpeed, and the Megatron-LM that it needs.
 
-MindSpeed imports megatron.training, which no wheel has. Without --megatron or a checkout on PYTHONPATH, the release
-that this MindSpeed names is cloned into the environment.
+MindSpeed imports megatron.training, which older wheels lack. Without --megatron or a checkout on PYTHONPATH, the
+release that this MindSpeed names is cloned into the environment.
 """
 
 import subprocess

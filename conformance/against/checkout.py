@@ -39,9 +39,10 @@ class Checkout:
     def __str__(self) -> str:
         if self.package.name == "megatron":
             return f"{self.title} {self.version or 'of unknown release'}"
-        if self.commit:
+        if self.commit and not releases.is_edited(self.package):
             return f"{self.title} {self.commit[:8]}"
-        return " ".join(filter(None, [self.title, self.version, f"(sources {releases.digest_of(self.package)[:8]})"]))
+        release = f"{self.commit[:8]} with edits" if self.commit else self.version
+        return " ".join(filter(None, [self.title, release, f"(sources {releases.digest_of(self.package)[:8]})"]))
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,9 @@ def resolve(paths: Sequence[str | Path], megatron: str | Path | None = None, *, 
                 )
     if "mindspeed" not in found:
         raise AgainstError("MindSpeed-LLM runs on MindSpeed. Repeat --against with the path of that.")
+    if "mindspeed_llm" not in found and not any(found["mindspeed"].glob("megatron_adaptor*")):
+        # Stock Megatron would be judged in its name.
+        raise AgainstError(f"{found['mindspeed']} has no megatron_adaptor, through which MindSpeed patches Megatron.")
     llm = Checkout.at(found["mindspeed_llm"]) if "mindspeed_llm" in found else None
     against = Against(Checkout.at(found["mindspeed"]), llm, Checkout.at(_megatron(megatron, list(found.values()))))
     _check_megatron(against, training)

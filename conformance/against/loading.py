@@ -35,10 +35,8 @@ def load(flags: Sequence[str] = (), *, adaptor: bool = True) -> None:
             if "mindspeed_llm" in roots:
                 _replace_datasets()
             _replace_builds()
-        if adaptor and "mindspeed_llm" in roots:
-            import_module("mindspeed_llm")
-        elif adaptor and find_spec("mindspeed.megatron_adaptor"):
-            import_module("mindspeed.megatron_adaptor")
+        if adaptor:
+            import_module("mindspeed_llm" if "mindspeed_llm" in roots else "mindspeed.megatron_adaptor")
     except ImportError as error:
         if reason := why_not_checked(error):
             raise AgainstError(reason) from error

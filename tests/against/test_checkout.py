@@ -1,5 +1,6 @@
 """Finding a user's MindSpeed without running it, and importing it behind the stand-ins."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -59,10 +60,13 @@ def test_the_commit_is_read_without_running_the_repositorys_hooks(tmp_path, mega
         )
 
     git("init", "-q")
-    git("commit", "-q", "--allow-empty", "-m", "a")
+    git("add", "mindspeed")
+    git("commit", "-q", "-m", "a")
     git("config", "core.fsmonitor", f"touch {tmp_path / 'ran'}")
     assert str(resolve([checkout], megatron)) == f"MindSpeed {git('rev-parse', 'HEAD')[:8]} on Megatron 0.12.1"
     assert resolve([checkout / "inner"], megatron).mindspeed.commit is None
+    write(checkout, {"mindspeed/megatron_adaptor.py": "#"})
+    assert f"{git('rev-parse', 'HEAD')[:8]} with edits (sources " in str(resolve([checkout], megatron))
     assert not (tmp_path / "ran").exists()
 
 
@@ -72,6 +76,7 @@ def test_the_commit_is_read_without_running_the_repositorys_hooks(tmp_path, mega
         ([{}], megatron_files(), "does not exist"),
         ([{"README.md": ""}], megatron_files(), "holds no package mindspeed or mindspeed_llm"),
         ([{"mindspeed/__init__.py": ""}], megatron_files(), "placeholder"),
+        ([{"mindspeed/ops.py": ""}], megatron_files(), "no megatron_adaptor"),
         ([MINDSPEED, MINDSPEED], megatron_files(), "two copies of MindSpeed"),
         ([LLM], megatron_files(), "Repeat --against"),
         ([MINDSPEED], {"megatron/x.py": ""}, "holds no package megatron/core"),
@@ -94,6 +99,24 @@ def test_only_our_own_lacks_are_excused():
     assert "Install protobuf" in why_not_checked(ModuleNotFoundError(name="google.protobuf"))
     assert why_not_checked(ModuleNotFoundError(name="mindspeed.gone")) is None
     assert why_not_checked(NotImplementedError()) is None
+    assert "No space" in why_not_checked(OSError(errno.ENOSPC, "No space left on device"))
+    assert why_not_checked(FileNotFoundError(errno.ENOENT, "No such file")) is None
+    assert "transformers of this Python" in why_not_checked(ImportError("cannot import name", name="transformers"))
+
+
+@pytest.mark.parametrize("is_optional", [False, True])
+def test_a_fault_in_the_fallback_for_an_optional_package_is_not_excused(is_optional):
+    def start():
+        try:
+            import not_installed_anywhere  # noqa: F401
+        except ImportError:
+            if is_optional:
+                return {}["fallback"]
+            raise LookupError("it is needed")  # noqa: B904
+
+    with pytest.raises(LookupError) as caught:
+        start()
+    assert (why_not_checked(caught.value) is None) == is_optional
 
 
 SEAMS = {
