@@ -133,7 +133,9 @@ class Runner:
 
     def _launch(self, line: Line, launch: Launch) -> Outcome | None:
         self._say(f"{self._result.name}: {launch.name} ...")
-        if not (outcome := self._trials.run(line, launch, replays=launch not in LOADING[1:])):
+        # The others are about weights, and their passes would be those of training again.
+        replays = launch not in (SKIPPING, *LOADING[1:])
+        if not (outcome := self._trials.run(line, launch, replays=replays)):
             return None
         self._outcomes.append(outcome)
         self._result.worst_share_of_bound = max(self._result.worst_share_of_bound or 0, outcome.worst_share) or None

@@ -1,6 +1,5 @@
 """Launches one small job with given flags, judges it, and finds out by more launches which flag a symptom needs."""
 
-import re
 import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -22,6 +21,7 @@ from conformance.ranks.hosts import ThisHost
 _STOCK = "conformance.job.against.ranks.stock"
 # Causes that one launch or event can have on its own. The others would show again in each.
 _OF_ONE_PHASE = ("weights", "state")
+_FILLERS = ("use", "fused", "fusion", "ascend", "parallel", "transformer")
 Key = tuple[str, str]
 
 
@@ -84,7 +84,11 @@ class Trials:
         `known` has the symptoms so far, with the flags that avoid them. After `deadline`, only a likely flag is tried.
         """
         flags = words.features(case.line, self._passed)
-        ranked = sorted(flags, key=lambda flag: (-_hints(flag, case), flag not in known.values()))
+        ranked = sorted(
+            flags,
+            key=lambda flag: (_likelihood(flag, case), flag in known.values(), not flag.startswith("--use-")),
+            reverse=True,
+        )
         symptom = case.symptom
         # A symptom in or after an interruption shows by the next step.
         last_step = min(max(symptom.step + (symptom.event in (EVALUATION, SAVE)), 1), case.launch.last_step)
@@ -98,20 +102,17 @@ class Trials:
                 found = replace(case, symptom=other)
                 # Without a flag, a wrong module's error may show one module later.
                 has_moved = other.is_of_pass and found.key not in known
-                if (
-                    found.key == case.key
-                    or has_moved
-                    or (outcome and other is outcome.stop and not _is_next(found, case, flags))
-                ):
+                is_cut_short = outcome and other is outcome.stop and not _is_next(found, case, flags, ranked[0])
+                if found.key == case.key or has_moved or is_cut_short:
                     yield found
 
+        mindspeeds = [flag for flag in ranked if flag not in words.SCHEDULES]
         for tried, flag in enumerate(ranked):
             if (tried or symptom.is_of_pass) and time.monotonic() > deadline:
                 break
-            # Spares the rest if the symptom needs none of them.
-            if tried == 1 + (symptom.event != START) < len(ranked) - 1 and any(
-                found.key == case.key for found in met(ranked)
-            ):
+            # Spares the rest if the symptom needs none of MindSpeed's.
+            is_due = tried == (1 if symptom.event == START else 2) and tried < len(ranked) - 1
+            if is_due and any(found.key == case.key for found in met(mindspeeds)):
                 break
             if not any(met([flag])):
                 return flag
@@ -124,18 +125,24 @@ class Trials:
         return self._saved.get(key)
 
 
-def _hints(flag: str, case: Case) -> int:
-    """How much of a flag's name the symptom mentions. It only orders the launches."""
+def _likelihood(flag: str, case: Case) -> tuple[bool, bool, list[bool]]:
+    """By what the symptom says, and by the code that it came from, innermost first. It only orders the launches."""
     symptom = case.symptom
-    text = f"{symptom.title} {symptom.module} {symptom.got} {symptom.crash.trace if symptom.crash else ''}".lower()
-    parts = [part for part in flag[2:].split("-") if len(part) > 2 and part not in ("use", "fused", "fusion", "ascend")]
-    is_named = symptom.crash is not None and flag[2:] in re.sub("_", "-", text)
+    frames = symptom.crash.trace.lower().splitlines()[::-1] if symptom.crash else []
+    parts = [part for part in flag[2:].split("-") if len(part) > 2 and part not in _FILLERS]
     is_of_weights = not symptom.is_of_pass and (not symptom.crash or case.launch.source is not None)
     is_of_kind = words.is_of_optimizer(flag) == is_of_weights and flag not in words.SCHEDULES
-    return 8 * is_named + 4 * is_of_kind + min(sum(part in text for part in parts if not is_of_weights), 3)
+    texts = [] if is_of_weights else [f"{symptom.title} {symptom.module} {symptom.got}".lower(), *frames]
+    return _is_named(flag, symptom), is_of_kind, [any(part in text for part in parts) for text in texts]
 
 
-def _is_next(stop: Case, case: Case, dropped: Collection[str]) -> bool:
+def _is_named(flag: str, symptom: Symptom) -> bool:
+    """In the error, or in the line that raised it."""
+    line = symptom.crash.trace.rpartition("\n")[2].partition(" ")[2] if symptom.crash else ""
+    return bool(symptom.crash) and flag[2:] in f"{symptom.got} {line}".replace("_", "-")
+
+
+def _is_next(stop: Case, case: Case, dropped: Collection[str], likeliest: str) -> bool:
     """Whether a launch without some flags stopped at an obstacle behind the first, and not for want of them."""
     new, old = stop.symptom, case.symptom
     if not (new.crash and old.crash):
@@ -143,4 +150,5 @@ def _is_next(stop: Case, case: Case, dropped: Collection[str]) -> bool:
     if new.event == START and new.crash.is_deliberate:
         said = [each.got.replace("_", "-") for each in (old, new)]
         return all(flag[2:] in said[0] and flag[2:] not in said[1] for flag in dropped)
-    return new.step > old.step or (new.step == old.step and all(_hints(flag, case) >= 8 for flag in dropped))
+    # Within one step there is no telling which came first, so the flag must be the likeliest.
+    return new.step > old.step or (new.step == old.step and list(dropped) == [likeliest] and new.event == old.event)

@@ -77,11 +77,13 @@ def words_of(line: Line) -> tuple[str, ...]:
 def without(line: Line, flags: Collection[str]) -> Line:
     """Also without the flags that need those, or only tune them."""
     gone = set(flags)
+    # Such as --coc-fused-kernel, of --use-ascend-coc.
+    stems = tuple(f"--{flag.removeprefix('--').removeprefix('use-').removeprefix('ascend-')}-" for flag in flags)
     if gone & {"--overlap-grad-reduce", "--use-distributed-optimizer"}:
         gone.add("--overlap-param-gather")
     for flag in line:
         needs = FLAGS[_OPTIONS[flag]].needs if flag in _OPTIONS else ()
-        if any(written(name) in flags for name in needs) or flag.startswith(tuple(f"{each}-" for each in flags)):
+        if any(written(name) in flags for name in needs) or flag.startswith(stems):
             gone.add(flag)
     return {flag: values for flag, values in line.items() if flag not in gone}
 
