@@ -29,6 +29,8 @@ from mindspeed_npu.megatron.versions import installed, is_0_12
 HAS_MOE_BIASES = HAS_GROUP_COLLECTIONS = HAS_SINGLETON_SHARDS = SAVES_BY_BUCKET = not is_0_12()
 # The loss function of 0.12's pretrain_gpt.py counts the tokens of all context-parallel ranks, and later ones its own.
 COUNTS_WHOLE_SEQUENCES = is_0_12()
+# 0.12 takes a balance loss over whole sequences, and then averages its gradients over the context-parallel ranks.
+DIVIDES_AUX_LOSS_BY_CP = is_0_12()
 HAS_GLOBAL_AUX_LOSS = not is_0_12()
 # Megatron's balance losses count the experts that were chosen, and later those that would be without bias and groups.
 COUNTS_REAL_CHOICES = is_0_12()

@@ -7,7 +7,6 @@ from conformance.job.spec import Spec
 
 START, TRAINING, SAVE, EVALUATION = "start", "training", "save", "evaluation"
 RELOAD, SKIP = "reload of weights", "skipped step"
-LEARNING_RATE = 1e-2
 # A power of two, so that it changes no bit and must still be undone.
 _LOSS_SCALE = 8
 
@@ -78,6 +77,11 @@ class Task:
     @property
     def words(self) -> list[str]:
         return [*self.flags, *self.launch.words(self.job, self.checkpoint, self.load)]
+
+
+def learning_rate(job: Spec) -> float:
+    """High, so that every update shows. Not so high that a router soon leaves a rank without tokens."""
+    return 1e-3 if job.experts else 1e-2
 
 
 def microbatches(job: Spec) -> int:

@@ -58,6 +58,9 @@ class Batch:
             return []
         led = replay(biases, self._leaders(lambda seat, site: site.point in points[seat]))
         if own := _one_for_each_module(list(self._compared(led, points)), order):
+            if not any(point.phase == Phase.BACKWARD for each in points for point in each):
+                # Backward was not led, so later gradients may have inherited any error.
+                own = own[:1] + [each for each in own[1:] if each.suspect.point.phase != Phase.GRADIENTS]
             return [self._symptom(each, order, "on MindSpeed's own input") for each in own]
         return [self._symptom(_one_for_each_module(judged, order)[0], order, "")]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from conformance import tolerances
-from conformance.job.against.launches import LEARNING_RATE
+from conformance.job.against.launches import learning_rate
 from conformance.job.against.records import Model, Record
 from conformance.job.against.symptom import Symptom
 from conformance.job.spec import Spec
@@ -34,6 +34,7 @@ class State:
 class Updates:
     def __init__(self, job: Spec, model: Model) -> None:
         self._job, self._model, self._dtype = job, model, getattr(torch, job.dtype)
+        self._rate = learning_rate(job)
         # Weights that are within the bound, and not the nearest to stock's master.
         self.last_bits = 0
 
@@ -84,10 +85,10 @@ class Updates:
         ]
         optimizer: torch.optim.Optimizer
         if self._job.optimizer == "sgd":
-            optimizer = torch.optim.SGD(groups, LEARNING_RATE, momentum=settings.get("sgd_momentum", 0.9))
+            optimizer = torch.optim.SGD(groups, self._rate, momentum=settings.get("sgd_momentum", 0.9))
         else:
             betas = settings.get("adam_beta1", 0.9), settings.get("adam_beta2", 0.999)
-            optimizer = torch.optim.AdamW(groups, LEARNING_RATE, betas, settings.get("adam_eps", 1e-8))
+            optimizer = torch.optim.AdamW(groups, self._rate, betas, settings.get("adam_eps", 1e-8))
         moments = {name: self._model.by_key(whole.clone()) for name, whole in state.tensors.items() if name != MASTER}
         for key, gradient in self._model.by_key(gradients).items():
             masters[key].grad = gradient
@@ -108,7 +109,7 @@ class Updates:
     def _stale(self, records: Sequence[Record], state: State) -> Symptom | None:
         for name, whole in {**state.tensors, **state.theirs}.items():
             flats = [record.tensors[f"before {name}"] for record in records]
-            room = _room(whole.abs() + (LEARNING_RATE if name == MASTER else whole.abs().max()), state.steps + 1)
+            room = _room(whole.abs() + (self._rate if name == MASTER else whole.abs().max()), state.steps + 1)
             what, expected = (
                 f"{'master' if name == MASTER else name} of ",
                 "the state that the last step or the load left",

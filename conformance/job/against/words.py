@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from itertools import takewhile
 
-from conformance.job.against.launches import FIRST, LEARNING_RATE, global_batch_size
+from conformance.job.against.launches import FIRST, global_batch_size, learning_rate
 from conformance.job.catalog import MODELLED
 from conformance.job.spec import Spec
 from conformance.job.unmodelled import NOT_MODELLED, PASSED
@@ -59,7 +59,7 @@ def small_line(job: Spec, small: Spec, passed: Mapping[str, list[str]]) -> Line:
         "--vocab-size": small.vocabulary - 1,
         "--make-vocab-size-divisible-by": 1,
         "--train-iters": FIRST.last_step,
-        "--lr": LEARNING_RATE,
+        "--lr": learning_rate(small),
         "--lr-decay-style": "constant",
         "--eval-iters": 0,
         "--num-workers": 0,

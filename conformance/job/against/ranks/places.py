@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
 from conformance import locate
@@ -50,10 +51,11 @@ class Places:
         self.own = _joined(masks, torch.bool)
         self.tensors = {"positions": _joined(positions, torch.long), "own": self.own}
         seat = parallel_state.get_data_parallel_rank() * parallel_state.get_tensor_model_parallel_world_size()
+        real = [named for named in locate.modules(chunks) if not isinstance(named.module, IdentityOp)]
         self.facts = {
             "shapes": self._shapes,
             "seat": seat + parallel_state.get_tensor_model_parallel_rank(),
-            "classes": {stock_name(named.name): type(named.module).__name__ for named in locate.modules(chunks)},
+            "classes": {stock_name(named.name): type(named.module).__name__ for named in real},
         }
 
     def flat(self, values: Mapping[Tensor, Tensor]) -> Tensor:

@@ -73,6 +73,8 @@ def _run(job: Spec, dtype: torch.dtype) -> Run:
     options = replace(job.options.baseline(), num_layer_list=None, pipeline_num_transformer_layers=None)
     placing = ("recompute_", "moe_layer_recompute", "moe_shared_expert_overlap", *STAGE_ENDS, *COUNTED_AS_LAYERS)
     config = {name: value for name, value in job.config.items() if not name.startswith(placing)}
+    if versions.DIVIDES_AUX_LOSS_BY_CP and config.get("moe_aux_loss_coeff"):
+        config["moe_aux_loss_coeff"] /= job.cp
     run = without_features(run_of(replace(job, options=options, config=config, cp=1), 0))
     return replace(
         run,
