@@ -76,10 +76,7 @@ def read(arguments: Sequence[str], world_size: int | None, most_ranks: int) -> R
         flags.notes.remove(describe_idle(idle))
     if launch.program and Path(launch.program).name != PROGRAM:
         flags.leave_out(launch.program, f"the check runs {PROGRAM}", changes=True)
-    for flag in [flag for flag in flags.given if flag.startswith("--fp8-") and flag in flags.modelled]:
-        flags.modelled.remove(flag)
-        flags.values.pop(MODELLED[flag].target)
-        flags.leave_out(flag, "stock Megatron has no FP8 here to compare with", changes=True)
+    _leave_out_incomparable(flags)
     job = _described(flags, world_size or launch.world_size())
     unknown = [flag for flag in flags.not_modelled if is_resolved(flag) and flag in flags.given and _is_unknown(flag)]
     passed = _passed(job, flags, unknown)
@@ -89,6 +86,16 @@ def read(arguments: Sequence[str], world_size: int | None, most_ranks: int) -> R
     axes = ", ".join(map(" x ".join, missing))
     left_out = [f"the axes that need more ranks than {most_ranks} ({axes})"] if missing else []
     return Reading(job, flags, passed, unknown, [_shrunk(job, layout, passed) for layout in layouts], left_out)
+
+
+def _leave_out_incomparable(flags: Flags) -> None:
+    reasons = {flag: "stock Megatron has no FP8 here to compare with" for flag in flags.given if "--fp8-" in flag}
+    if flags.values.get("experts") and max(flags.values.get(axis, 1) for axis in ("tp", "cp")) > 1:
+        reasons["--calculate-per-token-loss"] = "Megatron's balance losses then shrink with the layout, and ours do not"
+    for flag in [flag for flag in flags.modelled if flag in reasons]:
+        flags.modelled.remove(flag)
+        flags.values.pop(MODELLED[flag].target)
+        flags.leave_out(flag, reasons[flag], changes=True)
 
 
 def _described(flags: Flags, world_size: int | None) -> Spec:
