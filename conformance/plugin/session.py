@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Generator, Iterator
@@ -15,6 +16,7 @@ import torch
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from conformance import emulator
+from conformance.against import why_not_checked
 from conformance.contract import Terms
 from conformance.ranks import RankHang, RankPool, Ranks
 from conformance.ranks.hosts import ThisHost
@@ -29,6 +31,8 @@ _FILES_FOR_MINDSPEED = (
     *(f"experts/test_{name}.py" for name in ("arithmetic", "behaviour", "edges")),
     *(f"norm_linear/test_{name}.py" for name in ("values", "behaviour", "edges", "ranks")),
 )
+# MindSpeed recomputes in a whole transformer layer, so one operator cannot show what that saves.
+_NOT_FOR_MINDSPEED = ("test_less_is_kept_for_backward", "test_fusion_and_recompute_free_memory")
 
 
 class ContractSession:
@@ -90,6 +94,10 @@ class ContractSession:
                 return (yield)
             except RankHang:
                 self._notes.give_up_on(_covered(item))
+                raise
+            except Exception as failure:
+                if self._settings.against:
+                    _skip_if_we_lack(failure)
                 raise
 
     def pytest_runtest_teardown(self) -> None:
@@ -158,7 +166,8 @@ class ContractSession:
 def _is_offered(item: pytest.Item, subject: Subject) -> bool:
     """What MindSpeed has under no name of ours is not absent: the probes judge it. Each rank must import it anew."""
     is_small = _rank_count(item) <= 2 or subject.depth == "deep"
-    return is_small and all(hasattr(subject.impl, name) for name in _covered(item))
+    is_fair = not item.name.startswith(_NOT_FOR_MINDSPEED)
+    return is_small and is_fair and all(hasattr(subject.impl, name) for name in _covered(item))
 
 
 def _order(item: pytest.Item) -> tuple[object, ...]:
@@ -171,6 +180,13 @@ def _order(item: pytest.Item) -> tuple[object, ...]:
 def _skip_if_absent(names: list[str]) -> None:
     if names:
         pytest.skip(f"{ABSENT}: {', '.join(names)}")
+
+
+def _skip_if_we_lack(failure: Exception) -> None:
+    """A stand-in or a model may first be missed in a backward pass, or on a rank, whose failure is text."""
+    on_a_rank = re.search(r"(?:NoStandInError|MissingModelError): (.*)", str(failure))
+    if reason := on_a_rank[1] if on_a_rank else why_not_checked(failure):
+        pytest.skip(reason)
 
 
 def _terms(item: pytest.Item) -> Terms | None:

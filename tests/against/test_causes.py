@@ -4,8 +4,10 @@ from unittest import SkipTest
 
 import pytest
 
+from conformance.against import NoStandInError
 from conformance.against.causes import Failed, findings_of
 from conformance.against.trials import Trial, predicting_failure
+from conformance.plugin.session import _skip_if_we_lack
 from conformance.probes.blame import only_their_errors
 from conformance.probes.results import shown
 from conformance.run.evidence import Evidence
@@ -54,3 +56,11 @@ def test_an_error_in_our_own_lines_is_not_mindspeeds():
         shown(type("Odd", (), {"__repr__": None})())
     with pytest.raises(KeyError), only_their_errors():
         raise KeyError("theirs")
+
+
+@pytest.mark.parametrize(
+    "failure", [NoStandInError("none for x"), AssertionError("rank 0\na.NoStandInError: none for x")]
+)
+def test_a_stand_in_that_backward_misses_is_not_mindspeeds_fault(failure):
+    with pytest.raises(pytest.skip.Exception, match=r"^none for x$"):
+        _skip_if_we_lack(failure)
