@@ -66,6 +66,8 @@ def only_their_errors() -> Iterator[None]:
         if isinstance(error, ImportError) and (error.name or "").startswith("megatron"):
             raise CaseLeftOut(f"this Megatron does not fit: {error}") from error
         innermost = traceback.extract_tb(error.__traceback__)[-1]
+        if Path(innermost.filename).match("megatron/core/extensions/transformer_engine.py"):
+            raise CaseLeftOut(f"{ABSENT}: MindSpeed's own layers in Transformer Engine's place") from error
         # torch's operators and autograd have no frames, and raise RuntimeError for what MindSpeed left them.
         if Path(innermost.filename).is_relative_to(_OURS) and not isinstance(error, RuntimeError):
             raise CaseLeftOut(f"our {Path(innermost.filename).name} does not fit this MindSpeed: {error!r}") from error
@@ -84,4 +86,4 @@ def _is_replaced(seam: str) -> bool:
         return False
     # A wrapper takes the wrapped function's `__module__`, but not its code.
     code = getattr(found, "__code__", None)
-    return _is_theirs(code.co_filename) if code else str(found.__module__).partition(".")[0] == "mindspeed"
+    return _is_theirs(code.co_filename) if code else getattr(found, "__module__", "").startswith("mindspeed.")

@@ -28,10 +28,11 @@ def experts_under(flags):
 
 
 def moe_layer(config):
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec as spec_of
+    from megatron.core.models.gpt import gpt_layer_specs as specs
     from megatron.core.transformer.spec_utils import build_module
 
     legacy = config.moe_use_legacy_grouped_gemm
+    spec_of = specs.get_gpt_layer_local_spec if legacy else specs.get_gpt_layer_with_transformer_engine_spec
     spec = spec_of(num_experts=4, moe_grouped_gemm=True, moe_use_legacy_grouped_gemm=legacy)
     layer = build_module(spec, config=config).mlp.to(torch.cuda.current_device(), config.params_dtype)
     torch.manual_seed(0)
