@@ -4,6 +4,9 @@ A tensor may differ by its maker's own rounding, plus a multiple of the measured
 So the allowance grows with depth and with drift exactly as far as the two runs show that it must. It is asked twice:
 of the norm of the difference, and of the ratio of the norms. Rounding hardly moves the second, so an error of scale
 shows far below the noise.
+
+The roundings are counted. The gains are those of the formulas, widened until no tensor took more than 0.85 of its
+allowance in about 90 legal pairs of 12 small models and SmolLM2-135M, on the CPU. `tools.score_compare` scores them.
 """
 
 import math
@@ -20,7 +23,7 @@ EXACT = 2.0**-19
 
 
 def roundoff(formats: Iterable[str], finest: float = FINEST) -> float:
-    return max(finest, *(_ROUNDOFF.get(name, 0.0) for name in formats), 0.0)
+    return max([finest, *(_ROUNDOFF.get(name, 0.0) for name in formats)])
 
 
 class Rule(NamedTuple):
@@ -40,6 +43,8 @@ PRODUCT = Rule(1.75, 1.5, 1.5)
 POINTWISE = Rule(1.75, 2.5, 2.5)
 # Any other code, such as attention, whose eager form rounds the scores, the probabilities and the rotated queries.
 CODE = Rule(3, 2.5, 3)
+# Those errors grow with the scores, up to this size, at which the softmax has saturated.
+SHARPEST = 30
 # Backward subtracts nearly equal terms: a norm removes two components of its gradient, and a softmax one.
 PRODUCT_BACKWARD, POINTWISE_BACKWARD, CODE_BACKWARD = Rule(1.75, 1.75, 1.5), Rule(1.75, 3, 3), Rule(5, 3, 4)
 # A loss subtracts the target, so its gradient shrinks as the model learns while the error of the output stays.
@@ -176,7 +181,8 @@ def shares(reading: Reading, allowed: Allowance) -> Shares:
     along = max(_DRIFT_ALONG, narrow) if allowed.has_drifted else _ALONG
     scale_limit = math.hypot(allowed.scale, spread, along * reading.noise) + reading.noise**2
     # A handful of numbers has no scale apart from its error, and nor has a tensor that is 0 on paper.
-    scale_limit = math.inf if limit > 1 else max(scale_limit, limit) if reading.pair.elements < _FEW else scale_limit
+    if limit > 1 or reading.pair.elements < _FEW:
+        scale_limit = math.inf if limit > 1 else max(scale_limit, limit)
     return Shares(error / limit, abs(reading.scale) / scale_limit, limit, scale_limit)
 
 

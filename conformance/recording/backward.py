@@ -21,17 +21,17 @@ from conformance.recording.trail import Trail
 def findings_of(step: Step) -> Iterator[Finding]:
     points = step.points(Phase.BACKWARD)
     trail = Trail(points)
-    step.loss_factor = _loss_factor(
+    loss_factor = _loss_factor(
         next((each for point in points for each in step.readings(point)[:1] if _is_large(each)), None)
     )
-    step.read_again(points, step.loss_factor)
+    step.read_again(points, loss_factor)
     for point in points:
         readings = step.readings(point)
         if step.is_left_out(point.module) or twin(point) in step.doubted:
             continue
         if point.kind == OUTPUT_GRADIENT:
             trail.enter(point)
-        if not readings or (step.loss_factor != 1 and readings[0].pair.elements == 1):
+        if not readings or (loss_factor != 1 and readings[0].pair.elements == 1):
             continue
         maker = step.order.culprit(point)
         before = trail.readings(maker)

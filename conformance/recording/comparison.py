@@ -96,7 +96,8 @@ class Comparison:
         self._memory.differences = step.as_earlier()
         outcome.by_rank &= pairing.by_rank
         outcome.modules |= {point.module for point in pairing.pairs if point.kind == OUTPUT and step.readings(point)}
-        outcome.left_out |= (pairing.runs[0].keys() | pairing.runs[1].keys()) - pairing.pairs.keys()
+        held = {point for run in pairing.runs for point, parts in run.items() if parts[0].entry.elements}
+        outcome.left_out |= held - pairing.pairs.keys()
         outcome.resolution[number] = median(step.resolutions or [rules.SCALE_ROUNDINGS * step.roundoff])
 
     def _first_finding(self, step: Step) -> Finding | None:

@@ -56,7 +56,6 @@ class Step:
         self.pointwise: set[str] = set()
         # Of each layer: its first input, and the gradient of its output.
         self.operands: dict[tuple[Phase, str], list[Reading]] = {}
-        self.loss_factor = 1.0
         self.resolutions: list[float] = []
 
     def points(self, *phases: Phase) -> list[Point]:
@@ -67,9 +66,8 @@ class Step:
 
     def position(self, point: Point) -> tuple[int, float]:
         """In the order of a run that has it."""
-        return (self.order if point in self.pairing.pairs else self.pairing.orders[point in self.pairing.runs[1]]).key(
-            point
-        )
+        order = self.order if point in self.pairing.pairs else self.pairing.orders[point in self.pairing.runs[1]]
+        return order.key(point)
 
     def readings(self, point: Point) -> list[Reading]:
         """One for each rank or replica. What is not finite in either run, such as a mask, cannot be compared."""
@@ -110,7 +108,10 @@ class Step:
         return Allowance(*limits, self.weights.has_drifted)
 
     def is_same_code(self, point: Point, sources: Sources) -> bool:
-        return not sources.error and point.kind is not None and _like(point) in self._memory.exact
+        """Attention does not count, since a model may pick its kernel layer by layer."""
+        if sources.error or point.kind is None or self.order.culprit(point) in self.structure.attending:
+            return False
+        return _like(point) in self._memory.exact
 
     def earlier(self, point: Point) -> Sources:
         return self._memory.differences.get(point, Sources())
@@ -120,7 +121,7 @@ class Step:
         now = {
             point: Sources(max(each.error for each in readings), max(abs(each.scale) for each in readings))
             for point, readings in self._readings.items()
-            if readings and point not in self.doubted and not self.is_left_out(point.module)
+            if self._was_judged(point)
         }
         usual = {
             phase: median([own.scale for point, own in now.items() if point.phase == phase] or [0]) for phase in Phase
@@ -139,17 +140,10 @@ class Step:
     def sharpness(self, module: str, before: list[Reading]) -> float:
         """A softmax multiplies errors by the size of its scores, which is that of the queries times the keys'."""
         if module in self.structure.parents:
-            before = [
-                each
-                for each in before
-                if each.pair.point.kind == OUTPUT and each.pair.point.module in self.structure.layers
-            ]
-        sizes = [
-            each.rms
-            for each in before
-            if each.pair.point in self.pairing.pairs and "mask" not in each.pair.point.tensor
-        ]
-        self.sharpnesses[module] = max(self.sharpnesses.get(module, 1), min(max(sizes, default=1) ** 2, 30))
+            layers = self.structure.layers
+            before = [each for each in before if each.pair.point.kind == OUTPUT and each.pair.point.module in layers]
+        sizes = [each.rms for each in before if "mask" not in each.pair.point.tensor]
+        self.sharpnesses[module] = max(self.sharpnesses.get(module, 1), min(max(sizes, default=1) ** 2, rules.SHARPEST))
         return self.sharpnesses[module]
 
     def drew_differently(self, point: Point, maker: str) -> bool:
@@ -159,16 +153,14 @@ class Step:
             earlier = [each for each in run if each.phase == Phase.FORWARD and order.key(each) <= order.key(point)]
             own = []
             for each in sorted(earlier, key=order.key, reverse=True):
-                if (
-                    each != point
-                    and self.readings(each)
-                    and each not in self.doubted
-                    and not self.is_left_out(each.module)
-                ):
+                if each != point and self._was_judged(each):
                     break
                 own += [part.entry.random for part in run[each] if part.entry.random]
             draws.append(own)
         return any(draws) and (draws[0] != draws[1] or maker in self.structure.dropping)
+
+    def _was_judged(self, point: Point) -> bool:
+        return bool(self.readings(point)) and point not in self.doubted and not self.is_left_out(point.module)
 
 
 def _like(point: Point) -> tuple[str, str]:
