@@ -49,6 +49,8 @@ SHARPEST = 30
 PRODUCT_BACKWARD, POINTWISE_BACKWARD, CODE_BACKWARD = Rule(1.75, 1.75, 1.5), Rule(1.75, 3, 3), Rule(5, 3, 4)
 # A loss subtracts the target, so its gradient shrinks as the model learns while the error of the output stays.
 LOSS = Rule(16, 60, 4)
+# From equal weights it stays below this. Other labels give 1.4.
+MOST_LOSS_ERROR = 0.6
 # Sums over all tokens, of two factors that both have errors. Some kernels sum vectors and embeddings in 16 bits.
 MATRIX_GRADIENT, OTHER_GRADIENT = Rule(1.75, 2, 2), Rule(12, 4, 3)
 # Drift lies along the inputs that caused it, so it weighs more than an error of random direction.
@@ -64,7 +66,7 @@ GROWTH, SCALE_GROWTH, MEMORY = 2.0, 3.0, 0.9
 SCALE_ROUNDINGS = 1.5
 # The share of a difference that lies along the tensor by chance. Drift is the same for all rows, so more of it does:
 # 1 / sqrt(n) on average in rows of n numbers, of which narrow ones get a multiple.
-_ALONG, _DRIFT_ALONG, _NARROW = 0.15, 0.3, 2.5
+_ALONG, _DRIFT_ALONG, _NARROW = 0.15, 0.3, 4.0
 # The same for a gradient, as a share of its sources' error: all its rows sum the same tokens.
 GRADIENT_ALONG, GRADIENT_DRIFT_ALONG = 0.5, 1.0
 # Of an error, where the rules above leave a margin besides, and of a scale, which chance exceeds once in 2 million.

@@ -31,9 +31,10 @@ def findings_of(step: Step) -> Iterator[Finding]:
             continue
         if point.kind == OUTPUT_GRADIENT:
             trail.enter(point)
-        if not readings or (loss_factor != 1 and readings[0].pair.elements == 1):
-            continue
         maker = step.order.culprit(point)
+        # The gradient of the loss itself is the script's choice, and excuses nothing.
+        if not readings or (not _is_large(readings[0]) and (not maker or loss_factor != 1)):
+            continue
         before = trail.readings(maker)
         is_loss = not maker and not any(map(_is_large, before))
         finding, _ = step.worst(readings, partial(_allowance, step, point, maker, trail, is_loss))
@@ -60,6 +61,8 @@ def _allowance(step: Step, point: Point, maker: str, trail: Trail, is_loss: bool
     is_pointwise = maker in step.pointwise or maker in structure.norms
     rule = rules.LOSS if is_loss else rules.POINTWISE_BACKWARD if is_pointwise else rules.CODE_BACKWARD
     allowed = step.allowance(point, rule, sources, step.sharpnesses.get(maker, 1))
+    if is_loss and not allowed.has_drifted:
+        return allowed._replace(error=min(allowed.error, rules.MOST_LOSS_ERROR))
     if maker in step.routing and forward.error:
         return allowed.with_flips(forward.error, reading)
     # Where an operation in place hides the gradient of an output, its caller's code counts as the module's.

@@ -104,6 +104,16 @@ def test_a_wrong_update_is_the_optimizers(exact, tmp_path, settings):
     assert found(exact, record(tmp_path, model_of(dtype=FP32), steps=3, **settings))[2] == "optimizer"
 
 
+def test_microbatches_that_are_weighted_otherwise_are_the_losss_fault(tmp_path):
+    def weighted(model, weights):
+        model.register_forward_hook(lambda module, inputs, output: (output, output.float().logsumexp(-1).mean()))
+        for tokens, weight in zip(batch(1)[0].chunk(2), weights, strict=True):
+            (weight * model(tokens)[1]).backward()
+
+    runs = [record(tmp_path / str(each), model_of(), weighted, weights=each) for each in ((0.5, 0.5), (0.3, 0.7))]
+    assert found(*runs) == (1, "", "loss")
+
+
 def test_a_frozen_parameter_is_named(good, tmp_path):
     model = model_of(eager=True)
     model[0].requires_grad_(False)
