@@ -51,7 +51,7 @@ def finding_of(cases: Sequence[Case], flag: str | None, reading: Reading, comman
         symptom.expected,
         symptom.got + ("" if symptom.crash else doubt and f".{doubt}"),
         _reproducer(case, reading, command),
-        flag and f"drop {flag}",
+        flag and f"drop {' '.join(each for each in case.line if each not in words.without(case.line, [flag]))}",
         ", ".join(filter(None, [difference_of(case).place, symptom.crash.line if symptom.crash else None])),
         tuple(dict.fromkeys(each.phase for each in cases)),
     )
@@ -59,7 +59,7 @@ def finding_of(cases: Sequence[Case], flag: str | None, reading: Reading, comman
 
 def _reproducer(case: Case, reading: Reading, command: Sequence[str]) -> str:
     job, launch, checkpoint = case.job, case.launch, Path("ckpt")
-    run, by_hand = f"# torchrun --nproc-per-node {job.world_size} {PROGRAM} $FLAGS", []
+    run, by_hand = f'# torchrun --nproc-per-node {job.world_size} {PROGRAM} "$@"', []
     if launch.source:
         dropped = words.storing_state(case.line, reading.passed) if launch.source.is_plain else []
         saving = shlex.join(launch.source.words(job, checkpoint, None))
@@ -68,6 +68,5 @@ def _reproducer(case: Case, reading: Reading, command: Sequence[str]) -> str:
     by_hand.append(f"{run} {shlex.join(launch.words(job, checkpoint, checkpoint if launch.source else None))}")
     if case.phase in _BY_HAND:
         by_hand.append(f"# and {_BY_HAND[case.phase].format(step=launch.step_of(case.phase))}")
-    flags = shlex.quote(" ".join(words.words_of(case.line)))
-    again = f"{shlex.join([*command, '--world-size', str(job.world_size), '--'])} $FLAGS"
-    return "\n".join([f"set -f; FLAGS={flags}", again, "# Or by hand:", *by_hand])
+    again = shlex.join([*command, "--world-size", str(job.world_size), "--"]) + ' "$@"'
+    return "\n".join([f"set -- {shlex.join(words.words_of(case.line))}", again, "# Or by hand:", *by_hand])

@@ -40,6 +40,8 @@ class Outcome:
     worst_share: float = 0.0
     last_bits: int = 0
     updated_weights: int = 0
+    # Whether an evaluation had no tensor that both sides hand on alike.
+    is_blind: bool = False
 
 
 class _Stop(Exception):
@@ -149,6 +151,7 @@ class Judge:
         )
         for symptom in batch.judge(lambda biases, leaders: replay(weights, biases, rows, leaders, trains)):
             self._note(symptom)
+        self._outcome.is_blind |= not batch.compared
         self._outcome.losses += [batch.losses] if trains else []
         if math.isfinite(batch.worst_share):
             self._outcome.worst_share = max(self._outcome.worst_share, batch.worst_share)

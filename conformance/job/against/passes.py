@@ -38,7 +38,7 @@ class Batch:
     ) -> None:
         self._model, self._stock, self._dtype = model, stock, dtype
         self._records, self._gradients, self._seats = records, gradients, model.by_seat(records)
-        self.worst_share = 0.0
+        self.worst_share, self.compared = 0.0, 0
         # Means over the tokens: MindSpeed's, and stock's.
         self.losses = (math.nan, math.nan)
 
@@ -54,6 +54,7 @@ class Batch:
         # Inside a layer, two implementations may legally hand on other tensors. Those only explain.
         judged = list(self._compared(free, [list(filter(_decides, each)) for each in points]))
         self.worst_share = max((each.suspect.distance for each in judged), default=0.0)
+        self.compared = len(judged)
         if self.worst_share <= 1:
             return []
         led = replay(biases, self._leaders(lambda seat, site: site.point in points[seat]))

@@ -18,7 +18,7 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -35,10 +35,6 @@ from conformance.system.lifetime import lead_group_until_parent_ends
 HANG_SECONDS = 120
 _LAUNCH_SECONDS = 8 * HANG_SECONDS
 _OURS = str(Path(__file__).parents[2])
-# An error in these is held against their caller.
-_LIBRARY = re.compile(
-    r"/(torch|torch_npu|conformance/emulator|conformance/against)/|/python3[\d.]*/(?!\w+-packages/)|^<"
-)
 
 
 @dataclass(frozen=True)
@@ -152,6 +148,9 @@ def _launch(task: Task, cards: Sequence[int], path: Path, device: Device) -> Cra
     accounts = {rank: task.folder / f"crash-{rank}" for rank in range(len(ranks))}
     times = {rank: path.stat().st_mtime_ns for rank, path in accounts.items() if path.exists() and path.stat().st_size}
     first = min({*failed, *times}, key=lambda rank: times.get(rank, 0))
+    if failed.get(first) == -signal.SIGKILL:
+        lack = f"rank {first} was killed from outside, perhaps for want of memory"
+        return replace(_crash_of(task.folder, first, lack), our_lack=lack)
     return _crash_of(task.folder, first, f"it ended with status {failed.get(first)}")
 
 
@@ -181,7 +180,9 @@ def _reporting(folder: Path, rank: int) -> Iterator[None]:
 
 def _described(error: BaseException, last_words: str) -> Crash:
     raised = error.__cause__ if isinstance(error, AgainstError) and error.__cause__ else error
-    frames = [frame for frame in traceback.extract_tb(raised.__traceback__) if not _LIBRARY.search(frame.filename)]
+    steps = zip(traceback.extract_tb(raised.__traceback__), traceback.walk_tb(raised.__traceback__), strict=True)
+    modules = [(frame, str(live.f_globals.get("__name__"))) for frame, (live, _) in steps]
+    frames = [frame for frame, module in modules if not _is_library(module)] or [modules[-1][0]]
     last, is_exit = frames[-1], isinstance(error, SystemExit)
     text = last_words if is_exit else f"{type(error).__name__}: {error}"[:1000].strip()
     lack = why_not_checked(error)
@@ -200,6 +201,12 @@ def _described(error: BaseException, last_words: str) -> Crash:
         is_deliberate=is_exit or isinstance(error, AssertionError) or statement.startswith("raise "),
         our_lack=lack,
     )
+
+
+def _is_library(module: str) -> bool:
+    """An error in one is held against its caller. pretrain_gpt.py runs as `__main__`."""
+    libraries = {*sys.stdlib_module_names, "torch", "torch_npu"} - {"__main__"}
+    return module.partition(".")[0] in libraries or module.startswith(("conformance.emulator", "conformance.against"))
 
 
 def _crash_of(folder: Path, rank: int, otherwise: str) -> Crash:

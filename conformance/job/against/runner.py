@@ -74,6 +74,7 @@ class Runner:
             symptom, layouts = cases[0].symptom, {name_of(case.job) for case in cases}
             is_at_start = symptom.crash and symptom.event == START and cases[0].phase == FIRST.name
             if is_at_start and self._avoided_by[key] and len(layouts) < len(self._report.layouts):
+                self._report.partial.append(f"{self._avoided_by[key]} at {name_of(cases[0].job)} ({symptom.got})")
                 del self._cases[key]
 
     def _check(self, is_first: bool) -> None:
@@ -107,10 +108,8 @@ class Runner:
                 launch = replace(launch, events=tuple(each for each in launch.events if each[0] != stop.event))
             elif crash and (unknown := re.search(r"unrecognized arguments: (.*)", crash.error)):
                 line = self._without_unknown(line, re.findall(r"(?<!\S)--\S+", unknown[1]))
-            elif flag := self._avoided_by.get(case.key) or self._search(case):
+            elif (flag := self._avoided_by.get(case.key) or self._search(case)) and flag in line:
                 self._dropped[flag].append(_excuse(case) or "nothing trains with it, so the check went on without")
-                if flag not in line:
-                    return None
                 line = words.without(line, [flag])
             else:
                 self._result.message = _excuse(case)
@@ -138,6 +137,7 @@ class Runner:
         if not (outcome := self._trials.run(line, launch, replays=replays)):
             return None
         self._outcomes.append(outcome)
+        self._report.partial += ["the evaluation (its outputs could not be matched with stock's)"] * outcome.is_blind
         self._result.worst_share_of_bound = max(self._result.worst_share_of_bound or 0, outcome.worst_share) or None
         for symptom in outcome.symptoms:
             case = Case(symptom, self._trials.job, line, launch)
