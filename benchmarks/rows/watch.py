@@ -18,7 +18,7 @@ from benchmarks import gpt
 from benchmarks.bench import Bench, Readings, Target, Work
 from benchmarks.results import TIME
 from conformance.compare import Mismatch
-from conformance.locate import Taps, graph
+from conformance.locate import Glances, Taps, graph
 from conformance.training import Job
 
 EVERY = 100
@@ -81,7 +81,7 @@ def _with_model(bench: Bench, case: str, job: Job) -> None:
 
     with ExitStack() as stack:
         # The hooks do part of their work outside the lock.
-        for owner, name in ((Taps, "_enter"), (Taps, "_leave"), (Taps, "_emit"), (graph._Share, "add")):
+        for owner, name in ((Taps, "_enter"), (Taps, "_leave"), (Glances, "_emit"), (graph._Share, "add")):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         watch = stack.enter_context(conformance.watch(EVERY, keep=0, model=job.chunks))
         step()

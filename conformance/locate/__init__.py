@@ -15,14 +15,14 @@ if TYPE_CHECKING:
     from conformance.locate.layouts.placement import Piece, Placement
     from conformance.locate.names import Model, Named, NamedParameter, modules, parameters
     from conformance.locate.stock import StockNames
-    from conformance.locate.taps import Tap, Taps
+    from conformance.locate.taps import Glance, Glances, Tap, Taps
 
 _ON_FIRST_USE = {
     "layouts.layout": ("Layout",),
     "layouts.placement": ("Piece", "Placement"),
     "names": ("Model", "Named", "NamedParameter", "modules", "parameters"),
     "stock": ("StockNames",),
-    "taps": ("Tap", "Taps"),
+    "taps": ("Glance", "Glances", "Tap", "Taps"),
 }
 
 __all__ = [
@@ -32,6 +32,8 @@ __all__ = [
     "OUTPUT",
     "OUTPUT_GRADIENT",
     "Difference",
+    "Glance",
+    "Glances",
     "Layout",
     "Model",
     "Named",

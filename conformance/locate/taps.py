@@ -126,9 +126,9 @@ class Taps:
             phase = Phase.DATA if is_outermost and not owner.name else Phase.FORWARD
             for suffix, tensor in contents.arguments(names, args, kwargs):
                 if INPUT in kinds and not is_rerun:
-                    self._emit(owner, call, phase, INPUT + suffix, tensor)
+                    self._emit(owner, call, phase, INPUT, suffix, tensor)
                 if INPUT_GRADIENT in kinds and tensor.requires_grad and torch.is_grad_enabled():
-                    receive = partial(self._emit, owner, call, Phase.BACKWARD, INPUT_GRADIENT + suffix)
+                    receive = partial(self._emit, owner, call, Phase.BACKWARD, INPUT_GRADIENT, suffix)
                     inputs.setdefault(graph.edge(tensor), receive)
         self._frames.append(_Frame(owner, call, graph.clock(), inputs))
 
@@ -141,25 +141,52 @@ class Taps:
         outputs, replaced = list(contents.tensors(result)), dict[int, Tensor]()
         for suffix, tensor in outputs:
             is_seen = OUTPUT in kinds and not graph.in_backward()
-            if is_seen and (values := self._emit(owner, call, Phase.FORWARD, OUTPUT + suffix, tensor)) is not None:
+            if is_seen and (values := self._emit(owner, call, Phase.FORWARD, OUTPUT, suffix, tensor)) is not None:
                 replaced[id(tensor)] = graph.Replaced.apply(tensor, values)  # type: ignore[no-untyped-call]
             if OUTPUT_GRADIENT in kinds and graph.is_made_since(tensor, began) and torch.is_grad_enabled():
-                graph.on_gradient(tensor, partial(self._emit, owner, call, Phase.BACKWARD, OUTPUT_GRADIENT + suffix))
+                graph.on_gradient(tensor, partial(self._emit, owner, call, Phase.BACKWARD, OUTPUT_GRADIENT, suffix))
         if inputs:
             graph.on_shares((tensor for _, tensor in outputs), began, inputs, self._summed)
         if not self._frames and not graph.in_backward():
             self._on_return()
         return tree_map_only(Tensor, lambda each: replaced.get(id(each), each), result) if replaced else None
 
-    def _emit(self, owner: Named, call: Call, phase: Phase, name: str, tensor: Tensor) -> Tensor | None:
+    def _emit(self, owner: Named, call: Call, phase: Phase, kind: str, suffix: str, tensor: Tensor) -> Tensor | None:
         if not self._handles:
             return None
-        point = Point(phase, owner.name, name, call.number)
+        point = Point(phase, owner.name, kind + suffix, call.number)
         self._ran[owner.stage, phase].add(point)
         # Selective checkpointing replays operators by count, so it must not see the listener's.
         is_counted = is_a(_get_current_dispatch_mode(), "_CachingTorchDispatchMode")
         with torch.no_grad(), torch._C._DisableAutocast(), _pop_mode_temporarily() if is_counted else nullcontext():
             return self._listener(Tap(point, owner, call.microbatch, call.evaluating), tensor)
+
+
+class Glance(NamedTuple):
+    owner: Named
+    phase: Phase
+    # One of `ALL`. With the suffix, it is the name of a point's tensor.
+    kind: str
+    suffix: str
+    evaluating: bool
+
+
+class Glances(Taps):
+    """Cheaper taps for a listener that only reads, and keeps autograd and dispatch modes out by itself."""
+
+    def __init__(
+        self,
+        model: Model,
+        listener: Callable[[Glance, Tensor], None],
+        on_call: Callable[[], None],
+        on_return: Callable[[], None],
+    ) -> None:
+        super().__init__(model, lambda *_: None, on_call=on_call, on_return=on_return, summed=False)
+        self._reader = listener
+
+    def _emit(self, owner: Named, call: Call, phase: Phase, kind: str, suffix: str, tensor: Tensor) -> None:
+        if self._handles:
+            self._reader(Glance(owner, phase, kind, suffix, call.evaluating), tensor)
 
 
 class _Sequence:

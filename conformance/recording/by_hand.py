@@ -1,4 +1,4 @@
-"""Finds the end of a step in a loop that has no optimizer, as one with `weight -= rate * weight.grad`."""
+"""Finds the gradients of a loop that has no optimizer, as one with `weight -= rate * weight.grad`."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,8 +12,6 @@ class ByHand:
     def __init__(self, parameters: Sequence[Tensor], after_backward: Callable[[], None]) -> None:
         self._parameters, self._after_backward = parameters, after_backward
         self._task = -1
-        # A parameter that got a gradient, and its version then.
-        self._probe: tuple[Tensor, int] | None = None
 
     def backward_runs(self) -> None:
         if (task := torch._C._current_graph_task_id()) not in (self._task, -1):
@@ -21,14 +19,8 @@ class ByHand:
             # The second turn comes after the callbacks that others queue during this pass.
             _when_backward_ends(lambda: _when_backward_ends(self._backward_ends))
 
-    def step_is_over(self) -> bool:
-        """Between microbatches, gradients stay and weights do not change."""
-        probe, self._probe = self._probe, None
-        return probe is not None and (probe[0].grad is None or probe[0]._version != probe[1])
-
     def _backward_ends(self) -> None:
-        self._probe = next(((each, each._version) for each in self._parameters if each.grad is not None), None)
-        if self._probe is not None:
+        if any(each.grad is not None for each in self._parameters):
             self._after_backward()
 
 

@@ -103,10 +103,9 @@ class Recorder(Listener):
     @_guarded
     def before_update(self, update: Update) -> None:
         self._scaled |= update.scaled
-        if update.optimizer is not self._by_hand:
-            if not self._optimizer:
-                self._has_weights = self._has_gradients = False
-            self._optimizer = type(update.optimizer).__name__
+        if not self._optimizer:
+            self._has_weights = self._has_gradients = False
+        self._optimizer = type(update.optimizer).__name__
         if update.is_first:
             self._take_weights()
             # Otherwise a closure is yet to make them.
@@ -144,9 +143,6 @@ class Recorder(Listener):
 
     @_guarded
     def _on_call(self) -> None:
-        if not self._optimizer and self._by_hand.step_is_over():
-            self._steps.enter(self._by_hand, scaled=False)
-            self._steps.leave(None)
         self._steps.model_runs()
         self._draws.next_microbatch()
         self._arithmetic |= conditions.arithmetic(self._device, self._has_convolutions)

@@ -1,7 +1,7 @@
 """Counts steps from 1. A step is all that runs up to and including the optimizers' `step()`, made or skipped.
 
 Any number of optimizers may follow each other, so a step is known to be over only when the model runs again, or an
-optimizer steps for the second time.
+optimizer steps for the second time. Until an optimizer has stepped, the script may also update the weights itself.
 """
 
 import sys
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from conformance.steps import skipping
+from conformance.steps.by_hand import UpdatesByHand
 from mindspeed_npu.autograd.eager import eager
 
 _HOOKED_STEP = Optimizer.profile_hook_step(id).__code__
@@ -27,6 +28,7 @@ _HOOKED_STEP = Optimizer.profile_hook_step(id).__code__
 class Update:
     """One `step()` of an optimizer that runs inside no other."""
 
+    # None for an update by hand, which is told of only afterwards.
     optimizer: object
     # Whether a loss scaler decides on it.
     scaled: bool
@@ -34,6 +36,8 @@ class Update:
     skipped: bool | Tensor = False
     # Of its step.
     is_first: bool = True
+    # Of the gradients, if Megatron brought it to the host. Known afterwards.
+    norm: float | None = None
 
 
 class Listener:
@@ -60,23 +64,28 @@ class Steps:
         self._has_run = False
         self._update: Update | None = None
         self._depth = 0
+        self._by_hand = UpdatesByHand(models)
         self._hooks = ExitStack()
+        self._hooks.callback(self._by_hand.close)
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_torch_step))
         self._hooks.enter_context(register_optimizer_step_post_hook(self._after_torch_step))
         self._hooks.callback(self._end_step)
+        self._hooks.callback(self._notice_update_by_hand)
         self._hooks.callback(skipping.unfollow, self)
         skipping.follow(self)
 
     @property
     def finished(self) -> int:
         """The steps whose update has been made or skipped."""
-        return 0 if self.inference else self.step - (not self._stepped)
+        return 0 if self.inference else self.step - (not (self._stepped or self._by_hand.was_made()))
 
     def model_runs(self) -> None:
         """To be called when the model is. Recomputation and an optimizer's closure begin no step."""
-        if self._has_run and not (self._stepped or self.inference):
-            return
         if torch._C._current_graph_task_id() != -1 or (self._update is not None and _running_torch_steps()):
+            return
+        self._notice_update_by_hand()
+        self._by_hand.model_runs()
+        if self._has_run and not (self._stepped or self.inference):
             return
         # An optimizer that raised has never reported its end.
         self._depth, self._update = 0, None
@@ -99,6 +108,7 @@ class Steps:
             # Megatron's first result says whether the update was made.
             if isinstance(result, tuple) and not isinstance(self._update.optimizer, Optimizer):
                 self._update.skipped = not result[0]
+                self._update.norm = next((each for each in result[1:2] if isinstance(each, float)), None)
             self._finish()
 
     def close(self) -> None:
@@ -132,6 +142,7 @@ class Steps:
             self._begin_training()
         elif id(update.optimizer) in self._stepped:
             self._end_step()
+        self._by_hand.close()
         update.is_first = not self._stepped
         self._stepped.add(id(update.optimizer))
         self._update = update
@@ -141,6 +152,11 @@ class Steps:
         update, self._update = self._update, None
         if update is not None:
             self._listener.after_update(update)
+
+    def _notice_update_by_hand(self) -> None:
+        if self._has_run and self._by_hand.was_made():
+            self._stepped.add(id(None))
+            self._listener.after_update(Update(None, scaled=False))
 
     def _is_foreign(self, optimizer: object) -> bool:
         """One that holds copies of the weights looks foreign too, so this counts only while the models are idle."""

@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from conformance.compare import assert_identical
+from conformance.live.nonfinite import readings
 from conformance.live.nonfinite.ledger import MOST_SKIPS
 from tests.watch import plants
 from tests.watch.plants import place
@@ -113,9 +115,11 @@ FAULTS = {
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_step_module_and_pass_are_named_once(watch, caplog, fault, reentrant):
+def test_the_step_module_and_pass_are_named_once(watch, caplog, monkeypatch, fault, reentrant):
+    monkeypatch.setattr(readings, "_FEWEST_REMEMBERED", 0)
     name, plant, phase = FAULTS[fault]
-    for due in (1, 3):
+    # A hook's -Inf that does no harm, from the first step on, is a mask.
+    for due in (1 + ("hides" in fault), 3):
         model = Net(reentrant)
 
         def before_step(step, model=model, due=due):
@@ -166,6 +170,86 @@ def test_what_happens_to_parameters_outside_the_passes_is_found(watch):
     assert place(watching.first_nonfinite) == (1, 0, "first", "backward")
 
 
+@pytest.mark.parametrize("through", [lambda grad: grad, lambda grad: grad.data])
+def test_a_gradient_is_named_before_clipping_spreads_its_nan(watch, through):
+    model = Net()
+    with watch(model=model) as watching:
+        loss_of(model).backward()
+        through(model.blocks[0].k.weight.grad)[0, 0] = math.nan
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.optim.SGD(model.parameters()).step()
+    assert place(watching.first_nonfinite) == (1, 0, "blocks.0.k", "backward")
+
+
+@pytest.mark.parametrize("through", [lambda param: param, lambda param: param.data])
+@pytest.mark.parametrize(("rate", "phase", "step"), [(0.1, "forward", 4), (math.inf, "optimizer", 3)])
+def test_an_update_by_hand_ends_a_step(watch, through, rate, phase, step):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+    with watch(model=model) as watching:
+        for number in (1, 2, 3):
+            for _ in range(2):
+                model(torch.ones(2)).sum().backward()
+            with torch.no_grad():
+                through(model[0].bias).sub_(model[0].bias.grad * (rate if number == 3 else 0.1))
+            assert watching.steps == number
+        plants.in_output(model[0])
+        model(torch.ones(2))
+    assert place(watching.first_nonfinite) == (step, 0, "0", phase)
+
+
+@pytest.mark.parametrize(
+    ("name", "plant", "expected"),
+    [
+        ("encoder", lambda module: plants.in_output(module, -math.inf), "forward"),
+        ("encoder.layers.0.self_attn", plants.in_output_gradient, "backward"),
+        ("encoder.layers.0.self_attn.out_proj", plants.in_weight_gradient, "backward"),
+    ],
+)
+@pytest.mark.parametrize("due", [1, 2])
+def test_faults_in_torchs_transformer(watch, name, plant, expected, due):
+    """The encoder's output is used only much later, and attention never calls `out_proj`."""
+    model, x = nn.Transformer(4, 2, 1, 1, 4, batch_first=True), torch.arange(12.0).view(1, 3, 4)
+    with watch(model=model) as watching:
+        train(
+            model,
+            2,
+            lambda step: step == due and plant(model.get_submodule(name)),
+            lambda m: m(x, x, tgt_mask=causal(x[0])).square().sum(),
+        )
+    assert place(watching.first_nonfinite) == (due, 0, name, expected)
+
+
+@pytest.mark.parametrize("how", ["hook", "forward"])
+def test_logits_that_the_script_masks_are_no_alarm(watch, how):
+    model, mask = nn.Sequential(nn.Linear(2, 3)), torch.tensor([0, 0, -math.inf])
+    if how == "hook":
+        model[0].register_forward_hook(lambda _, args, output: output + mask)
+    else:
+        model[0].forward = lambda x: nn.Linear.forward(model[0], x) + mask
+    with watch(model=model) as watching:
+        train(model, 2, loss=lambda m: m(torch.ones(2)).logsumexp(0))
+    assert watching.first_nonfinite is None
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_what_a_linear_is_handed_is_blamed_on_its_caller(watch, phase):
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    between = plants.spoiled if phase == "forward" else lambda x: (x - x).sqrt()
+    inner = Applying(lambda x: second(between(first(x))))
+    inner.first, inner.second = first, second
+    model = nn.Sequential(inner)
+    with watch(model=model) as watching:
+        model(torch.ones(2)).sum().backward()
+    assert place(watching.first_nonfinite) == (1, 0, "0", phase)
+
+
+def test_a_wrapper_from_after_the_watch_outlasts_it(watch, monkeypatch):
+    monkeypatch.setattr(torch.autograd, "backward", torch.autograd.backward)
+    with watch(model=nn.Linear(2, 2)):
+        theirs = torch.autograd.backward = partial(torch.autograd.backward)
+    assert torch.autograd.backward is theirs
+
+
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_a_sound_run_keeps_its_bits_and_its_masks_are_no_alarm(watch, capsys, reentrant):
     model, twin, stock = Net(reentrant), Net(reentrant), torch.autograd.backward
@@ -206,7 +290,8 @@ def test_outputs_of_every_form_are_read_in_inference(watch, form):
 
 
 @pytest.mark.parametrize("first", [slice(0, 2), slice(0, 4, 3)])
-def test_a_finite_slice_does_not_vouch_for_the_rest_of_its_memory(watch, first):
+def test_a_finite_slice_does_not_vouch_for_the_rest_of_its_memory(watch, monkeypatch, first):
+    monkeypatch.setattr(readings, "_FEWEST_REMEMBERED", 0)
     memory = torch.tensor([1.0, 1.0, math.nan, 1.0])
     model = nn.Sequential(Applying(lambda _: memory[first]), Applying(lambda _: memory[1:3]))
     with watch(model=model) as watching:

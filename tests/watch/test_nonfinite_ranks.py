@@ -71,6 +71,23 @@ def test_data_parallel_ranks_name_the_origin(ranks, wrapper, name):
         assert found == [((2, 1, name, phase), 2) for _, phase in FAULTS[: 3 if wrapper == "FSDP2" else 4]]
 
 
+def evaluating_first(subject):
+    model, x = layers(subject.device), torch.ones(2, 4, device=subject.device)
+    fully_shard(model, mesh=init_device_mesh(subject.device.type, (dist.get_world_size(),)))
+    optimizer = torch.optim.SGD(model.parameters())
+    with conformance.watch(model=model) as watching:
+        with torch.no_grad():
+            model(x)
+        model(x).sum().backward()
+        step(model, optimizer, subject.device)
+    return watching.steps
+
+
+@pytest.mark.ranks(2)
+def test_weights_that_fsdp2_has_left_gathered_end_no_step(ranks):
+    assert ranks.run(evaluating_first) == [1, 1]
+
+
 def with_dtensors(subject):
     model, mesh = layers(subject.device), init_device_mesh(subject.device.type, (2,))
     for part in model:
@@ -170,6 +187,21 @@ def test_megatrons_ranks_name_the_origin(ranks, name):
     assert ranks.run(in_megatron, name) == [expected] * 2
 
 
+def in_main_grad(subject):
+    job = Job(subject, Run(model=Model(layers=1)))
+    with conformance.watch(model=job.models) as watching:
+        job.train(0)
+        job.forward_backward(1)
+        job.models[0].get_submodule(f"{LAYER}.mlp.linear_fc1").weight.main_grad[0, 0] = torch.nan
+        job.step()
+    return place(watching.first_nonfinite)
+
+
+@pytest.mark.ranks(1)
+def test_megatrons_norm_leads_to_the_gradient(ranks):
+    assert ranks.run(in_main_grad) == [(2, 0, f"{LAYER}.mlp.linear_fc1", "backward")]
+
+
 def counted(subject):
     from conformance.emulator.device.counters import measure
 
@@ -199,6 +231,6 @@ def counted(subject):
 def test_no_step_waits_for_the_device_and_a_nan_is_logged_unasked(ranks):
     ((plain, watched, log),) = ranks.run(counted)
     assert (watched.host_syncs, watched.cpu_fallbacks, watched.ai_cpu) == (plain.host_syncs, 0, plain.ai_cpu)
-    # A step has 7 activations, 6 of their gradients, a loss, 8 gradients before and after clipping, and 8 weights.
+    # A step has 7 activations, 6 of their gradients, a loss, 8 gradients as made and as clipped, and 8 weights.
     assert watched.operators["aminmax"] == 8 + 3 * (14 + 24)
     assert log == ["conformance.watch: FIRST NaN at step 4, rank 0, module 1.1, forward: output"]

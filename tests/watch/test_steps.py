@@ -51,3 +51,12 @@ def test_inference_closures_and_another_models_optimizer_shift_no_training_step(
             other.step(), other.step()
             own.step(lambda: (log.loss() + log.loss()).backward())
     assert (log.calls, log.ended, log.steps.finished) == ([1, 2, 1, 1, 2, 2], [1, 2, 1, 2], 2)
+
+
+def test_with_no_optimizer_a_step_ends_when_gradients_are_dropped():
+    log = Log()
+    with log.steps:
+        for _ in range(2):
+            log.loss().backward(), log.loss().backward()
+            log.model.zero_grad()
+    assert (log.calls, log.ended, log.steps.finished) == ([1, 1, 2, 2], [1, 2], 2)

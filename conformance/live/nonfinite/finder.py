@@ -32,6 +32,8 @@ class Finder(Listener):
         self._readings = Readings(lambda reason: self._passed_over.update([reason]))
         self._ledger = Ledger(self._post)
         self._lookout = Lookout(chunks, steps, inspector, self._readings, self._ledger, self._guarded, self._pause)
+        self._before_update = self._guarded(self._lookout.before_update)
+        self._after_update = self._guarded(self._update_ends)
         self._logged: Suspect | None = None
         self._is_final = False
         # The last step that every rank can be expected to have reached.
@@ -69,11 +71,10 @@ class Finder(Listener):
             self._board.end()
 
     def before_update(self, update: Update) -> None:
-        self._guarded(self._lookout.before_update)(update)
+        self._before_update(update)
 
     def after_update(self, update: Update) -> None:
-        self._guarded(self._lookout.after_update)(update)
-        self._guarded(self._reach)()
+        self._after_update(update)
 
     def step_ends(self) -> None:
         with self._inspector.lock:
@@ -123,6 +124,12 @@ class Finder(Listener):
 
         compiler: Any = torch.compiler  # annotated in some releases of torch only
         return cast(Callable[..., None], compiler.disable(run))
+
+    def _update_ends(self, update: Update) -> None:
+        try:
+            self._lookout.after_update(update)
+        finally:
+            self._reach()
 
     def _pause(self) -> None:
         if self._steps.inference:

@@ -27,6 +27,7 @@ class Ledger:
         self.skips = 0
         self.last_overflow: Nonfinite | None = None
         self._skips_in_a_row = 0
+        self._knows_masks = False
         self._begin_step()
 
     def see(self, sight: Sight, extremes: Extremes) -> None:
@@ -57,6 +58,7 @@ class Ledger:
         self._decide(is_over=True)
         if not self._firsts:
             self.masks.update(self._negative)
+            self._knows_masks = True
         elif self._was_skipped or not self._posted:
             self.last_overflow = next(iter(self._firsts.values()))[0].found
         if not self._was_skipped:
@@ -68,6 +70,9 @@ class Ledger:
         self._negative: dict[tuple[str, str], None] = {}
         # By moment, the -Inf that does not look like a mask.
         self._unexplained: dict[int, Sight] = {}
+        # A tensor that is seen again has the same greatest value. These lead from there to its first moment.
+        self._first_moments: dict[float, int] = {}
+        self._seen_before: dict[int, int] = {}
         self._sent = None
         self._posted: Suspect | None = None
         self._was_updated = self._was_skipped = False
@@ -84,14 +89,19 @@ class Ledger:
             return False
         self._negative[place] = None
         if greatest != 0 and not sight.is_mask:
-            self._unexplained.setdefault(sight.position.moment, sight)
+            moment = sight.position.moment
+            self._unexplained.setdefault(moment, sight)
+            if (first := self._first_moments.setdefault(greatest, moment)) < moment:
+                self._seen_before[moment] = first
         return True
 
     def _overflow_behind(self, sight: Sight) -> Sight | None:
-        """The start of the unbroken chain of -Inf that leads up to `sight`."""
+        """The first -Inf that sound steps did not have. Before those, the start of the chain that leads to `sight`."""
         moment = sight.position.moment
-        while moment - 1 in self._unexplained:
-            moment -= 1
+        if self._knows_masks and self._unexplained:
+            return next(iter(self._unexplained.values()))
+        while (earlier := self._seen_before.get(moment, moment - 1)) in self._unexplained:
+            moment = earlier
         return self._unexplained.get(moment)
 
     def _decide(self, is_over: bool = False) -> None:

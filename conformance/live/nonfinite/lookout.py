@@ -13,13 +13,25 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from conformance.live.inspector import Inspector
+from conformance.live.nonfinite.deferral import Deferral
 from conformance.live.nonfinite.intercepts import Guard, intercept
 from conformance.live.nonfinite.ledger import Ledger
-from conformance.live.nonfinite.readings import Extremes, Readings
-from conformance.live.nonfinite.sights import Callers, Stamp, is_compiled, sight
+from conformance.live.nonfinite.readings import Extremes, Reading, Readings
+from conformance.live.nonfinite.sights import Callers, Stamp, is_altered, is_compiled, sight
 from conformance.live.nonfinite.suspects import When
 from conformance.live.nonfinite.weights import Part, Weights
-from conformance.locate import OUTPUT, Named, NamedParameter, Phase, Tap, Taps, graph, modules
+from conformance.locate import (
+    INPUT_GRADIENT,
+    OUTPUT,
+    OUTPUT_GRADIENT,
+    Glance,
+    Glances,
+    Named,
+    NamedParameter,
+    Phase,
+    graph,
+    modules,
+)
 from conformance.locate.names import is_a
 from conformance.steps import Steps, Update
 
@@ -47,19 +59,15 @@ class Lookout:
         self._calls_before_step = self._collectives = self._moment = self._stage = 0
         self._event: tuple[int, str | None] = 0, None
         self._in_forward = self._awaits_backward = False
+        self._was_clipped = self._has_gradients = self._tells_norm = False
+        self._deferral = Deferral((each.module for each in named), self._look_at_tap)
         self._parts: list[Part] = []
         self._loss: Tensor | None = None
         self._on_pause, self._after_backward = on_pause, guarded(self._backward_ends)
         self._begin_call = guarded(self._call_begins)
         self._weights = Weights(named, guarded, self._on_gradient)
         with ExitStack() as hooks:
-            self._taps = Taps(
-                chunks,
-                guarded(self._on_tap),
-                on_call=self._on_call,
-                on_return=guarded(self._call_ends),
-                summed=False,
-            )
+            self._taps = Glances(chunks, guarded(self._on_tap), self._on_call, guarded(self._call_ends))
             hooks.enter_context(self._taps)
             hooks.enter_context(intercept(self, guarded))
             hooks.callback(self._weights.release)
@@ -72,10 +80,11 @@ class Lookout:
     def close(self) -> None:
         """Lets go of the model too, since a watch is kept for its results."""
         self._hooks.close()
-        del self._callers, self._last, self._parts
+        del self._callers, self._last, self._parts, self._deferral
 
     def step_ends(self) -> None:
         self._calls_before_step, self._collectives, self._moment = self.calls, 0, 0
+        self._was_clipped = False
         self._taps.next_step()
 
     def before_update(self, update: Update) -> None:
@@ -84,11 +93,17 @@ class Lookout:
         self._scales_loss |= update.scaled
         self._readings.forget()
         self._parts = self._weights.updated_by(update.optimizer)
-        for each, grad in self._weights.changed_gradients(self._parts):
-            self._look(grad, Phase.GRADIENTS, each.owner, f"gradient of {each.name}")
+        if not (self._was_clipped or self._tells_norm):
+            self._look_at_gradients(self._parts, only_changed=True)
 
     def after_update(self, update: Update) -> None:
         self._readings.forget()
+        if update.optimizer is None:
+            self._parts = self._weights.updated_by(None)
+        # By a norm on the host, Megatron's clipping spreads no NaN, so the look could wait for that norm.
+        if self._tells_norm and not (update.norm and math.isfinite(update.norm)):
+            self._look_at_gradients(self._parts, only_changed=True)
+        self._tells_norm = bool(update.norm)
         if update.scaled and update.skipped is not False:
             flag = torch.tensor(1, device="cpu") if update.skipped is True else update.skipped
             if reading := self._readings.take(torch.where(flag != 0, math.inf, 0.0)):
@@ -102,7 +117,16 @@ class Lookout:
         if not graph.in_backward():
             self._loss = loss.detach() if loss is not None and loss.numel() == 1 else None
 
+    def on_clip(self, norm: Tensor) -> None:
+        """Clipping spreads a NaN over all gradients, and makes none from finite ones."""
+        self._readings.forget()
+        self._was_clipped = self._has_run()
+        if self._was_clipped and not self._has_gradients and (not norm.is_cpu or self._readings.take(norm)):
+            self._has_gradients = True
+            self._look_at_gradients(self._weights.updated_by(None), only_changed=False)
+
     def on_collective(self, inputs: list[Tensor]) -> None:
+        self._deferral.catch_up()
         if self._in_forward or (graph.in_backward() and self._has_run()):
             phase = Phase.BACKWARD if graph.in_backward() else Phase.FORWARD
             for tensor in inputs:
@@ -132,32 +156,45 @@ class Lookout:
         for each in () if self.calls or self._is_megatron else self._weights.all.values():
             self._look(each.parameter, Phase.WEIGHTS, each.owner, f"{each.name}, from the start")
         self.calls += 1
+        self._was_clipped = self._has_gradients = False
         self._in_forward, self._awaits_backward, self._loss = True, False, None
 
     def _call_ends(self) -> None:
         self._in_forward = False
+        self._deferral.end_turn()
         self._on_pause()
 
-    def _on_tap(self, tap: Tap, tensor: Tensor) -> None:
-        module, kind, self._last = tap.owner.module, tap.point.kind, tap.owner
+    def _on_tap(self, tap: Glance, tensor: Tensor) -> None:
+        module, kind, self._last = tap.owner.module, tap.kind, tap.owner
         self._callers.have_run.add(id(module))
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return
-        if tap.point.phase == Phase.BACKWARD:
+        is_result = kind in (OUTPUT, INPUT_GRADIENT)
+        self._deferral.precedes(tap, is_result)
+        if tap.phase == Phase.BACKWARD:
             self._await_backward()
         if self._event != (id(module), kind):
             self._moment, self._event = self._moment + 1, (id(module), kind)
-        has_hooks = len(module._forward_hooks) > 1 if kind == OUTPUT else bool(module._backward_pre_hooks)
-        if has_hooks:
+        if is_result or not self._deferral.holds(tap, tensor, self._moment):
+            self._look_at_tap(tap, tensor, self._moment)
+
+    def _look_at_tap(self, tap: Glance, tensor: Tensor, moment: int) -> None:
+        module, kind = tap.owner.module, tap.kind
+        altered = is_altered(module) if kind == OUTPUT else kind == OUTPUT_GRADIENT and bool(module._backward_pre_hooks)
+        if altered:
             self._readings.forget()
-        if reading := self._readings.take(tensor):
-            seen = partial(self._callers.sight, self._stamp(tensor), tap, has_hooks)
+        if reading := self._take(tensor):
+            seen = partial(self._callers.sight, self._stamp(tensor, altered)._replace(moment=moment), tap)
             self._readings.then(lambda extremes: self._ledger.see(seen(), extremes), reading)
 
     def _on_gradient(self, each: NamedParameter, grad: Tensor) -> None:
         if self._has_run() and graph.in_backward():
             self._await_backward()
-            self._look(grad, Phase.BACKWARD, each.owner, f"gradient of {each.name}")
+            self._moment += 1
+            if reading := self._take(grad):
+                stamp = self._stamp(grad, bool(each.parameter._backward_hooks))
+                seen = partial(self._callers.sight_of_gradient, stamp, each)
+                self._readings.then(lambda extremes: self._ledger.see(seen(), extremes), reading)
 
     def _await_backward(self) -> None:
         if not self._awaits_backward:
@@ -171,7 +208,17 @@ class Lookout:
 
     def _backward_ends(self) -> None:
         self._awaits_backward = False
+        self._deferral.end_turn()
         self._on_pause()
+
+    def _take(self, tensor: Tensor) -> Reading | None:
+        if reading := self._readings.take(tensor):
+            self._deferral.catch_up()
+        return reading
+
+    def _look_at_gradients(self, parts: list[Part], only_changed: bool) -> None:
+        for each, grad in self._weights.gradients(parts, only_changed):
+            self._look(grad, Phase.GRADIENTS, each.owner, f"gradient of {each.name}")
 
     def _look(self, tensor: Tensor, phase: Phase, owner: Named, name: str) -> None:
         self._moment += 1
@@ -184,9 +231,9 @@ class Lookout:
         phase = Phase.BACKWARD if stamp.has_scaler and not math.isnan(extremes[0]) else Phase.FORWARD
         self._ledger.see(sight(stamp, phase, root, "the loss")._replace(is_mask=False), extremes)
 
-    def _stamp(self, tensor: Tensor) -> Stamp:
+    def _stamp(self, tensor: Tensor, altered: bool = False) -> Stamp:
         place = self.when, self._inspector.rank, self.calls, self._stage, self._collectives, self._moment
-        return Stamp(*place, self._scales_loss or self._steps.scaler is not None, tensor.dtype)
+        return Stamp(*place, self._scales_loss or self._steps.scaler is not None, tensor.dtype, altered)
 
     def _has_run(self) -> bool:
         return self.calls > self._calls_before_step

@@ -13,11 +13,14 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from conformance.live.inspector import can_read
 
 # The same memory leaves a module, then its parent, and enters the next, whole or in slices.
 _REMEMBERED = 12
+# On the CPU, fewer values are read sooner than they are looked up.
+_FEWEST_REMEMBERED = 8192
 # Each holds two of the allocator's smallest blocks until it is sent.
 _MOST_UNSENT = 4096
 
@@ -59,16 +62,18 @@ class Readings:
 
     def take(self, tensor: Tensor) -> Reading | None:
         """None if there is nothing more to learn."""
-        if not (tensor.is_floating_point() or tensor.is_complex()) or (values := self._plain(tensor)) is None:
+        dtype = tensor.dtype
+        if not (dtype.is_floating_point or dtype.is_complex) or (values := self._plain(tensor)) is None:
             return None
         storage = values.untyped_storage()
-        if not values.numel() or not storage.nbytes():
+        if not (size := values.numel()) or not storage.nbytes():
             return None
-        if not values.is_contiguous():
-            values = _in_memory_order(values)
-        if values.is_inference():
+        if values.is_inference() or (size < _FEWEST_REMEMBERED and values.is_cpu):
             return self._read(values)
-        start, state, is_dense = int(values.storage_offset()), (values.dtype, values._version), values.is_contiguous()
+        if not (is_dense := values.is_contiguous()):
+            values = _in_memory_order(values)
+            is_dense = values.is_contiguous()
+        start, state = int(values.storage_offset()), (dtype, values._version)
         stop = start + (values.numel() if is_dense else _span(values))
         known = self._recent.pop(id(storage), None)
         if not (
@@ -131,7 +136,7 @@ class Readings:
             values = values.bfloat16()
         if values.is_cpu:
             # A sum is quicker here, and a finite one settles the matter.
-            if math.isfinite(values.sum()):
+            if math.isfinite(values.sum().item()):
                 return None
             least, greatest = torch.aminmax(values)
             return Reading(None, (float(least), float(greatest)))
@@ -142,14 +147,8 @@ class Readings:
 
     def _plain(self, tensor: Tensor) -> Tensor | None:
         """This rank's values, or None where they cannot be read without a wait or a side effect."""
-        tensor = getattr(tensor, "_local_tensor", tensor)
-        # The result of a functional collective, once it has been waited for.
-        if getattr(tensor, "completed", False):
-            tensor = cast(Any, tensor).elem
-        if tensor.layout == torch.jagged:
-            tensor = vars(tensor)["_values"]
-        elif tensor.is_nested or tensor.layout != torch.strided:
-            tensor = tensor.detach()._values() if tensor.is_sparse else tensor.detach().values()
+        if type(tensor) not in (Tensor, Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
+            tensor = _unwrapped(tensor)
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             self._pass_over(f"tensors of the class {type(tensor).__name__}")
         elif torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._C._is_tracing():
@@ -164,6 +163,18 @@ class Readings:
         if self._is_capturing:
             self._pass_over("captured graphs")
         return readable
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    # The result of a functional collective, once it has been waited for.
+    if getattr(tensor, "completed", False):
+        tensor = cast(Any, tensor).elem
+    if tensor.layout == torch.jagged:
+        return cast(Tensor, vars(tensor)["_values"])
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return tensor.detach()._values() if tensor.is_sparse else tensor.detach().values()
+    return tensor
 
 
 def _span(tensor: Tensor) -> int:

@@ -8,7 +8,7 @@ from torch.jit import ScriptModule
 from torch.nn import Module
 
 from conformance.live.nonfinite.suspects import Position, When
-from conformance.locate import INPUT, OUTPUT, OUTPUT_GRADIENT, Named, Phase, Tap, modules
+from conformance.locate import INPUT, OUTPUT, OUTPUT_GRADIENT, Glance, Named, NamedParameter, Phase, modules
 
 _ARITHMETIC = {f"torch.nn.modules.{name}" for name in ("linear", "conv", "normalization", "batchnorm")}
 _COMPILED = "it may have begun anywhere in compiled code"
@@ -26,6 +26,8 @@ class Stamp(NamedTuple):
     moment: int
     has_scaler: bool
     dtype: torch.dtype
+    # Whether the module or parameter has hooks, or the like, that are not the watch's.
+    is_altered: bool
 
 
 class Sight(NamedTuple):
@@ -59,6 +61,17 @@ def is_compiled(named: Named) -> bool:
     return named.compiled_in is not None or module._compiled_call_impl is not None or isinstance(module, ScriptModule)
 
 
+def is_altered(module: Module) -> bool:
+    """Whether a hook, or a `forward` of this instance's own, can do what the module's class does not."""
+    if "forward" in vars(module) or module._backward_pre_hooks:
+        return True
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    # Two are the watch's.
+    return len(before) + len(after) > 2 and not all(
+        getattr(hook, "only_observes", False) for hook in (*before.values(), *after.values())
+    )
+
+
 class Callers:
     """What is handed to a module, forward or backward, was made by the code of its caller."""
 
@@ -74,19 +87,27 @@ class Callers:
         parent = self._parents[id(named.module)]
         return named if parent is None else self.root(parent)
 
-    def sight(self, stamp: Stamp, tap: Tap, has_hooks: bool) -> Sight:
-        """With `has_hooks`, the tensor has been through hooks of that module, which are its own doing."""
-        owner, kind, tensor = tap.owner, tap.point.kind, tap.point.tensor
-        maker = self._caller(owner) if kind == INPUT or (kind == OUTPUT_GRADIENT and not has_hooks) else owner
+    def sight(self, stamp: Stamp, tap: Glance) -> Sight:
+        owner, kind, tensor = tap.owner, tap.kind, tap.kind + tap.suffix
+        # A module's backward hooks come before the look, and are its own doing.
+        is_handed = kind == INPUT or (kind == OUTPUT_GRADIENT and not stamp.is_altered)
+        maker = self._caller(owner) if is_handed else owner
         name = tensor if maker is owner else f"{tensor} of {owner.local}"
-        seen = sight(stamp, max(tap.point.phase, Phase.FORWARD), maker, name)
+        seen = sight(stamp, max(tap.phase, Phase.FORWARD), maker, name)
         words = f"{tensor} {owner.local} {type(owner.module).__name__}".lower()
-        # A hook that is there from the start may well be masking logits.
-        if kind == OUTPUT and _is_arithmetic(owner.module) and not (has_hooks and stamp.calls == 1):
+        # Code that is there from the start may well be masking logits.
+        if kind == OUTPUT and _is_arithmetic(owner.module) and not (stamp.is_altered and stamp.when.step == 1):
             seen = seen._replace(is_mask=False)
         elif "mask" in words or "softmax" in words:
             seen = seen._replace(is_mask=True)
         return seen._replace(may_be_skipped=False) if tap.evaluating else seen
+
+    def sight_of_gradient(self, stamp: Stamp, of: NamedParameter) -> Sight:
+        """A module may use a child's weights without calling it, as `MultiheadAttention` does."""
+        owner, caller = of.owner, self._caller(of.owner)
+        if stamp.is_altered or id(owner.module) in self.have_run or is_compiled(owner) or is_compiled(caller):
+            return sight(stamp, Phase.BACKWARD, owner, f"gradient of {of.name}")
+        return sight(stamp, Phase.BACKWARD, caller, f"gradient of {owner.local}.{of.name}")
 
     def _caller(self, named: Named) -> Named:
         """The nearest parent that has run, since nothing calls a `ModuleList`."""

@@ -66,13 +66,13 @@ class Weights:
         trained = [(key, each) for key, each in self.all.items() if each.parameter.requires_grad]
         return [Part(each, shards.get(key)) for key, each in trained if not shards or key in shards]
 
-    def changed_gradients(self, parts: Sequence[Part]) -> Iterator[tuple[NamedParameter, Tensor]]:
-        """Those that are not as backward left them, last layer first."""
+    def gradients(self, parts: Sequence[Part], only_changed: bool) -> Iterator[tuple[NamedParameter, Tensor]]:
+        """Last layer first. Changed are those whose version is not as backward left it."""
         for part in reversed(parts):
             param = part.of.parameter
             grad = getattr(param, "main_grad", None)
             grad = param.grad if grad is None else grad
-            if grad is not None and self._seen.get(id(param)) != (id(grad), grad._version):
+            if grad is not None and not (only_changed and self._seen.get(id(param)) == (id(grad), grad._version)):
                 yield part.of, part.cut(grad)
 
     def _accumulated(self, each: NamedParameter, param: Any) -> None:
