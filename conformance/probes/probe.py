@@ -18,7 +18,7 @@ from conformance.contract import Test, contract
 from conformance.probes import results
 from conformance.probes.blame import only_their_errors, started
 from conformance.probes.program import reproducer
-from conformance.ranks import RankFailure, Ranks
+from conformance.ranks import RankFailure, RankHang, Ranks
 from conformance.run.settings import DEPTHS
 from conformance.run.subject import Subject
 from conformance.run.tracebacks import error_line, last_line_in
@@ -27,6 +27,7 @@ from conformance.run.tracebacks import error_line, last_line_in
 Body = Callable[[Any], Mapping[str, Any]]
 Flags = tuple[str, ...]
 
+_HANGS = "MindSpeed hangs as it starts"
 # What each rank saw, by probe and flags.
 _seen: dict[tuple[str, frozenset[str]], list[dict[str, Any]]] = {}
 
@@ -134,6 +135,7 @@ class _Probe:
     def _run(self, flags: Flags) -> list[dict[str, Any]]:
         key = (self.body.__name__, frozenset(flags))
         if key not in _seen:
+            _skip_if_it_would_hang(flags)
             # The pool starts new ranks when their environment changes. A saving may keep state for one model alone.
             alone = [self.body.__name__] if set(flags) & set(self.same_without) else []
             environment = {**self.ranks.environment, "MINDSPEED_VERIFY_FLAGS": " ".join([*flags, *alone])}
@@ -141,17 +143,19 @@ class _Probe:
                 ranks = replace(self.ranks, environment=environment)
                 _seen[key] = ranks.run(_observe, self.body.__module__, self.body.__name__, flags, self.seams)
             except RankFailure as failure:
-                trials.record(self._crashed(flags, str(failure)))
+                trials.record(self._crashed(flags, str(failure), isinstance(failure, RankHang)))
                 raise
         return _seen[key]
 
-    def _crashed(self, flags: Flags, failure: str) -> trials.Trial:
-        at_start = ", in start\n" in failure
+    def _crashed(self, flags: Flags, failure: str, hung: bool) -> trials.Trial:
+        # A dump of stacks has no comma there, and leaves out the outer frames of a deep import.
+        at_start = bool(re.search(r"\d in start\n|importlib\._bootstrap" if hung else ", in start\n", failure))
+        of_start = _HANGS if hung else "MindSpeed does not start"
         error = error_line(failure) or failure.partition("\n")[0].strip("- :")
         topic = self.body.__name__.removeprefix("test_").replace("_", " ").capitalize()
         return self._trial(
             flags,
-            title="MindSpeed does not start" if at_start else f"{topic}: {error.partition(':')[0]}",
+            title=of_start if at_start else f"{topic}: {error.partition(':')[0]}",
             expected="no error",
             got=error,
             place=last_line_in("mindspeed", failure) or last_line_in("megatron", failure),
@@ -160,6 +164,14 @@ class _Probe:
 
     def _trial(self, flags: Flags, **failure: Any) -> trials.Trial:
         return trials.Trial(self.contract, self.body.__name__, flags, self.rests_on, **failure)
+
+
+def _skip_if_it_would_hang(flags: Flags) -> None:
+    """Each of a hundred probes would wait out the limit. If nothing has passed, no flag is known to be the cause."""
+    earlier = trials.recorded()
+    for trial in earlier:
+        if trial.title == _HANGS and (set(trial.flags) <= set(flags) or all(each.failed for each in earlier)):
+            raise SkipTest(f"{_HANGS}, under {' '.join(trial.flags) or 'no flags'}")
 
 
 def _observe(subject: Subject, module: str, name: str, flags: Flags, seams: Sequence[str]) -> Any:

@@ -1,15 +1,18 @@
 """Many failing contracts make one finding for each cause, and only MindSpeed's errors make any."""
 
+from dataclasses import dataclass
 from unittest import SkipTest
 
 import pytest
 
-from conformance.against import NoStandInError
+from conformance.against import NoStandInError, trials
 from conformance.against.causes import Failed, findings_of
 from conformance.against.trials import Trial, predicting_failure
 from conformance.plugin.session import _skip_if_we_lack
 from conformance.probes.blame import only_their_errors
+from conformance.probes.probe import _Probe
 from conformance.probes.results import shown
+from conformance.ranks import RankHang
 from conformance.run.evidence import Evidence
 
 
@@ -64,3 +67,20 @@ def test_an_error_in_our_own_lines_is_not_mindspeeds():
 def test_a_stand_in_that_backward_misses_is_not_mindspeeds_fault(failure):
     with pytest.raises(pytest.skip.Exception, match=r"^none for x$"):
         _skip_if_we_lack(failure)
+
+
+def test_a_hang_at_the_start_is_waited_for_once(tmp_path, monkeypatch):
+    @dataclass
+    class Hanging:
+        environment: dict
+        size: int = 1
+
+        def run(self, *_):
+            raise RankHang('--- rank 0 of 1 hung:\n  File "<frozen importlib._bootstrap>", line 241 in _load\n')
+
+    monkeypatch.setenv(trials.SCRATCH_VARIABLE, str(tmp_path))
+    probe = _Probe(lambda config: {}, "contract", "fault", (), (), (), Hanging({}))
+    with pytest.raises(RankHang):
+        probe.check(("--bf16",))
+    with pytest.raises(SkipTest, match="hangs as it starts, under --bf16"):
+        probe.check(("--fp16",))
