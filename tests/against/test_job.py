@@ -7,12 +7,19 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from conformance.job.against.judge import Outcome
+from conformance.job.against.processes import Crash
 from conformance.job.against.reading import read
+from conformance.job.against.runner import Runner
+from conformance.job.against.symptom import Symptom
 from conformance.job.against.words import small_line, storing_state, without
 from conformance.job.command import main
+from conformance.job.plan import Plan, blank_report
+from conformance.run.settings import Settings
 
 JOB = """--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 2048 --bf16 --normalization RMSNorm
     --position-embedding-type rope --disable-bias-linear --ckpt-format torch --weight-decay 0
@@ -80,7 +87,8 @@ def test_each_of_several_faults_is_named_with_the_flag_that_avoids_it(checkout):
         ("training", "step 0, rank 0, mindspeed/megatron_adaptor.py:21", "drop --compress-activation"),
         ("training", "step 1, rank 0, module decoder.final_layernorm, tensor gradient of the input",
          "drop --use-fused-rmsnorm"),
-        ("evaluation", "step 3, rank 0, module decoder.layers.0.mlp.linear_fc2, tensor output", "drop --lean-mlp"),
+        ("evaluation", "step 3, rank 0, module decoder.layers.0.mlp, tensor input of decoder.layers.0.mlp.linear_fc2",
+         "drop --lean-mlp"),
         ("skipped step", "step 2, rank 0, module embedding.word_embeddings, tensor weight", "drop --reuse-fp32-param"),
         ("resume", "step 3, rank 0, module embedding.word_embeddings, tensor exp_avg of weight",
          "drop --reuse-fp32-param"),
@@ -96,6 +104,23 @@ def test_what_we_lack_is_not_checked_and_no_fault(checkout):
     assert (done.returncode, report["findings"]) == (3, []), done.stdout
     assert [part.split()[0] for part in report["partial"]] == ["--decoupled-lr", "--lean-mlp"]
     assert "novel" in report["partial"][1]
+
+
+def test_what_we_lack_in_one_of_several_layouts_makes_the_verdict_partial():
+    sizes = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
+    reading = read(f"{JOB} --lean-mlp {sizes}".split(), 4, 2)
+    smalls, lack = reading.small_jobs, Symptom("lack", "", "", "", crash=Crash("", our_lack="no stand-in"))
+    report = blank_report(reading.job, reading.flags, Plan(smalls, smalls[0], smalls[0], []), Settings())
+
+    def trials_of(small):
+        def run(line, launch, replays):
+            return Outcome([lack], lack) if small.tp > 1 and "--lean-mlp" in line else Outcome()
+
+        return SimpleNamespace(job=small, run=run, avoiding=lambda *_: "--lean-mlp")
+
+    Runner(reading, report, trials_of, print).run([])
+    assert len(smalls) == 2
+    assert (report.verdict, report.partial) == ("partial", ["--lean-mlp (no stand-in)"])
 
 
 def test_mindspeed_gets_the_flags_that_we_lack_and_none_that_names_a_file():

@@ -12,14 +12,14 @@ from torch import Tensor
 from conformance.compare import allowed_training_error, rms
 from conformance.job.against.records import LOGITS, ROUTING_MAP, Model, Record, Replayed, Seen, Site, biases_in
 from conformance.job.against.symptom import Symptom
-from conformance.locate import INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Order, Phase, Point, Suspect
+from conformance.locate import INPUT, INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Order, Phase, Point, Suspect
 
 # By stock's rank: its replay in 16 bits and in fp32, given the biases and the values that it is to go on from.
 Replay = Callable[[Mapping[str, Tensor], Sequence[Seen]], list[list[Replayed]]]
 Seats = Sequence[Mapping[Site, tuple[int, Tensor]]]
 
 _ROUTED = (LOGITS, ROUTING_MAP)
-_COMPARED = (OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT, *_ROUTED)
+_COMPARED = (INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT, *_ROUTED)
 _WHOLE_LAYER = re.compile(r"|decoder\.layers\.\d+|mtp\.layers\.\d+\.transformer_layer")
 
 

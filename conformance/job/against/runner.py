@@ -109,7 +109,11 @@ class Runner:
             elif crash and (unknown := re.search(r"unrecognized arguments: (.*)", crash.error)):
                 line = self._without_unknown(line, re.findall(r"(?<!\S)--\S+", unknown[1]))
             elif (flag := self._avoided_by.get(case.key) or self._search(case)) and flag in line:
-                self._dropped[flag].append(_excuse(case) or "nothing trains with it, so the check went on without")
+                if crash and crash.our_lack:
+                    # It may be idle in the layouts where it did not stop.
+                    self._report.partial.append(f"{flag} ({crash.our_lack})")
+                else:
+                    self._dropped[flag].append(_excuse(case) or "nothing trains with it, so the check went on without")
                 line = words.without(line, [flag])
             else:
                 self._result.message = _excuse(case)

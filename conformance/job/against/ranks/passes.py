@@ -13,7 +13,7 @@ from torch import Tensor
 from conformance import locate, tolerances
 from conformance.job.against.records import LOGITS, ROUTING_MAP, Seen, Site, stock_name
 from conformance.job.spec import Spec
-from conformance.locate import INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Phase, Point
+from conformance.locate import INPUT, Phase, Point
 from conformance.locate.graph import in_backward
 
 # Where two implementations of a model hand on the same tensors.
@@ -29,8 +29,7 @@ class Passes:
         self.leader: Mapping[Site, Tensor] = {}
         self._job, self._seen, self._names = job, Seen(), locate.StockNames(models)
         self._routed: Counter[str] = Counter()
-        kinds = {OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT}
-        self.taps = locate.Taps(models, self._tapped, kinds, lambda named: bool(_TAPPED.fullmatch(named.name)))
+        self.taps = locate.Taps(models, self._tapped, only=lambda named: bool(_TAPPED.fullmatch(named.name)))
         self.routers: dict[str, Any] = {
             stock_name(named.name): named.module for named in locate.modules(models) if hasattr(named.module, "routing")
         }
@@ -53,6 +52,9 @@ class Passes:
 
     def _tapped(self, tap: "locate.Tap", tensor: Tensor) -> Tensor | None:
         if not (point := self._names.of(tap.point)) or not tensor.is_floating_point() or not tensor.numel():
+            return None
+        # An activation is no module, and only what it hands on tells its error from the next linear's.
+        if point.kind == INPUT and not point.module.endswith("linear_fc2"):
             return None
         return self._note(Site(point._replace(module=stock_name(point.module)), tap.microbatch), tensor)
 
