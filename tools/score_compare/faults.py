@@ -27,7 +27,7 @@ from tools.score_compare.edits import (
     together,
     weight_gradient,
 )
-from tools.score_compare.models import PRETRAINED, Recipe
+from tools.score_compare.models import SMOL, Recipe
 from tools.score_compare.training import WEIGHT_DECAY, Edit
 
 
@@ -175,7 +175,6 @@ LADDER = (
     *(_error(_LLAMA, f"{_L2}.mlp.up_proj", "output", kind, 1, step=5) for kind in _KINDS),
 )
 
-SMOL = Recipe(PRETRAINED, rows=2, length=24)
 IN_PRETRAINED = tuple(_error(SMOL, "model.layers.20.mlp.down_proj", "output", kind, 1) for kind in _KINDS)
 
 CAUSES = (

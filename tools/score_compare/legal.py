@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 import mindspeed_npu
 import mindspeed_ref
 from tools.score_compare.edits import forward, recompute, together
-from tools.score_compare.models import Recipe, cast
+from tools.score_compare.models import SMOL, Recipe, cast
 from tools.score_compare.training import LEARNING_RATE, Edit, Run, groups
 
 
@@ -106,3 +106,4 @@ LEGAL = (
           together(forward("*.experts", _grouped_experts), _optimizer(mindspeed_npu.MasterAdamW)),
           setup=(_optimizer(mindspeed_ref.MasterAdamW),)),
 )  # fmt: skip
+IN_PRETRAINED = (Legal("sums in halves, eager attention", (SMOL,), ROUNDING),)

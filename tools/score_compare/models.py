@@ -57,6 +57,9 @@ class Recipe:
     stock_weights: bool = False
 
 
+SMOL = Recipe(PRETRAINED, rows=2, length=24)
+
+
 def build(recipe: Recipe, seed: int) -> transformers.PreTrainedModel:
     torch.manual_seed(seed)
     model: transformers.PreTrainedModel

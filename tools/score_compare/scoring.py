@@ -16,7 +16,6 @@ from tools.score_compare.models import Recipe
 from tools.score_compare.training import Edit, Routing, flips, train
 
 RIGHT, QUIET = "right", "quiet"
-_LEGAL_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,9 @@ class Scorer:
     def fault(self, fault: Fault, seed: int, amid_rounding: bool) -> Outcome:
         edits = [*([(1, ROUNDING)] if amid_rounding else []), (fault.step, fault.edit)]
         status, mismatch, detail, _ = self._compare(fault.recipe, seed, fault.step + 1, fault.setup, edits)
-        return Outcome(judge(fault, status, mismatch), detail)
+        return Outcome(judge(fault, status, mismatch), f"{fault.name}: {detail}")
 
-    def legal(self, change: Legal, seed: int, steps: int = _LEGAL_STEPS) -> Outcome:
+    def legal(self, change: Legal, seed: int, steps: int) -> Outcome:
         recipe = change.recipes[seed % len(change.recipes)]
         status, _, detail, flipped = self._compare(recipe, seed, steps, change.setup, [(1, change.edit)])
         return Outcome({0: QUIET, 1: "false alarm"}.get(status, "refused"), detail, flipped)
