@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from conformance.recording.readings import Reading
+from conformance.recording.readings import MEDIAN_ERROR, Reading
 
 # u. In fp32 the order of a sum matters more than the last rounding: 16,384 terms wander by 128 times 2^-24.
 _ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "tf32": 2.0**-11}
@@ -39,6 +39,9 @@ HANDED_ON = Rule(1.75, 1.25, 1.25)
 # A linear layer, convolution or embedding. A sum over 8 ranks rounds eight times, and a bias twice more: 1.3 u. An
 # error of random direction passes with a gain of 1, once the cancellation in the product is allowed for.
 PRODUCT = Rule(1.75, 1.5, 1.5)
+# Unless a few directions of the weight outweigh all others, as in a trained head. Errors then lie along the result,
+# whose rows change in length by at least this share of their error, and pass with the gain of drift.
+LOPSIDED_PRODUCT, _LOPSIDED = Rule(1.75, 2.5, 1.5), 0.25
 # A norm, an activation or a residual sum. Written out in 16 bits they round six times, and a square doubles an error.
 POINTWISE = Rule(1.75, 2.5, 2.5)
 # Any other code, such as attention, whose eager form rounds the scores, the probabilities and the rotated queries.
@@ -93,6 +96,8 @@ UPDATE_GAIN = 3.0
 _UPDATE_FLOOR = 0.02
 # Of the weight: decay and step round it once each, in both runs, before and after.
 UPDATE_ROUNDINGS = 2.0
+# The RMS error of one, in u.
+ONE_ROUNDING = 0.42
 # Of the update, whose moments may have the weight's dtype.
 OPTIMIZER_ROUNDINGS = 8.0
 
@@ -140,10 +145,10 @@ class Allowance(NamedTuple):
     jumping: float = 0.0
     jumps: float = 0.0
 
-    def with_flips(self, error: float, reading: Reading) -> "Allowance":
+    def with_flips(self, error: float, reading: Reading, seen: float = math.inf) -> "Allowance":
         """Whatever the number of experts, flips come to at most 1.6 sqrt(error): the more there are, the smaller."""
-        spare = 2 * _SPARE_JUMPS * reading.pair.columns / reading.pair.elements
-        return self._replace(jumping=FLIPS_PER_ERROR * error, jumps=math.sqrt(6 * error + spare))
+        spare = 2 * _SPARE_JUMPS / reading.pair.rows
+        return self._replace(jumping=min(FLIPS_PER_ERROR * error, seen), jumps=math.sqrt(6 * error + spare))
 
     def with_kinks(self, error: float, reading: Reading) -> "Allowance":
         """A ReLU's gradient switches in about as large a share of the elements as its input's error."""
@@ -168,8 +173,7 @@ class Shares(NamedTuple):
 def shares(reading: Reading, allowed: Allowance) -> Shares:
     error, limit = reading.error, allowed.error
     if allowed.jumping:
-        rows = reading.pair.elements / reading.pair.columns
-        hit = -reading.buckets * math.expm1(-allowed.jumping * rows / max(reading.buckets, 1))
+        hit = -reading.buckets * math.expm1(-allowed.jumping * reading.pair.rows / max(reading.buckets, 1))
         left_out = int(hit + 3 * math.sqrt(hit) + _SPARE_JUMPS + 1)
         if left_out <= reading.buckets * 0.75:
             error = float(reading.errors[-1 - left_out])
@@ -186,6 +190,18 @@ def shares(reading: Reading, allowed: Allowance) -> Shares:
     if limit > 1 or reading.pair.elements < _FEW:
         scale_limit = math.inf if limit > 1 else max(scale_limit, limit)
     return Shares(error / limit, abs(reading.scale) / scale_limit, limit, scale_limit)
+
+
+def flipped(choices: Reading) -> float:
+    """The share of tokens for which a router chose otherwise, from the buckets that show none. One more may hide."""
+    hit = (int((choices.errors > 0).sum()) + 1) / max(choices.buckets, 1)
+    return -math.log1p(-hit) * choices.buckets / choices.pair.rows if hit < 1 else math.inf
+
+
+def is_lopsided(reading: Reading) -> bool:
+    """An error of random direction changes the length of a row of n numbers by 1 / sqrt(n) of itself."""
+    lengths = reading.scale_error * math.sqrt(reading.pair.rows) / MEDIAN_ERROR
+    return lengths > _LOPSIDED * reading.noise and _LOPSIDED * math.sqrt(reading.pair.columns) > _NARROW
 
 
 def is_scaled(reading: Reading) -> bool:

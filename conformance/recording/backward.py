@@ -11,7 +11,7 @@ from conformance.locate import INPUT_GRADIENT, OUTPUT_GRADIENT, Phase, Point
 from conformance.recording import allowances as rules
 from conformance.recording import findings
 from conformance.recording.allowances import Allowance, Sources, largest
-from conformance.recording.findings import Finding
+from conformance.recording.findings import Finding, percent, within
 from conformance.recording.readings import Reading
 from conformance.recording.step import Step, twin
 from conformance.recording.structure import nearest
@@ -32,8 +32,11 @@ def findings_of(step: Step) -> Iterator[Finding]:
         if point.kind == OUTPUT_GRADIENT:
             trail.enter(point)
         maker = step.order.culprit(point)
+        if not readings:
+            continue
         # The gradient of the loss itself is the script's choice, and excuses nothing.
-        if not readings or (not _is_large(readings[0]) and (not maker or loss_factor != 1)):
+        if not _is_large(readings[0]) and (not maker or loss_factor != 1):
+            yield from (finding for each in readings if not maker for finding in _weights_of_losses(step, each))
             continue
         before = trail.readings(maker)
         is_loss = not maker and not any(map(_is_large, before))
@@ -58,6 +61,8 @@ def _allowance(step: Step, point: Point, maker: str, trail: Trail, is_loss: bool
     if maker in structure.parents and (last := trail.hands_on(maker, reading)):
         return step.allowance(point, rules.HANDED_ON, last)
     sources = largest([trail.since(maker), forward._replace(error=forward.peak)])
+    if maker in step.routing and step.weights.has_drifted:
+        sources = sources._replace(scale=max(sources.scale, _error_of_one_expert(step, maker, reading, forward)))
     is_pointwise = maker in step.pointwise or maker in structure.norms
     rule = rules.LOSS if is_loss else rules.POINTWISE_BACKWARD if is_pointwise else rules.CODE_BACKWARD
     allowed = step.allowance(point, rule, sources, step.sharpnesses.get(maker, 1))
@@ -71,6 +76,22 @@ def _allowance(step: Step, point: Point, maker: str, trail: Trail, is_loss: bool
         if maker in structure.smooth and trail.has_inputs_of(maker)
         else allowed.with_kinks(forward.error, reading)
     )
+
+
+def _error_of_one_expert(step: Step, maker: str, reading: Reading, forward: Sources) -> float:
+    """Drift in one row of a router scales all of that expert's tokens alike, which the median token does not show."""
+    given = step.operands.get((Phase.FORWARD, maker))
+    share = reading.pair.rows / given[0].pair.rows if given else 1
+    return forward.error / math.sqrt(share) if share < 1 else 0.0
+
+
+def _weights_of_losses(step: Step, reading: Reading) -> Iterator[Finding]:
+    """The gradient of a loss is the weight of its microbatch. Those may differ by one factor, and no more."""
+    point, losses = reading.pair.point, step.readings(twin(reading.pair.point))
+    if step.pairing.by_rank and point.tensor.endswith("loss") and reading.pair.elements > 1 and all(reading.norms):
+        allowed = step.allowance(point, rules.LOSS, largest(map(rules.as_source, losses))).error
+        words = f"The microbatches' weights differ by {percent(reading.noise)}, and {within(allowed)}."
+        yield Finding(point, reading.pair.rank(), reading.noise / allowed, findings.LOSS, words)
 
 
 def _loss_factor(first: Reading | None) -> float:

@@ -8,9 +8,8 @@ from statistics import median
 from conformance.locate import INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Difference, Phase, Point, Suspect
 from conformance.recording import allowances as rules
 from conformance.recording import backward, findings, forward, gradients, updates
-from conformance.recording.allowances import Sources
 from conformance.recording.findings import Finding
-from conformance.recording.frames import EVALUATION, Frame
+from conformance.recording.frames import EVALUATION, UNSEEN, Frame
 from conformance.recording.pairing import Pairing
 from conformance.recording.reader import Recording, RecordingError, joined
 from conformance.recording.step import Memory, Step
@@ -45,6 +44,9 @@ class Comparison:
         self._runs = first, second
         self._structure = Structure(first.headers, second.headers)
         self._weights, self._memory = updates.Weights(), Memory()
+        self._has_run = [False, False]
+        # Where the NaNs that both runs have now began.
+        self._origin = ""
         self.outcome = Outcome()
 
     def run(self) -> Outcome:
@@ -64,6 +66,9 @@ class Comparison:
             empty = [str(run.folder) for run, last in zip(self._runs, outcome.last_steps, strict=True) if not last]
             raise RecordingError(f"{empty[0]} holds no step" if empty else "one run trains, and the other only infers")
         if not outcome.mismatch and not outcome.modules:
+            unseen = [run.folder for run, has_run in zip(self._runs, self._has_run, strict=True) if not has_run]
+            if unseen:
+                raise RecordingError(f"{unseen[0]} holds no module's output: {UNSEEN}")
             raise RecordingError(outcome.undecided_because or "no module's output has the same name and shape in both")
         return outcome
 
@@ -71,12 +76,13 @@ class Comparison:
         for frames in self._runs[run].frames():
             if frames[0].kind != EVALUATION:
                 self.outcome.last_steps[run], self.outcome.layouts[run] = frames[0].step, frames[0].layout
+            self._has_run[run] = self._has_run[run] or any(frame.microbatches for frame in frames)
             yield frames
 
     def _judge(self, step: Step, number: int, kind: str) -> None:
         outcome = self.outcome
         outcome.identical &= not any(each.error for point in step.pairing.pairs for each in step.readings(point))
-        if outcome.undecided_from is None and (reason := _why_undecided(step, self._memory.differences)):
+        if outcome.undecided_from is None and (reason := self._why_undecided(step, number)):
             outcome.undecided_from, outcome.undecided_because = number, reason
         if outcome.undecided_from is None:
             finding = self._first_finding(step)
@@ -90,6 +96,20 @@ class Comparison:
             message = "In evaluation before that step: " * (kind == EVALUATION) + finding.message
             suspect = Suspect(finding.point, finding.rank, finding.share)
             outcome.mismatch, outcome.cause = step.order.difference(suspect, message, number), finding.cause
+
+    def _why_undecided(self, step: Step, number: int) -> str | None:
+        outputs = [point for point in step.pairing.pairs if point.kind == OUTPUT]
+        lost = [point for point in outputs if not step.readings(point)]
+        if not lost:
+            self._origin = ""
+        elif not self._origin:
+            self._origin = f"{min(lost, key=step.order.key).module or 'the model'} on, in step {number}"
+        if 2 * len(lost) > len(outputs):
+            return f"both runs are full of NaN or Inf, from {self._origin}"
+        errors = [sources.error for point, sources in self._memory.differences.items() if point.kind == OUTPUT]
+        if errors and median(errors) > rules.DRIFTED:
+            return f"the runs have drifted more than {findings.percent(rules.DRIFTED)} apart"
+        return None
 
     def _take_stock(self, step: Step, number: int) -> None:
         outcome, pairing = self.outcome, step.pairing
@@ -112,7 +132,9 @@ class Comparison:
         if finding or lost:
             return min(filter(None, (lost, finding)), key=lambda each: step.position(each.point))
         self._weights.note_gradients(step)
-        if finding := self._first(chain(gradients.findings_of(step), self._weights.findings(step, Phase.UPDATE))):
+        # Without the modules' tensors, nothing says how far their gradients may differ.
+        of_gradients = gradients.findings_of(step) if all(step.ran) else ()
+        if finding := self._first(chain(of_gradients, self._weights.findings(step, Phase.UPDATE))):
             return finding
         step.note_weights(Phase.UPDATE)
         return None
@@ -131,17 +153,6 @@ class Comparison:
                 for reading in step.readings(point):
                     steps = errors.setdefault(point.module, {})
                     steps[number] = max(steps.get(number, 0), reading.error if all(reading.finite) else 2.0)
-
-
-def _why_undecided(step: Step, earlier: dict[Point, Sources]) -> str | None:
-    outputs = [point for point in step.pairing.pairs if point.kind == OUTPUT]
-    lost = [point for point in outputs if not step.readings(point)]
-    if 2 * len(lost) > len(outputs):
-        return f"both runs are full of NaN or Inf, from {min(lost, key=step.order.key).module or 'the model'} on"
-    errors = [sources.error for point, sources in earlier.items() if point.kind == OUTPUT]
-    if errors and median(errors) > rules.DRIFTED:
-        return f"the runs have drifted more than {findings.percent(rules.DRIFTED)} apart"
-    return None
 
 
 def _require_one_model(step: Step) -> None:

@@ -12,7 +12,7 @@ from conformance.recording.findings import Finding, judged
 from conformance.recording.pairing import is_float
 from conformance.recording.readings import Reading
 from conformance.recording.step import Step
-from conformance.recording.structure import lineage, parent
+from conformance.recording.structure import lineage, nearest, parent
 from conformance.recording.trail import Trail
 
 
@@ -42,6 +42,8 @@ class Forward:
         self._doubts: list[tuple[Finding, Reading]] = []
         # Blocks whose router has just made the same choices in both runs.
         self._unflipped: set[str] = set()
+        # The choices that each block's router has just made, token by token.
+        self._choices: dict[str, list[Reading]] = {}
 
     def findings(self) -> Iterator[Finding]:
         step = self._step
@@ -53,6 +55,7 @@ class Forward:
                 if step.readings(point._replace(tensor=INPUT)):
                     self._trail.enter(point)
                 self._unflipped.discard(point.module)
+                self._choices.pop(point.module, None)
             maker, readings = step.order.culprit(point), step.readings(point)
             if not readings:
                 self._not_comparable(point, maker)
@@ -101,12 +104,16 @@ class Forward:
         return next(causes, finding)
 
     def _note_choices(self, point: Point, readings: list[Reading]) -> None:
-        """Across layouts routed tokens are summed, so that room for a few flips would be room for anything."""
         pair = readings[0].pair
-        if point.kind == OUTPUT and point.module in self._structure.routers and pair.is_unsigned and pair.columns > 1:
+        if point.kind != OUTPUT or point.module not in self._structure.routers:
+            return
+        if not pair.is_unsigned:
+            self._choices.setdefault(parent(point.module), []).extend(readings)
+        elif pair.columns > 1:
+            # Across layouts routed tokens are summed, so that room for a few flips would be room for anything.
             flips = rules.FLIPS_PER_ERROR * (self._sources(point.module).error + self._step.roundoff)
             # Two flips may undo each other in one bucket.
-            is_telling = flips * pair.elements / pair.columns < rules.UNSEEN_FLIPS * readings[0].buckets
+            is_telling = flips * pair.rows < rules.UNSEEN_FLIPS * readings[0].buckets
             if is_telling and not any(each.error for each in readings):
                 self._unflipped.add(parent(point.module))
 
@@ -124,7 +131,9 @@ class Forward:
         return reading.error > rules.GROSS and (not is_primary or is_reordered or is_rebuilt)
 
     def _sources(self, maker: str) -> Sources:
-        return largest([self._trail.since(maker), self._step.weights.of(maker)])
+        given, weights = self._trail.since(maker), self._step.weights.of(maker)
+        # In a product, the errors of scale add up.
+        return largest([given, weights])._replace(scale=given.scale + weights.scale)
 
     def _allowance(self, point: Point, maker: str, reading: Reading) -> Allowance:
         step, structure = self._step, self._structure
@@ -133,7 +142,8 @@ class Forward:
             return step.allowance(point, rules.HANDED_ON, last)
         sources = largest([sources, step.weights.of_bias(maker, reading.rms)])
         if maker in structure.layers and (self._trail.has_inputs_of(maker) or not before):
-            rule = rules.POINTWISE if maker in structure.norms or maker in structure.convolutions else rules.PRODUCT
+            product = rules.LOPSIDED_PRODUCT if rules.is_lopsided(reading) else rules.PRODUCT
+            rule = rules.POINTWISE if maker in structure.norms or maker in structure.convolutions else product
             amplification = step.weights.cancellation(maker, before[:1], reading)
         elif self._is_pointwise(point, maker, reading, before):
             rule, amplification = rules.POINTWISE, 1.0
@@ -145,8 +155,15 @@ class Forward:
         # One flip shifts all the tokens that an expert is given.
         may_flip &= point.tensor != INPUT and not step.is_same_code(point, sources)
         if may_flip or not is_float(reading.pair.dtypes[0]):
-            return allowed.with_flips(sources.error + step.roundoff, reading)
+            return allowed.with_flips(sources.error + step.roundoff, reading, self._flips_seen(maker, reading))
         return allowed
+
+    def _flips_seen(self, maker: str, reading: Reading) -> float:
+        """A flip excuses its own token alone."""
+        choices = [] if maker in self._structure.routers else nearest(self._choices, maker, [])
+        if not choices or choices[0].pair.rows != reading.pair.rows:
+            return math.inf
+        return max(map(rules.flipped, choices))
 
     def _is_pointwise(self, point: Point, maker: str, reading: Reading, before: list[Reading]) -> bool:
         if not before or before[-1].pair.elements != reading.pair.elements:

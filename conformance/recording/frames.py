@@ -20,6 +20,7 @@ OWN, WHOLE = 0, 1
 # Calls without gradients before any training, such calls between steps, and a step itself.
 KINDS = INFERENCE, EVALUATION, TRAINING = "inference", "evaluation", "training"
 GRADIENT, UPDATED = "gradient of ", "updated "
+UNSEEN = "the model did not run, or ran as code that was compiled earlier. Give `record` what `torch.compile` returned"
 
 
 class Place(NamedTuple):

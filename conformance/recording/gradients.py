@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from statistics import median
+from statistics import median, median_low
 
 from conformance.locate import INPUT, INPUT_GRADIENT, OUTPUT, Phase, Point
 from conformance.recording import allowances as rules
@@ -12,6 +12,7 @@ from conformance.recording import findings
 from conformance.recording.allowances import Allowance, Sources, largest
 from conformance.recording.findings import Finding, within
 from conformance.recording.frames import GRADIENT
+from conformance.recording.readings import DEVIATION
 from conformance.recording.step import Step, twin
 from conformance.recording.structure import lineage, nearest, parent
 
@@ -26,9 +27,13 @@ def findings_of(step: Step) -> Iterator[Finding]:
     step.read_again(points, math.exp(common))
     cancellations = _cancellations(step, points)
     usual = median(each.error for each in step.backward.values())
+    # One heavy token that flips in a late layer scales the gradients of all before it, which passes for clipping to
+    # those after it. They share that token, so the common factor is no surer than any one of them.
+    unsure = DEVIATION * median_low(abs(scale - common) for scale in scales)
     for point in points:
         if _saw_the_same_tokens(step, point.module):
-            yield step.worst(step.readings(point), partial(_allowance, step, point, cancellations[point], usual))[0]
+            allowance = partial(_allowance, step, point, cancellations[point], Sources(usual, unsure))
+            yield step.worst(step.readings(point), allowance)[0]
         else:
             step.doubted.add(point)
 
@@ -142,18 +147,24 @@ def _cancellations(step: Step, points: list[Point]) -> dict[Point, float]:
     return found
 
 
-def _allowance(step: Step, point: Point, cancellation: float, usual: float) -> Allowance:
+def _allowance(step: Step, point: Point, cancellation: float, usual: Sources) -> Allowance:
     reading, module, structure = step.readings(point)[0], point.module, step.structure
     given, incoming = (step.operands.get((phase, module), []) for phase in (Phase.FORWARD, Phase.BACKWARD))
     forward = largest(map(rules.as_source, given)) if given else nearest(step.forward, module, Sources())
     is_layer = module in structure.layers and bool(incoming)
     is_matrix = is_layer and reading.pair.columns > 1 and module not in structure.embeddings
-    if is_layer:
+    # Experts' gradients of their inputs jump with each flip, and are no factor of their weights' gradients.
+    is_experts = module in structure.experts and bool(incoming)
+    if not is_layer:
+        forward = nearest(step.forward, module, Sources())
+    if is_layer or is_experts:
         backward = largest(map(rules.as_source, incoming))
     else:
-        forward, backward = nearest(step.forward, module, Sources()), nearest(step.backward, module, Sources())
+        backward = nearest(step.backward, module, Sources())
     # An embedding may be tied to a layer far away.
-    sources = largest([forward._replace(error=forward.peak), backward, Sources(0 if is_matrix else usual)])
+    sources = largest(
+        [forward._replace(error=forward.peak), backward, Sources(0 if is_matrix or is_experts else usual.error)]
+    )
     rule = rules.MATRIX_GRADIENT if is_matrix else rules.OTHER_GRADIENT
     # Each microbatch and rank rounds the sum again.
     terms = max(frame.microbatches for frame in step.pairing.frames) * max(step.pairing.ranks)
@@ -162,6 +173,7 @@ def _allowance(step: Step, point: Point, cancellation: float, usual: float) -> A
     along = rules.GRADIENT_ALONG * sources.error
     # One token that jumps can scale all rows.
     jumps = 2 * max(sources.jumps - 2 * step.roundoff, 0)
-    allowed = allowed._replace(scale=math.hypot(allowed.scale, along, jumps, 0 if is_matrix else allowed.error / 4))
+    scale = math.hypot(allowed.scale, along, jumps, usual.scale, 0 if is_matrix else allowed.error / 4)
+    allowed = allowed._replace(error=math.hypot(allowed.error, usual.scale), scale=scale)
     is_smooth = bool(incoming) and module in structure.smooth
     return allowed if is_smooth else allowed._replace(error=allowed.error + 2 * math.sqrt(forward.error))

@@ -43,6 +43,10 @@ class Pair:
         return max(1, *(parts[0].entry.place.columns for parts in self.parts))
 
     @property
+    def rows(self) -> float:
+        return self.elements / self.columns
+
+    @property
     def dtypes(self) -> list[str]:
         return [parts[0].entry.place.dtype for parts in self.parts]
 

@@ -13,7 +13,7 @@ _NEGLIGIBLE = 1e-32
 # A bucket's squares, as shares of the upper quartile.
 _FAINT, _HEAVIEST = 1e-3, 8
 # A normal variable's standard deviation over its median absolute deviation, and a median's error over a mean's.
-_DEVIATION, _MEDIAN_ERROR = 1.483, 1.253
+DEVIATION, MEDIAN_ERROR = 1.483, 1.253
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ def read(pairs: Sequence[Pair], factor: float = 1.0) -> list[Reading]:
     filled &= larger > _FAINT * upper
     scale = _median(ratios, filled)
     scale_error = (
-        _DEVIATION
-        * _MEDIAN_ERROR
+        DEVIATION
+        * MEDIAN_ERROR
         * _median(np.abs(ratios - scale[:, None]), filled)
         / np.sqrt(np.maximum(filled.sum(1), 1))
     )

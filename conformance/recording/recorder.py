@@ -23,7 +23,7 @@ from conformance.recording import conditions
 from conformance.recording.by_hand import ByHand
 from conformance.recording.draft import EMPTY, Draft, Parcel
 from conformance.recording.fingerprint import Fingerprinter
-from conformance.recording.frames import EVALUATION, INFERENCE, TRAINING, UPDATED, Entry, Frame, Place
+from conformance.recording.frames import EVALUATION, INFERENCE, TRAINING, UNSEEN, UPDATED, Entry, Frame, Place
 from conformance.recording.writer import Header, Writer
 from conformance.steps import Listener, Steps, Update
 
@@ -114,6 +114,8 @@ class Recorder(Listener):
 
     @_guarded
     def after_update(self, update: Update) -> None:
+        if self._steps.step == 1 and not self._training.microbatches and not self._evaluation:
+            _log.warning("%s gets no module's output of step 1: %s", self.path, UNSEEN)
         self._take_gradients()
         self._take(self._training, Phase.UPDATE, (_updated(piece) for piece in self._layout.weights()))
 

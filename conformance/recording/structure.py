@@ -35,7 +35,8 @@ class Structure:
         self.attending = {name for name in names if _ATTENTION.search(titles[name])}
         self.parents = parents
         self.routers = {name for name in names if _ROUTER.search(titles[name])}
-        inner = self.routers | {name for name in names if _EXPERTS.search(titles[name])}
+        self.experts = {name for name in names if _EXPERTS.search(titles[name])}
+        inner = self.routers | self.experts
         blocks = {name for name in names if _BLOCK.search(titles[name])} | {parent(name) for name in inner}
         # Their results jump when a choice of experts flips.
         self.routing = (inner | blocks) - self.layers

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from statistics import median
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from conformance.recording.allowances import Allowance
 from conformance.recording.findings import Finding, judged, percent, within
 from conformance.recording.frames import GRADIENT, UPDATED, shrunk, size_of
 from conformance.recording.pairing import Values
-from conformance.recording.readings import Reading, norm
+from conformance.recording.readings import DEVIATION, MEDIAN_ERROR, Reading, norm
 from conformance.recording.step import Step
 
 # A parameter's module, and its name there.
@@ -21,6 +22,8 @@ Name = tuple[str, str]
 
 # Projections, each of many elements.
 _MOVED = 24
+# Matrices, from which their spread can be told.
+_MANY = 8
 
 
 class Weights:
@@ -38,6 +41,7 @@ class Weights:
                 self._gradient_errors[_name(point)] = max(self._gradient_errors[_name(point)], error)
 
     def findings(self, step: Step, phase: Phase) -> Iterator[Finding]:
+        stretches: list[tuple[float, float]] = []
         for point in step.points(phase):
             readings, last = step.readings(point), self._last.get(_name(point))
             if not readings:
@@ -50,10 +54,31 @@ class Weights:
                     for each in readings
                 )
             else:
+                gradient_error = self._gradient_errors[_name(point)]
                 for before, after in zip(last, readings, strict=False):
-                    yield _change(
-                        before, after, u, self._gradient_errors[_name(point)], step.pairing.frames[0].optimizer
-                    )
+                    yield _change(before, after, u, gradient_error, step.pairing.frames[0].optimizer)
+                stretches += _stretch(last[0], readings[0], u, gradient_error)
+        if len(stretches) >= _MANY:
+            yield _common_stretch(phase, stretches)
+
+
+def _stretch(before: Reading, after: Reading, u: float, gradient_error: float) -> Iterator[tuple[float, float]]:
+    """The logarithm of the length of a matrix's change in B over that in A, and how much of it is explained."""
+    lengths = [norm(each) for each in map(_difference, before.pair.sums, after.pair.sums)]
+    if after.pair.columns > 1 and min(lengths) > 0 and all(before.finite + after.finite):
+        # A rounding is at right angles to the change, until it is large enough to swallow it.
+        rounding = (rules.ONE_ROUNDING * u * max(after.norms) / max(lengths)) ** 2
+        allowed = rules.UPDATE_ROUNDINGS * rounding + rules.OPTIMIZER_ROUNDINGS * max(u, rules.FINEST)
+        yield math.log(lengths[1] / lengths[0]), allowed + rules.UPDATE_GAIN * gradient_error
+
+
+def _common_stretch(phase: Phase, stretches: list[tuple[float, float]]) -> Finding:
+    """Chance hides another learning rate, or lost moments, in each matrix, but not in the median of all."""
+    common, allowed = map(median, zip(*stretches, strict=True))
+    spread = DEVIATION * median(abs(each - common) for each, _ in stretches)
+    allowed += rules.SCALE_STANDARD_ERRORS * MEDIAN_ERROR * spread / math.sqrt(len(stretches))
+    words = f"B's changes are {math.exp(common):.4g} times as long as A's, and {within(math.expm1(min(allowed, 9)))}."
+    return Finding(Point(phase, "", "changes of all weights"), 0, abs(common) / allowed, findings.OPTIMIZER, words)
 
 
 def _change(before: Reading, after: Reading, u: float, gradient_error: float, optimizer: str) -> Finding:

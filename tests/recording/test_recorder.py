@@ -65,6 +65,21 @@ def test_a_run_is_readable_while_it_runs_and_after_an_interrupt(tmp_path):
         assert "B was cut short after step 2, or is still running." in report["notes"]
 
 
+def test_a_model_whose_hooks_never_run_is_reported_at_once_and_gets_no_verdict(tmp_path, caplog):
+    """Code that was compiled before the recording began calls none of them."""
+
+    def past_the_hooks(model):
+        optimizer = torch.optim.SGD(model.parameters())
+        sum(weight.square().sum() for weight in model.parameters()).backward()
+        optimizer.step()
+
+    unseen = record(tmp_path / "unseen", model_of(), past_the_hooks)
+    assert "torch.compile" in caplog.text
+    status, report = compare(record(tmp_path / "seen", model_of()), unseen)
+    assert status == 2
+    assert f"{unseen} holds no module's output" in report["headline"]
+
+
 def test_a_later_step_takes_under_a_hundredth_of_10_mb(tmp_path):
     sizes, model = [], model_of(dtype=torch.float32, routed=True)
     with conformance.record(model, tmp_path) as recorder:

@@ -155,6 +155,13 @@ def test_runs_that_have_drifted_apart_are_not_said_to_agree(tmp_path):
     assert f"From step {report['undecided_from']} on, there is no telling" in report["headline"]
 
 
+def test_nans_in_both_runs_are_traced_to_the_step_before_they_spread(tmp_path):
+    model = model_of()
+    model[2].mlp.register_forward_hook(lambda module, inputs, output: output * torch.nan)
+    run = record(tmp_path / "run", model)
+    assert "from 2.mlp on, in step 1" in compare(run, run)[1]["notes"][0]
+
+
 def infer(model, before_step):
     for step in (1, 2, 3):
         before_step(step)

@@ -21,6 +21,10 @@ def scorer(tmp_path_factory):
         ("norm misreads a strided gradient", True),
         ("top-k weights not normalised", True),
         ("attention's scale ignored", True),
+        ("gate and up swapped", True),
+        ("idle experts get stale gradients", True),
+        ("accumulated loss a mean of means", True),
+        ("Adam's moments lost on resume", True),
         ("embedding left out of the optimizer", False),
         ("pooling's gradient off by a pixel", False),
         ("1% scale in the output of qwen3_moe's model.layers.2.mlp.experts from step 1", False),
@@ -28,12 +32,17 @@ def scorer(tmp_path_factory):
     ],
 )
 def test_the_right_module_is_named(scorer, name, amid_rounding):
-    outcome = scorer.fault(CASES[name], seed=1, amid_rounding=amid_rounding)
+    outcome = scorer.fault(CASES[name], seed=101, amid_rounding=amid_rounding)
     assert outcome.verdict == RIGHT, outcome.detail
 
 
-def test_routing_flips_are_no_alarm(scorer):
-    outcome = scorer.legal(CASES["batched experts, eager attention"], seed=0, steps=3)
+def test_drift_in_one_row_of_a_router_is_no_alarm(scorer):
+    outcome = scorer.legal(CASES["sums in halves, eager attention, fp32"], seed=101, steps=2)
+    assert outcome.verdict == QUIET, outcome.detail
+
+
+def test_routing_flips_are_no_alarm_even_if_they_scale_most_gradients(scorer):
+    outcome = scorer.legal(CASES["our experts and optimizer"], seed=107, steps=8)
     assert outcome.verdict == QUIET, outcome.detail
     assert outcome.flips > 0
 
