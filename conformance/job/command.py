@@ -79,6 +79,13 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         "Repeat it for MindSpeed-LLM",
     )
     add("--megatron", metavar="PATH", help="with --against: a checkout of Megatron-LM, whose code is run too")
+    add(
+        "--time-limit",
+        type=positive_integer,
+        default=180,
+        metavar="SECONDS",
+        help="with --against: later layouts are left out to end in about this time (default: %(default)s)",
+    )
     add("--world-size", type=positive_integer, metavar="N", help="of the real job (default: as its launcher says)")
     add("--device", choices=("auto", "cpu", "npu", "cuda"), default="auto", help="npu is emulated where CANN is absent")
     add("--chip", choices=CHIPS, help="the chip to emulate (default: a2)")

@@ -94,6 +94,8 @@ class JobReport:
     @property
     def verdict(self) -> str:
         verdicts = {layout.verdict for layout in self.layouts}
+        if self.against and verdicts == {CONFORMS, NOT_RUN}:
+            return PARTIAL
         if verdicts != {CONFORMS}:
             return FAILS if FAILS in verdicts else NOT_RUN
         return PARTIAL if self.partial else CONFORMS

@@ -45,7 +45,7 @@ def check(options: argparse.Namespace, arguments: Sequence[str]) -> JobReport:
     print(describe_plan(report), end="\n\n", flush=True)
     known_notes = len(report.notes)
     with tempfile.TemporaryDirectory(prefix="mindspeed-job-") as scratch:
-        _run(reading, report, settings, against, program, Path(scratch), command)
+        _run(reading, report, settings, against, program, Path(scratch), command, options.time_limit)
         report.stand_ins = stand_ins_used(Path(scratch))
     report.seconds = time.monotonic() - start
     print(f"\n{describe_outcome(report, known_notes)}")
@@ -85,6 +85,7 @@ def _run(
     path: Path,
     scratch: Path,
     command: Sequence[str],
+    seconds: float,
 ) -> None:
     def environment(device: Device) -> dict[str, str]:
         return against.environment(scratch, {**os.environ, **environment_for(device)})
@@ -109,4 +110,4 @@ def _run(
             stock = Ranks(pool, small.tp * small.dp // small.cp, Subject(on_cpu, settings.seed))
             return Trials(small, reading.passed, program, host, stock, scratch)
 
-        Runner(reading, report, trials_of, partial(print, flush=True)).run(command)
+        Runner(reading, report, trials_of, partial(print, flush=True)).run(command, seconds)

@@ -46,6 +46,8 @@ class Launch:
 
 # Two steps in a row come first, since a save or an evaluation completes what would overlap the next step.
 FIRST = Launch(TRAINING, 5, ((SAVE, 2), (EVALUATION, 3), (RELOAD, 4)))
+# Many ranks make each step dear, and a layout of few has been through FIRST.
+BRIEF = Launch(TRAINING, 3, ((EVALUATION, 2), (SAVE, 2)))
 # These two end with their save.
 SAVING = Launch(TRAINING, 2, ((SAVE, 2),))
 PLAIN = Launch("training without the features", 1, ((SAVE, 1),), is_plain=True)

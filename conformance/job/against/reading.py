@@ -24,7 +24,7 @@ from mindspeed_npu.megatron.flags.refused import REFUSED
 
 PROGRAM = "pretrain_gpt.py"
 # Each rank is started about ten times, so more are used only if the job's axes need them.
-_FEW_RANKS = 4
+FEW_RANKS = 4
 # Buffers pad each parameter to this or a part of it. A model that needs no padding must need none when it is small.
 _ALIGNMENT = 128
 
@@ -80,9 +80,13 @@ def read(arguments: Sequence[str], world_size: int | None, most_ranks: int) -> R
     job = _described(flags, world_size or launch.world_size())
     unknown = [flag for flag in flags.not_modelled if is_resolved(flag) and flag in flags.given and _is_unknown(flag)]
     passed = _passed(job, flags, unknown)
-    layouts, missing = choose_layouts(job, min(most_ranks, _FEW_RANKS))
+    layouts, missing = choose_layouts(job, min(most_ranks, FEW_RANKS))
     if missing or len(layouts) > 1:
         layouts, missing = choose_layouts(job, most_ranks)
+    layouts.sort(key=lambda layout: layout.world_size > FEW_RANKS)
+    if layouts[0].world_size > FEW_RANKS:
+        # The first goes through every phase, and most searches for a flag.
+        layouts.insert(0, choose_layouts(job, 2)[0][0])
     axes = ", ".join(map(" x ".join, missing))
     left_out = [f"the axes that need more ranks than {most_ranks} ({axes})"] if missing else []
     return Reading(job, flags, passed, unknown, [_shrunk(job, layout, passed) for layout in layouts], left_out)
@@ -135,6 +139,7 @@ def _passed(job: Spec, flags: Flags, unknown: Sequence[str]) -> dict[str, list[s
         else:
             is_idle = flag in IDLE and IDLE[flag] not in _TOOLS
             is_passed = is_idle or flag in (*flags.modelled, *_PICK_CODE, *unmodelled.NEUTRAL_VALUES)
+            is_passed |= job.packed and flag == "--reset-position-ids"
         if is_passed:
             passed[flag] = values
             flags.not_modelled.pop(unfollowed.get(flag, ""), None)
@@ -149,6 +154,9 @@ def _shrunk(job: Spec, layout: Spec, passed: dict[str, list[str]]) -> Spec:
     if job.config.get("recompute_method") == "uniform" and job.config.get("recompute_num_layers") == 1:
         # Every layer is then recomputed alike, so a chunk needs no second one.
         job = replace(job, config={**job.config, "recompute_num_layers": None})
+    if layout.pp == 1 < job.pp:
+        # They only even out stages, and MindSpeed's checks of them take a pipeline for granted.
+        job, layout = (replace(each, options=replace(each.options, noop_layers=None)) for each in (job, layout))
     small = shrink(job, layout)
     if has_two_chunks:
         small = replace(small, virtual_stages=1, other_arguments={"schedules_method": passed["--schedules-method"][0]})

@@ -11,20 +11,20 @@ from unittest import SkipTest
 from conformance.job.against import words
 from conformance.job.against.findings import difference_of, finding_of
 from conformance.job.against.judge import Outcome
-from conformance.job.against.launches import EVALUATION, FIRST, LOADING, RELOAD, SAVE, SKIPPING, START, Launch
-from conformance.job.against.reading import Reading
+from conformance.job.against.launches import BRIEF, EVALUATION, FIRST, LOADING, RELOAD, SAVE, SKIPPING, START, Launch
+from conformance.job.against.reading import FEW_RANKS, Reading
 from conformance.job.against.trials import Case, Key, Trials
 from conformance.job.against.words import Line
 from conformance.job.errors import JobError
-from conformance.job.layouts import name_of
+from conformance.job.layouts import axes_of, name_of
 from conformance.job.report import JobReport
 from conformance.job.runner import cause_of
 from conformance.job.spec import Spec
 from conformance.ranks import RankFailure
 from conformance.report.model import CONFORMS, FAILS, NOT_RUN
 
-# After this, a finding gets at most one more launch.
-_SEARCH_SECONDS = 130
+# Shares of the time limit. After one, a finding gets at most one more launch; after the other, no layout begins.
+_SEARCH_SHARE, _LAYOUT_SHARE = 0.7, 0.6
 
 
 class Runner:
@@ -37,15 +37,20 @@ class Runner:
         # By flag, why each layout that lost it did.
         self._dropped: defaultdict[str, list[str]] = defaultdict(list)
         self._outcomes: list[Outcome] = []
-        self._deadline = time.monotonic() + _SEARCH_SECONDS
+        self._has_trained = False
 
-    def run(self, command: Sequence[str]) -> None:
-        report = self._report
+    def run(self, command: Sequence[str], seconds: float) -> None:
+        """The first layout that trains goes through all phases, however long that takes."""
+        report, start = self._report, time.monotonic()
         for index, small in enumerate(self._reading.small_jobs):
             self._result = report.layouts[index]
+            if self._has_trained and time.monotonic() > start + _LAYOUT_SHARE * seconds:
+                self._result.message = f"not reached within --time-limit {seconds:g}"
+                continue
+            self._deadline = start + _SEARCH_SHARE * seconds * (index + 1) / len(report.layouts)
             try:
                 self._trials = self._trials_of(small)
-                self._check(is_first=not index)
+                self._check()
             except (RankFailure, SkipTest) as failure:
                 self._result.message = f"stock Megatron cannot train the small job: {cause_of(failure)}"
         self._excuse_layouts()
@@ -53,6 +58,7 @@ class Runner:
             own = [case for cases in self._cases.values() for case in cases if name_of(case.job) == name_of(small)]
             result.mismatch = difference_of(own[0]) if own else None
             result.verdict = FAILS if own else NOT_RUN if result.message else CONFORMS
+            report.partial += [f"{result.name} ({result.message})"] * (result.verdict == NOT_RUN and self._has_trained)
         for flag, reasons in self._dropped.items():
             is_lost = len(reasons) == len(report.layouts)
             (report.partial if is_lost else report.notes).append(
@@ -69,21 +75,25 @@ class Runner:
             report.rounding.append(f"outputs and gradients differ from stock's by up to {worst:.2f} of their bounds")
 
     def _excuse_layouts(self) -> None:
-        """The real job has all axes. What cannot start in only some small layouts lacks one of them."""
+        """The real job has all axes. What cannot start in a small layout may only miss one of them."""
         for key, cases in list(self._cases.items()):
             symptom, layouts = cases[0].symptom, {name_of(case.job) for case in cases}
-            is_at_start = symptom.crash and symptom.event == START and cases[0].phase == FIRST.name
-            if is_at_start and self._avoided_by[key] and len(layouts) < len(self._report.layouts):
-                self._report.partial.append(f"{self._avoided_by[key]} at {name_of(cases[0].job)} ({symptom.got})")
+            if not (symptom.crash and symptom.event == START and cases[0].phase == FIRST.name):
+                continue
+            lacks_axis = all(axes_of(self._reading.job).keys() - axes_of(case.job).keys() for case in cases)
+            if lacks_axis and (len(layouts) < len(self._report.layouts) or "validate_args" in symptom.crash.trace):
+                what = self._avoided_by[key] or "the start"
+                self._report.partial.append(f"{what} at {name_of(cases[0].job)} ({symptom.got})")
                 del self._cases[key]
 
-    def _check(self, is_first: bool) -> None:
+    def _check(self) -> None:
         job, result = self._trials.job, self._result
         result.checkpoint_format = job.checkpoint_format
         if job.checkpoint_format != self._reading.job.checkpoint_format:
             self._report.notes.append("this Megatron and torch cannot save --ckpt-format torch_dist, so it uses torch")
         if line := self._train(words.small_line(self._reading.job, job, self._reading.passed)):
-            for launch in self._later_launches(line) if is_first else LOADING[:1]:
+            launches, self._has_trained = LOADING[:1] if self._has_trained else self._later_launches(line), True
+            for launch in launches:
                 if not (outcome := self._launch(line, launch)):
                     self._report.partial.append(f"a {launch.name}, since the checkpoint could not be written")
                 elif launch is LOADING[0] and not outcome.stop:
@@ -101,7 +111,7 @@ class Runner:
 
     def _train(self, line: Line) -> Line | None:
         """Launches again without the interruption or the flag that stopped it. Returns the flags that train."""
-        launch = FIRST
+        launch = BRIEF if self._has_trained and self._trials.job.world_size > FEW_RANKS else FIRST
         while (outcome := self._launch(line, launch)) and (stop := outcome.stop) and stop.event != RELOAD:
             case, crash = Case(stop, self._trials.job, line, launch), stop.crash
             if stop.event in (SAVE, EVALUATION):

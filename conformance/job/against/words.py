@@ -66,7 +66,9 @@ def small_line(job: Spec, small: Spec, passed: Mapping[str, list[str]]) -> Line:
         "--ckpt-format": small.checkpoint_format,
         **({"--ddp-bucket-size": _BUCKET_SIZE} if "--overlap-grad-reduce" in line else {}),
     }
-    switches = ["--mock-data", *(("--reset-position-ids", "--eod-mask-loss") if small.packed else ())]
+    switches = ["--mock-data", *["--eod-mask-loss"] * small.packed]
+    # Stock restarts positions with each document. Rotary attention cannot tell, so there the user's choice stays.
+    switches += ["--reset-position-ids"] * (small.packed and not is_rotary)
     return {**line, **{flag: [str(value)] for flag, value in own.items()}, **{flag: [] for flag in switches}}
 
 
