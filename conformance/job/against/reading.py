@@ -163,6 +163,8 @@ def _shrunk(job: Spec, layout: Spec, passed: dict[str, list[str]]) -> Spec:
     if job.distributed and storing_state(passed, passed) and job.hidden % _ALIGNMENT == 0 == _ALIGNMENT % small.heads:
         is_square = small.hidden == small.heads * small.head_size
         small = replace(small, hidden=_ALIGNMENT, head_size=_ALIGNMENT // small.heads if is_square else small.head_size)
+        if job.config.get("qk_layernorm") and not job.is_latent and job.head_size % _ALIGNMENT == 0:
+            small = replace(small, head_size=_ALIGNMENT)
     if small.shared_ffn and "--n-shared-experts" in passed:
         small = replace(small, shared_ffn=small.expert_ffn * min(job.shared_ffn // job.expert_ffn, 2))
     # The two sides would draw other masks.
