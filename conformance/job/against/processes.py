@@ -96,6 +96,8 @@ def _serve(connection: Connection, path: Path, device: Device, scratch: Path) ->
     lead_group_until_parent_ends()
     os.chdir(scratch)
     _log_to(scratch / "server.log")
+    # Imports leave little garbage, and looking for it would take a tenth of their time.
+    gc.disable()
     # A real card's driver does not survive a fork.
     for module in () if device.is_hardware else ("torch", "torch._dynamo", *["torch_npu"] * device.emulated):
         import_module(module)
@@ -159,6 +161,7 @@ def _rank(task: Task, rank: int, card: int, path: Path, device: Device) -> None:
         # Ranks outnumber cores, and a gloo thread that preempts the holder of its lock only spins.
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        gc.enable()
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(task.job.world_size), LOCAL_RANK=str(card))
         load(task.words)
         import_module(f"{__package__}.ranks.observer").run(task, path, device, card)
