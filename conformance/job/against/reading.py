@@ -86,7 +86,7 @@ def read(arguments: Sequence[str], world_size: int | None, most_ranks: int) -> R
     layouts.sort(key=lambda layout: layout.world_size > FEW_RANKS)
     if layouts[0].world_size > FEW_RANKS:
         # The first goes through every phase, and most searches for a flag.
-        layouts.insert(0, choose_layouts(job, 2)[0][0])
+        layouts.insert(0, max(choose_layouts(job, 2)[0], key=lambda layout: (layout.dp // layout.cp, layout.ep)))
     axes = ", ".join(map(" x ".join, missing))
     left_out = [f"the axes that need more ranks than {most_ranks} ({axes})"] if missing else []
     return Reading(job, flags, passed, unknown, [_shrunk(job, layout, passed) for layout in layouts], left_out)

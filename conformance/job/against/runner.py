@@ -34,6 +34,8 @@ class Runner:
         self._reading, self._report, self._trials_of, self._say = reading, report, trials_of, say
         self._cases: defaultdict[Key, list[Case]] = defaultdict(list)
         self._avoided_by: dict[Key, str | None] = {}
+        # Those whose search for a flag ran out of time.
+        self._unsearched: set[Key] = set()
         # By flag, why each layout that lost it did.
         self._dropped: defaultdict[str, list[str]] = defaultdict(list)
         self._outcomes: list[Outcome] = []
@@ -64,9 +66,10 @@ class Runner:
             (report.partial if is_lost else report.notes).append(
                 f"{flag} ({reasons[0]})" + " in one layout" * (not is_lost)
             )
-        report.findings = [
-            finding_of(cases, self._avoided_by.get(key), self._reading, command) for key, cases in self._cases.items()
-        ]
+        for key, cases in self._cases.items():
+            finding = finding_of(cases, self._avoided_by.get(key), self._reading, command)
+            unsearched = f"not searched to the end within --time-limit {seconds:g}"
+            report.findings.append(replace(finding, avoided_by=unsearched) if key in self._unsearched else finding)
         report.partial, report.notes = list(dict.fromkeys(report.partial)), list(dict.fromkeys(report.notes))
         if last_bits := sum(outcome.last_bits for outcome in self._outcomes):
             total = sum(outcome.updated_weights for outcome in self._outcomes)
@@ -167,6 +170,8 @@ class Runner:
         self._say(f"{self._result.name}: looking for the flag behind a failure in the {case.phase} ...")
         known = {**dict.fromkeys(self._cases), **self._avoided_by}
         self._avoided_by[case.key] = self._trials.avoiding(case, known, self._deadline)
+        if not self._avoided_by[case.key] and time.monotonic() > self._deadline:
+            self._unsearched.add(case.key)
         return self._avoided_by[case.key]
 
 
