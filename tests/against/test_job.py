@@ -19,7 +19,7 @@ from conformance.job.against.symptom import Symptom
 from conformance.job.against.words import small_line, storing_state, without
 from conformance.job.command import main
 from conformance.job.plan import Plan, blank_report
-from conformance.run.settings import Settings
+from conformance.run.settings import Judged, Settings
 
 JOB = """--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 2048 --bf16 --normalization RMSNorm
     --position-embedding-type rope --disable-bias-linear --ckpt-format torch --weight-decay 0
@@ -106,21 +106,69 @@ def test_what_we_lack_is_not_checked_and_no_fault(checkout):
     assert "novel" in report["partial"][1]
 
 
-def test_what_we_lack_in_one_of_several_layouts_makes_the_verdict_partial():
+def run_scripted(stops, world_size, most_ranks, crash, seconds=180):
+    """TP 2 and PP 2, where --lean-mlp crashes in each layout for which `stops` holds. Also returns the launches."""
     sizes = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
-    reading = read(f"{JOB} --lean-mlp {sizes}".split(), 4, 2)
-    smalls, lack = reading.small_jobs, Symptom("lack", "", "", "", crash=Crash("", our_lack="no stand-in"))
+    reading = read(f"{JOB} --lean-mlp {sizes}".split(), world_size, most_ranks)
+    smalls, launches = reading.small_jobs, []
+    stop = Symptom("crash", "it stops", "", crash.error, crash=crash, event=crash.event, step=crash.step)
     report = blank_report(reading.job, reading.flags, Plan(smalls, smalls[0], smalls[0], []), Settings())
+    report.against = Judged("MindSpeed", "", "", "")
 
     def trials_of(small):
         def run(line, launch, replays):
-            return Outcome([lack], lack) if small.tp > 1 and "--lean-mlp" in line else Outcome()
+            launches.append((small.world_size, launch.name))
+            return Outcome([stop], stop) if stops(small) and "--lean-mlp" in line else Outcome()
 
         return SimpleNamespace(job=small, run=run, avoiding=lambda *_: "--lean-mlp")
 
-    Runner(reading, report, trials_of, print).run([])
+    Runner(reading, report, trials_of, print).run([], seconds)
     assert len(smalls) == 2
+    return report, launches
+
+
+def test_what_we_lack_in_one_of_several_layouts_makes_the_verdict_partial():
+    report, _ = run_scripted(lambda small: small.tp > 1, 4, 2, Crash("", our_lack="no stand-in"))
     assert (report.verdict, report.partial) == ("partial", ["--lean-mlp (no stand-in)"])
+
+
+@pytest.mark.parametrize(
+    ("stops", "sizes", "crash", "verdict"),
+    [
+        (lambda small: small.tp == 1, (8, 8), Crash("Race", event="training", step=1), "conforms"),
+        (lambda small: small.tp == 2, (8, 8), Crash("TypeError"), "fails"),
+        (lambda small: True, (4, 2), Crash("TypeError", trace="overlap.py post_validate_args"), "partial"),
+        (lambda small: True, (4, 2), Crash("TypeError"), "fails"),
+    ],
+)
+def test_a_crash_for_want_of_an_axis_is_no_finding(stops, sizes, crash, verdict):
+    report, _ = run_scripted(stops, *sizes, crash)
+    assert (report.verdict, len(report.findings)) == (verdict, verdict == "fails")
+    assert verdict == "fails" or crash.error in " ".join([*report.notes, *report.partial])
+
+
+def test_many_ranks_only_train_and_resume_and_are_named_if_time_runs_out():
+    report, launches = run_scripted(lambda small: False, 8, 8, Crash(""))
+    assert [name for ranks, name in launches if ranks == 8] == ["training", "resume"]
+    assert (report.verdict, (2, "skipped step") in launches) == ("conforms", True)
+    report, first = run_scripted(lambda small: False, 8, 8, Crash(""), seconds=0)
+    assert first == launches[:-2]
+    assert (report.verdict, report.partial) == ("partial", ["TP 2, PP 2, DP 2 (not reached within --time-limit 0)"])
+
+
+def test_shrinking_adds_nothing_that_mindspeed_would_stumble_over():
+    def lines(*words):
+        reading = read(words, 512, 8)
+        return [small_line(reading.job, small, reading.passed) for small in reading.small_jobs]
+
+    script = f"@{SCRIPTS / 'latent_moe_512.sh'}"
+    first, last = lines(script)
+    assert (first["--pipeline-model-parallel-size"], "--noop-layers" in first) == (["1"], False)
+    assert "--noop-layers" in last
+    assert "--reset-position-ids" not in first
+    assert "--reset-position-ids" in lines(script, "--reset-position-ids")[0]
+    (normed,) = lines(*f"{JOB} --use-distributed-optimizer --qk-layernorm --kv-channels 128".split())
+    assert normed["--kv-channels"] == ["128"]
 
 
 def test_mindspeed_gets_the_flags_that_we_lack_and_none_that_names_a_file():

@@ -86,7 +86,7 @@ class Batch:
                     yield _Judged(Suspect(point, rank, 1.0 + flips), "stock's choices from the same logits", got)
         if self._gradients is not None:
             yield from self._in_gradients(self._gradients, replays)
-            yield from self._in_biases(replays[0][0].biases)
+            yield from self._in_biases(*(each.biases for each in replays[0]))
 
     def _in_gradients(self, gradients: Tensor, replays: list[list[Replayed]]) -> Iterator[_Judged]:
         wholes = [self._stock.whole([each[side].gradients for each in replays]) for side in (0, 1)]
@@ -100,11 +100,14 @@ class Batch:
             point = Point(Phase.GRADIENTS, module, f"gradient of {name}")
             yield self._by_rule(point, rank, ours[key], lower[key], exact[key])
 
-    def _in_biases(self, expected: Mapping[str, Tensor]) -> Iterator[_Judged]:
-        """An expert bias moves by the signs of counts, which the same routing makes the same."""
+    def _in_biases(self, lower: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> Iterator[_Judged]:
+        """An expert bias moves by the signs of counts, which the same routing makes the same.
+
+        A 16-bit model of Megatron 0.12 counts in 16 bits, and so rounds the rate. MindSpeed-LLM's does not.
+        """
         for rank, record in enumerate(self._records):
             for name, bias in biases_in(record, "after").items():
-                if not torch.equal(bias, expected[name]):
+                if not any(torch.equal(bias, each[name]) for each in (lower, expected)):
                     suspect = Suspect(Point(Phase.UPDATE, name, "expert_bias"), rank, math.inf)
                     yield _Judged(suspect, *(" ".join(f"{x:.4g}" for x in each) for each in (expected[name], bias)))
 

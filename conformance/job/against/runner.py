@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -39,14 +40,16 @@ class Runner:
         # By flag, why each layout that lost it did.
         self._dropped: defaultdict[str, list[str]] = defaultdict(list)
         self._outcomes: list[Outcome] = []
-        self._has_trained = False
+        self._trained: set[str] = set()
+        # The flags that trained in a layout with all of the job's axes.
+        self._whole_line: Line = {}
 
     def run(self, command: Sequence[str], seconds: float) -> None:
         """The first layout that trains goes through all phases, however long that takes."""
         report, start = self._report, time.monotonic()
         for index, small in enumerate(self._reading.small_jobs):
             self._result = report.layouts[index]
-            if self._has_trained and time.monotonic() > start + _LAYOUT_SHARE * seconds:
+            if self._trained and time.monotonic() > start + _LAYOUT_SHARE * seconds:
                 self._result.message = f"not reached within --time-limit {seconds:g}"
                 continue
             self._deadline = start + _SEARCH_SHARE * seconds * (index + 1) / len(report.layouts)
@@ -59,8 +62,10 @@ class Runner:
         for small, result in zip(self._reading.small_jobs, report.layouts, strict=True):
             own = [case for cases in self._cases.values() for case in cases if name_of(case.job) == name_of(small)]
             result.mismatch = difference_of(own[0]) if own else None
+            result.message = result.message or (None if own or result.name in self._trained else "it did not train")
             result.verdict = FAILS if own else NOT_RUN if result.message else CONFORMS
-            report.partial += [f"{result.name} ({result.message})"] * (result.verdict == NOT_RUN and self._has_trained)
+            if result.verdict == NOT_RUN and self._trained:
+                report.partial.append(f"{result.name} ({result.message})")
         for flag, reasons in self._dropped.items():
             is_lost = len(reasons) == len(report.layouts)
             (report.partial if is_lost else report.notes).append(
@@ -78,16 +83,25 @@ class Runner:
             report.rounding.append(f"outputs and gradients differ from stock's by up to {worst:.2f} of their bounds")
 
     def _excuse_layouts(self) -> None:
-        """The real job has all axes. What cannot start in a small layout may only miss one of them."""
+        """The real job has all axes. What goes wrong only in layouts that lack one may be on a path it never takes."""
         for key, cases in list(self._cases.items()):
-            symptom, layouts = cases[0].symptom, {name_of(case.job) for case in cases}
-            if not (symptom.crash and symptom.event == START and cases[0].phase == FIRST.name):
+            case, crash, flag = cases[0], cases[0].symptom.crash, self._avoided_by.get(key)
+            if case.phase != FIRST.name or any(self._is_whole(each.job) for each in cases):
                 continue
-            lacks_axis = all(axes_of(self._reading.job).keys() - axes_of(case.job).keys() for case in cases)
-            if lacks_axis and (len(layouts) < len(self._report.layouts) or "validate_args" in symptom.crash.trace):
-                what = self._avoided_by[key] or "the start"
-                self._report.partial.append(f"{what} at {name_of(cases[0].job)} ({symptom.got})")
-                del self._cases[key]
+            where = f"{flag or 'training'} at {name_of(case.job)} ({textwrap.shorten(case.symptom.got, 200)})"
+            needed = {flag} if flag else set(words.features(case.line, self._reading.passed))
+            is_everywhere = len({name_of(each.job) for each in cases}) == len(self._report.layouts)
+            if self._whole_line and needed <= self._whole_line.keys() and case.symptom.step <= BRIEF.last_step:
+                self._report.notes.append(f"{where} goes wrong, but not with all of your job's axes")
+                self._dropped.pop(flag or "", None)
+            elif crash and crash.event == START and (not is_everywhere or "validate_args" in crash.trace):
+                self._report.partial.append(where)
+            else:
+                continue
+            del self._cases[key]
+
+    def _is_whole(self, small: Spec) -> bool:
+        return axes_of(small).keys() >= axes_of(self._reading.job).keys()
 
     def _check(self) -> None:
         job, result = self._trials.job, self._result
@@ -95,7 +109,9 @@ class Runner:
         if job.checkpoint_format != self._reading.job.checkpoint_format:
             self._report.notes.append("this Megatron and torch cannot save --ckpt-format torch_dist, so it uses torch")
         if line := self._train(words.small_line(self._reading.job, job, self._reading.passed)):
-            launches, self._has_trained = LOADING[:1] if self._has_trained else self._later_launches(line), True
+            self._whole_line = line if self._is_whole(job) else self._whole_line
+            launches = LOADING[:1] if self._trained else self._later_launches(line)
+            self._trained.add(result.name)
             for launch in launches:
                 if not (outcome := self._launch(line, launch)):
                     self._report.partial.append(f"a {launch.name}, since the checkpoint could not be written")
@@ -114,7 +130,7 @@ class Runner:
 
     def _train(self, line: Line) -> Line | None:
         """Launches again without the interruption or the flag that stopped it. Returns the flags that train."""
-        launch = BRIEF if self._has_trained and self._trials.job.world_size > FEW_RANKS else FIRST
+        launch = BRIEF if self._trained and self._trials.job.world_size > FEW_RANKS else FIRST
         while (outcome := self._launch(line, launch)) and (stop := outcome.stop) and stop.event != RELOAD:
             case, crash = Case(stop, self._trials.job, line, launch), stop.crash
             if stop.event in (SAVE, EVALUATION):

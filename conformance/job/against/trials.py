@@ -133,7 +133,9 @@ def _likelihood(flag: str, case: Case) -> tuple[bool, bool, list[bool]]:
     is_of_weights = not symptom.is_of_pass and (not symptom.crash or case.launch.source is not None)
     is_of_kind = words.is_of_optimizer(flag) == is_of_weights and flag not in words.SCHEDULES
     texts = [] if is_of_weights else [f"{symptom.title} {symptom.module} {symptom.got}".lower(), *frames]
-    return _is_named(flag, symptom), is_of_kind, [any(part in text for part in parts) for text in texts]
+    # A race names the files of both accesses, and a large feature has a folder of its own.
+    is_named = _is_named(flag, symptom) or f"/{flag[2:].removeprefix('moe-').replace('-', '_')}/" in symptom.got
+    return is_named, is_of_kind, [any(part in text for part in parts) for text in texts]
 
 
 def _is_named(flag: str, symptom: Symptom) -> bool:
