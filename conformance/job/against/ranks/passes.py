@@ -13,12 +13,13 @@ from torch import Tensor
 from conformance import locate, tolerances
 from conformance.job.against.records import LOGITS, ROUTING_MAP, Seen, Site, stock_name
 from conformance.job.spec import Spec
-from conformance.locate import INPUT, Phase, Point
+from conformance.locate import INPUT, OUTPUT, Phase, Point
 from conformance.locate.graph import in_backward
 
 # Where two implementations of a model hand on the same tensors.
 _TAPPED = re.compile(
-    r"|embedding|output_layer|(decoder\.)?final_layernorm|(decoder\.layers\.\d+|mtp\.layers\.\d+\.\w+_layer)"
+    r"|embedding|output_layer|mtp\.layers\.\d+\.eh_proj|(decoder\.)?final_layernorm"
+    r"|(decoder\.layers\.\d+|mtp\.layers\.\d+\.\w+_layer)"
     r"(\.(input_layernorm|pre_mlp_layernorm|self_attention(\.(linear_qkv|core_attention|linear_proj))?"
     r"|mlp(\.(linear_fc1|linear_fc2|router))?))?"
 )
@@ -29,6 +30,11 @@ class Passes:
         self.leader: Mapping[Site, Tensor] = {}
         self._job, self._seen, self._names = job, Seen(), locate.StockNames(models)
         self._routed: Counter[str] = Counter()
+        # The modules that ran without a graph in this batch, and those of them that then ran with one.
+        self._ungraphed, self._rerun = set[str](), set[str]()
+        # MTP's copy in the last stage would be taken for the first stage's.
+        named = locate.modules(models)
+        self._copies = {each.stage for each in named if not each.name and not each.module.pre_process}
         self.taps = locate.Taps(models, self._tapped, only=lambda named: bool(_TAPPED.fullmatch(named.name)))
         self.routers: dict[str, Any] = {
             stock_name(named.name): named.module for named in locate.modules(models) if hasattr(named.module, "routing")
@@ -39,7 +45,8 @@ class Passes:
     def take(self, loss_scale: float = 1) -> Seen:
         """What was seen since the last call."""
         seen, self._seen = self._seen, {}
-        self._routed.clear()
+        for each in (self._routed, self._ungraphed, self._rerun):
+            each.clear()
         self.taps.next_step()
         return {
             site: values.cpu().float() / (loss_scale if site.point.phase == Phase.BACKWARD else 1)
@@ -56,7 +63,20 @@ class Passes:
         # An activation is no module, and only what it hands on tells its error from the next linear's.
         if point.kind == INPUT and not point.module.endswith("linear_fc2"):
             return None
+        if point.module == "embedding" and tap.owner.stage in self._copies:
+            return None
+        if self._is_rerun(tap.owner.name, tensor if point.tensor in (INPUT, OUTPUT) else None):
+            return None
         return self._note(Site(point._replace(module=stock_name(point.module)), tap.microbatch), tensor)
+
+    def _is_rerun(self, module: str, activation: Tensor | None) -> bool:
+        """A schedule that recomputes outside autograd does so amid other microbatches, so it is of no known one."""
+        if activation is not None and not activation.requires_grad:
+            self._ungraphed.add(module)
+            return False
+        if activation is not None and module in self._ungraphed:
+            self._rerun.add(module)
+        return module in self._rerun
 
     def _note(self, site: Site, tensor: Tensor) -> Tensor | None:
         # It stays on the device: a copy to the host would wait for its streams, and so hide a race.
@@ -68,7 +88,7 @@ class Passes:
 
     def _route(self, name: str, routing: Callable[..., Any], logits: Tensor, *args: object, **kwargs: object) -> object:
         """A token near a tie may choose differently, and would swamp all else. So stock routes the leader's logits."""
-        if in_backward():
+        if in_backward() or self._is_rerun(f"{name}.routing", logits):
             return routing(logits, *args, **kwargs)
         sites = [Site(Point(Phase.FORWARD, name, what), self._routed[name]) for what in (LOGITS, ROUTING_MAP)]
         self._routed[name] += 1
