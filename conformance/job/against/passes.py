@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -59,10 +59,19 @@ class Batch:
             return []
         led = replay(biases, self._leaders(lambda seat, site: site.point in points[seat]))
         if own := _one_for_each_module(list(self._compared(led, points)), order):
-            if not any(point.phase == Phase.BACKWARD for each in points for point in each):
-                # Backward was not led, so later gradients may have inherited any error.
-                own = own[:1] + [each for each in own[1:] if each.suspect.point.phase != Phase.GRADIENTS]
-            return [self._symptom(each, order, "on MindSpeed's own input") for each in own]
+            # Where backward was not led, a gradient may have inherited any error, so the first stands for all.
+            led_back = tuple(f"{point.module}." for each in points for point in each if point.phase == Phase.BACKWARD)
+            unled = [
+                each
+                for each in own
+                if each.suspect.point.phase == Phase.GRADIENTS
+                and not f"{each.suspect.point.module}.".startswith(led_back)
+            ]
+            found = [self._symptom(each, order, "on MindSpeed's own input") for each in own if each not in unled]
+            if unled and (led_back or not found):
+                first = self._symptom(unled[0], order, "")
+                found.append(replace(first, cause="pass of backward", title=f"{first.title}, or inherits it"))
+            return found
         return [self._symptom(_one_for_each_module(judged, order)[0], order, "")]
 
     def _leaders(self, is_led: Callable[[int, Site], bool]) -> list[Seen]:
