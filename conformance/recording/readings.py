@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from conformance.locate import Phase
 from conformance.recording.pairing import Pair, Values
 
 # Squares that fp32 holds without underflow.
 _NEGLIGIBLE = 1e-32
+# The square of bf16's roundoff.
+_ROUNDED_AWAY = 2.0**-16
 # A bucket's squares, as shares of the upper quartile.
 _FAINT, _HEAVIEST = 1e-3, 8
 # A normal variable's standard deviation over its median absolute deviation, and a median's error over a mean's.
@@ -56,7 +59,10 @@ def read(pairs: Sequence[Pair], factor: float = 1.0) -> list[Reading]:
 
     larger = np.maximum(*squares)
     filled = larger > _NEGLIGIBLE
-    buckets, upper = filled.sum(1), _quantile(larger, filled, 0.75)[:, None]
+    # Most rows of a gradient may be 0 on paper, as a router's are when it sends all tokens to the same experts.
+    floors = np.array([_ROUNDED_AWAY * (pair.point.phase == Phase.GRADIENTS) for pair in pairs])
+    real = filled & (larger > (floors * larger.max(1))[:, None])
+    buckets, upper = filled.sum(1), _quantile(larger, real, 0.75)[:, None]
     # Samples that are summed without signs add up what they have in common, and their errors do the same.
     coherence = np.maximum(_power(one).sum(1), _power(other).sum(1)) / np.maximum(larger.sum(1), _NEGLIGIBLE)
     has_no_signs = np.array([pair.is_unsigned for pair in pairs])

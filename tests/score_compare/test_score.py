@@ -36,8 +36,13 @@ def test_the_right_module_is_named(scorer, name, amid_rounding):
     assert outcome.verdict == RIGHT, outcome.detail
 
 
-def test_drift_in_one_row_of_a_router_is_no_alarm(scorer):
-    outcome = scorer.legal(CASES["sums in halves, eager attention, fp32"], seed=101, steps=2)
+@pytest.mark.parametrize(
+    ("name", "seed", "steps"),
+    [("sums in halves, eager attention, fp32", 101, 2), ("grouped experts", 242, 5)],
+    ids=["one row drifts", "most rows have no gradient"],
+)
+def test_a_routers_rows_raise_no_alarm(scorer, name, seed, steps):
+    outcome = scorer.legal(CASES[name], seed, steps)
     assert outcome.verdict == QUIET, outcome.detail
 
 
