@@ -102,12 +102,14 @@ ONE_ROUNDING = 0.42
 OPTIMIZER_ROUNDINGS = 8.0
 
 
-def update_drift(gradient_error: float, is_vector: bool, optimizer: str) -> float:
+def update_drift(gradient_error: float, elements: int, is_vector: bool, optimizer: str) -> float:
     """Where part of a bias has no gradient on paper, as a key's, Adam blows the noise there up to whole steps."""
     if not gradient_error:
         return 0.0
     floor = 0.0 if "Adam" in optimizer or "SGD" in optimizer else _UPDATE_FLOOR
-    return max(UPDATE_GAIN * math.sqrt(gradient_error) + floor, 2.0 * is_vector)
+    # Signs flip whole. However small the error, a few may, and each moves the update by 2 / sqrt(n).
+    whole_flips = 0.0 if "SGD" in optimizer else 2 * math.sqrt(_SPARE_JUMPS / elements)
+    return max(math.hypot(UPDATE_GAIN * math.sqrt(gradient_error), whole_flips) + floor, 2.0 * is_vector)
 
 
 class Sources(NamedTuple):

@@ -29,7 +29,7 @@ def findings_of(step: Step) -> Iterator[Finding]:
     usual = median(each.error for each in step.backward.values())
     # One heavy token that flips in a late layer scales the gradients of all before it, which passes for clipping to
     # those after it. They share that token, so the common factor is no surer than any one of them.
-    unsure = DEVIATION * median_low(abs(scale - common) for scale in scales)
+    unsure = rules.STANDARD_ERRORS * DEVIATION * median_low(abs(scale - common) for scale in scales)
     for point in points:
         if _saw_the_same_tokens(step, point.module):
             allowance = partial(_allowance, step, point, cancellations[point], Sources(usual, unsure))
@@ -173,7 +173,10 @@ def _allowance(step: Step, point: Point, cancellation: float, usual: Sources) ->
     along = rules.GRADIENT_ALONG * sources.error
     # One token that jumps can scale all rows.
     jumps = 2 * max(sources.jumps - 2 * step.roundoff, 0)
-    scale = math.hypot(allowed.scale, along, jumps, usual.scale, 0 if is_matrix else allowed.error / 4)
+    # A saturated router learns from its one least certain token, so all of its error may be one of scale.
+    is_router = parent(module) in step.routing and not is_experts
+    own = 0 if is_matrix else allowed.error if is_router else allowed.error / 4
+    scale = math.hypot(allowed.scale, along, jumps, usual.scale, own)
     allowed = allowed._replace(error=math.hypot(allowed.error, usual.scale), scale=scale)
     is_smooth = bool(incoming) and module in structure.smooth
     return allowed if is_smooth else allowed._replace(error=allowed.error + 2 * math.sqrt(forward.error))

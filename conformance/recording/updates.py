@@ -101,7 +101,7 @@ def _tests(
     error, freedom = norm(second - first) / length, min(after.freedom, first.size)
     chance = rules.chance(rules.SCALE_STANDARD_ERRORS, freedom)
     rounding = rules.UPDATE_ROUNDINGS * u * max(after.norms) / length + rules.OPTIMIZER_ROUNDINGS * max(u, rules.FINEST)
-    drift = rules.update_drift(gradient_error, after.pair.columns == 1, optimizer)
+    drift = rules.update_drift(gradient_error, after.pair.elements, after.pair.columns == 1, optimizer)
     allowed = chance * (rounding + drift)
     yield error / allowed, f"Its changes differ by {percent(error)}, and {within(allowed)}."
     if after.pair.columns == 1:

@@ -38,10 +38,15 @@ def test_the_right_module_is_named(scorer, name, amid_rounding):
 
 @pytest.mark.parametrize(
     ("name", "seed", "steps"),
-    [("sums in halves, eager attention, fp32", 101, 2), ("grouped experts", 242, 5)],
-    ids=["one row drifts", "most rows have no gradient"],
+    [
+        pytest.param("sums in halves, eager attention, fp32", 101, 2, id="one row of a router drifts"),
+        pytest.param("grouped experts", 242, 5, id="most rows of a router have no gradient"),
+        pytest.param("sums in halves, eager attention, fp32", 1016, 8, id="a router is saturated"),
+        pytest.param("sums in halves, eager attention, fp32", 1015, 1, id="one sign flips in Adam's update"),
+        pytest.param("two microbatches", 1016, 9, id="all gradients but the head's are scaled"),
+    ],
 )
-def test_a_routers_rows_raise_no_alarm(scorer, name, seed, steps):
+def test_rare_legal_effects_raise_no_alarm(scorer, name, seed, steps):
     outcome = scorer.legal(CASES[name], seed, steps)
     assert outcome.verdict == QUIET, outcome.detail
 
