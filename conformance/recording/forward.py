@@ -154,7 +154,10 @@ class Forward:
         may_flip = maker in step.routing and self._unflipped.isdisjoint(lineage(maker))
         # One flip shifts all the tokens that an expert is given.
         may_flip &= point.tensor != INPUT and not step.is_same_code(point, sources)
-        if may_flip or not is_float(reading.pair.dtypes[0]):
+        if is_choice := not is_float(reading.pair.dtypes[0]):
+            # Indices have no scale: each flip changes their norm.
+            allowed = allowed._replace(scale=math.inf)
+        if may_flip or is_choice:
             return allowed.with_flips(sources.error + step.roundoff, reading, self._flips_seen(maker, reading))
         return allowed
 

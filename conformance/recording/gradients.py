@@ -30,6 +30,9 @@ def findings_of(step: Step) -> Iterator[Finding]:
     # One heavy token that flips in a late layer scales the gradients of all before it, which passes for clipping to
     # those after it. They share that token, so the common factor is no surer than any one of them.
     unsure = rules.STANDARD_ERRORS * DEVIATION * median_low(abs(scale - common) for scale in scales)
+    # Their spread does not show what they all share, which is the part of their usual error that lies along them.
+    if step.routing:
+        unsure = math.hypot(unsure, rules.GRADIENT_ALONG * usual)
     for point in points:
         if _saw_the_same_tokens(step, point.module):
             allowance = partial(_allowance, step, point, cancellations[point], Sources(usual, unsure))

@@ -44,6 +44,8 @@ def test_the_right_module_is_named(scorer, name, amid_rounding):
         pytest.param("sums in halves, eager attention, fp32", 1016, 8, id="a router is saturated"),
         pytest.param("sums in halves, eager attention, fp32", 1015, 1, id="one sign flips in Adam's update"),
         pytest.param("two microbatches", 1016, 9, id="all gradients but the head's are scaled"),
+        pytest.param("grouped experts", 2007, 8, id="and all of those alike"),
+        pytest.param("two microbatches", 2016, 3, id="flips change the norm of the indices"),
     ],
 )
 def test_rare_legal_effects_raise_no_alarm(scorer, name, seed, steps):
