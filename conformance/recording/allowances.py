@@ -92,6 +92,8 @@ LEAST_DROPOUT_ERROR = 0.03
 
 # Adam's first updates are signs, and an error e flips e / pi of them: the update differs by 1.1 sqrt(e).
 UPDATE_GAIN = 3.0
+# That is the mean, but signs flip whole. However small the error, this many may, in as many weights of one step.
+SPARE_FLIPS = 3
 # Other optimizers may orthogonalize in bf16, which turns any difference into one of this size.
 _UPDATE_FLOOR = 0.02
 # Of the weight: decay and step round it once each, in both runs, before and after.
@@ -102,13 +104,12 @@ ONE_ROUNDING = 0.42
 OPTIMIZER_ROUNDINGS = 8.0
 
 
-def update_drift(gradient_error: float, elements: int, is_vector: bool, optimizer: str) -> float:
+def update_drift(gradient_error: float, flipped: float, is_vector: bool, optimizer: str) -> float:
     """Where part of a bias has no gradient on paper, as a key's, Adam blows the noise there up to whole steps."""
     if not gradient_error:
         return 0.0
     floor = 0.0 if "Adam" in optimizer or "SGD" in optimizer else _UPDATE_FLOOR
-    # Signs flip whole. However small the error, a few may, and each moves the update by 2 / sqrt(n).
-    whole_flips = 0.0 if "SGD" in optimizer else 2 * math.sqrt(_SPARE_JUMPS / elements)
+    whole_flips = 0.0 if "SGD" in optimizer else 2 * math.sqrt(flipped)
     return max(math.hypot(UPDATE_GAIN * math.sqrt(gradient_error), whole_flips) + floor, 2.0 * is_vector)
 
 

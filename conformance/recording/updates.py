@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -42,6 +43,7 @@ class Weights:
 
     def findings(self, step: Step, phase: Phase) -> Iterator[Finding]:
         stretches: list[tuple[float, float]] = []
+        changes: list[tuple[Finding, Callable[[int], Finding]]] = []
         for point in step.points(phase):
             readings, last = step.readings(point), self._last.get(_name(point))
             if not readings:
@@ -56,8 +58,12 @@ class Weights:
             else:
                 gradient_error = self._gradient_errors[_name(point)]
                 for before, after in zip(last, readings, strict=False):
-                    yield _change(before, after, u, gradient_error, step.pairing.frames[0].optimizer)
+                    with_flips = partial(_change, before, after, u, gradient_error, step.pairing.frames[0].optimizer)
+                    changes.append((with_flips(0), with_flips))
                 stretches += _stretch(last[0], readings[0], u, gradient_error)
+        is_rare = len({finding.point for finding, _ in changes if finding.share > 1}) <= rules.SPARE_FLIPS
+        for finding, judge in changes:
+            yield judge(rules.SPARE_FLIPS) if is_rare and finding.share > 1 else finding
         if len(stretches) >= _MANY:
             yield _common_stretch(phase, stretches)
 
@@ -81,16 +87,16 @@ def _common_stretch(phase: Phase, stretches: list[tuple[float, float]]) -> Findi
     return Finding(Point(phase, "", "changes of all weights"), 0, abs(common) / allowed, findings.OPTIMIZER, words)
 
 
-def _change(before: Reading, after: Reading, u: float, gradient_error: float, optimizer: str) -> Finding:
+def _change(before: Reading, after: Reading, u: float, gradient_error: float, optimizer: str, flips: int) -> Finding:
     if not all(after.finite):
         return judged(after, Allowance(u, u), findings.OPTIMIZER)
-    tests = _tests(before, after, u, gradient_error, optimizer) if after.error and all(before.finite) else ()
+    tests = _tests(before, after, u, gradient_error, optimizer, flips) if after.error and all(before.finite) else ()
     share, observation = max(tests, default=(0.0, ""))
     return Finding(after.pair.point, after.pair.rank() if share > 1 else 0, share, findings.OPTIMIZER, observation)
 
 
 def _tests(
-    before: Reading, after: Reading, u: float, gradient_error: float, optimizer: str
+    before: Reading, after: Reading, u: float, gradient_error: float, optimizer: str, flips: int
 ) -> Iterator[tuple[float, str]]:
     """Shares of an allowance, each with its words: for the changes' difference, their lengths, and their decay."""
     first, second = map(_difference, before.pair.sums, after.pair.sums)
@@ -101,7 +107,7 @@ def _tests(
     error, freedom = norm(second - first) / length, min(after.freedom, first.size)
     chance = rules.chance(rules.SCALE_STANDARD_ERRORS, freedom)
     rounding = rules.UPDATE_ROUNDINGS * u * max(after.norms) / length + rules.OPTIMIZER_ROUNDINGS * max(u, rules.FINEST)
-    drift = rules.update_drift(gradient_error, after.pair.elements, after.pair.columns == 1, optimizer)
+    drift = rules.update_drift(gradient_error, flips / after.pair.elements, after.pair.columns == 1, optimizer)
     allowed = chance * (rounding + drift)
     yield error / allowed, f"Its changes differ by {percent(error)}, and {within(allowed)}."
     if after.pair.columns == 1:
