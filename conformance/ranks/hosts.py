@@ -1,6 +1,5 @@
 """Where ranks come from: this machine, unless the gate was launched across several."""
 
-import socket
 import tempfile
 import uuid
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from conformance.ranks.cards import CardLease
 from conformance.ranks.process import Rank, RankProcess
 from conformance.ranks.worker import World
 from conformance.run.settings import MOST_RANKS, Settings
+from conformance.system.network import loopback_interface
 
 
 class Hosts(Protocol):
@@ -59,7 +59,7 @@ class ThisHost:
         return self._lease.held[rank] if self._lease else rank
 
     def start(self, rank: int, environment: Mapping[str, str]) -> Rank:
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        loopback = loopback_interface()
         interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
         return RankProcess(self._settings, rank, self.card(rank), {**environment, **interfaces})
 

@@ -12,7 +12,6 @@ import os
 import re
 import runpy
 import signal
-import socket
 import sys
 import time
 import traceback
@@ -30,6 +29,7 @@ from conformance.job.against.launches import START, Task
 from conformance.job.errors import JobError
 from conformance.run.devices import Device
 from conformance.system.lifetime import lead_group_until_parent_ends
+from conformance.system.network import loopback_interface
 
 # For an import, a start or a step. Each takes a few seconds, on a machine that is not busy.
 HANG_SECONDS = 120
@@ -58,7 +58,7 @@ class Program:
         context = multiprocessing.get_context("spawn")
         self._connection, far_end = context.Pipe()
         self._server = context.Process(target=_serve, args=(far_end, path, device, scratch))
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        loopback = loopback_interface()
         settings = {
             **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "CUDA_DEVICE_MAX_CONNECTIONS"), "1"),
             "GLOO_SOCKET_IFNAME": loopback,
